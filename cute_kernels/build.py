@@ -1,0 +1,80 @@
+"""Compiling a kernel to an object file, and loading one. Neither needs a GPU."""
+
+import importlib
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import cutlass
+import cutlass.memory
+import cutlass.runtime
+import tvm_ffi
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Int32, Int64, cute
+
+from .call import Call
+from .spec import Geometry, KernelConfig, Partition, Sizes, Strides
+
+SYMBOL = "hybrid_gemm"
+
+# (packed geometry, a, b, out, addend, workspace, flags, alpha, beta, stream)
+Entry = Callable[[object, int, int, int, int, int, int, float, float, int], None]
+
+
+@dataclass(frozen=True)
+class Build:
+    object_code: bytes
+    ptx: str
+    cubin: bytes
+
+
+def build(config: KernelConfig, target: str) -> Build:
+    """Compile `config` for a target such as "sm_90a"."""
+    launch = importlib.import_module(f"{__package__}.{config.module}").launch
+
+    # Raw addresses spare the caller from making a view of each tensor on every call.
+    @cute.jit
+    def entry(
+        geometry: Geometry,
+        a: Int64,
+        b: Int64,
+        out: Int64,
+        addend: Int64,
+        workspace: Int64,
+        flags: Int64,
+        alpha: Float32,
+        beta: Float32,
+        stream: CUstream,
+    ) -> None:
+        call = Call(config.spec, geometry, a, b, out, addend, workspace, flags, alpha, beta)
+        launch(config, call, stream)
+
+    strides = Strides(*[Int64(0)] * len(Strides._fields))
+    sizes = Sizes(*[Int32(0)] * len(Sizes._fields))
+    partition = Partition(*[Int32(0)] * len(Partition._fields))
+    geometry = Geometry(sizes, strides, strides, strides, strides, strides, partition)
+    placeholders = geometry, *[Int64(0)] * 6, Float32(1), Float32(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        options = (
+            f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin --dump-dir={scratch}"
+        )
+        compiled = cute.compile(
+            entry, *placeholders, cute.runtime.make_fake_stream(), options=options
+        )
+        path = Path(scratch, "kernel.o")
+        compiled.export_to_c(object_file_path=str(path), function_name=SYMBOL)
+        return Build(path.read_bytes(), compiled.__ptx__, compiled.__cubin__)
+
+
+def load(object_code: bytes) -> Entry:
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        file.write(object_code)
+        file.flush()
+        entry: Entry = cutlass.runtime.load_module(file.name, enable_tvm_ffi=True)[SYMBOL]
+    return entry
+
+
+def pack(geometry: Geometry) -> object:
+    """Convert a geometry once, so that launches pass it as one handle."""
+    return tvm_ffi.convert(geometry)

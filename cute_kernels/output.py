@@ -1,0 +1,162 @@
+"""The way out: registers to a staging ring in shared memory, and from there to the output.
+
+One warpgroup drives one `SubtileWriter`. Warpgroups share nothing here, so one can store while
+another multiplies.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+
+from .call import Call
+from .epilogue import Epilogue, Origin
+from .scheduler import Work, Worklist, select
+from .spec import WARP_THREADS, WARPGROUP_THREADS, TileRing
+from .tma import TmaChannel, TmaMatrix
+
+
+class Subtile(NamedTuple):
+    """A place in the output, counted in staging tiles."""
+
+    row: Int32
+    col: Int32
+    inner: Int32
+    outer: Int32
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where a kernel's results go, and what happens to them on the way. Built on the host."""
+
+    ring: cutlass.Constexpr[TileRing]
+    epilogue: Epilogue
+    tma: TmaMatrix | None
+    tensor: cute.Tensor | None  # instead of `tma`, for strides that TMA cannot store
+    slice_pitch: Int32 | None  # outer batches from one slice's partial sums to the next
+
+    @staticmethod
+    def create(call: Call, ring: TileRing) -> "Output":
+        if call.spec.split == "parallel":
+            partials = TmaMatrix.for_store(call.partials, ring)
+            return Output(ring, Epilogue.identity(), partials, None, call.geometry.sizes.outer)
+        if call.spec.tma_store:
+            return Output(
+                ring, Epilogue.create(call), TmaMatrix.for_store(call.out, ring), None, None
+            )
+        return Output(ring, Epilogue.create(call), None, call.out, None)
+
+    def outer_batch(self, worklist: Worklist, work: Work) -> Int32:
+        if self.slice_pitch is None:
+            return work.outer
+        return work.outer + worklist.k_slice * self.slice_pitch
+
+    def writer(
+        self, staging: cute.Tensor, to_shared: cute.TiledCopy, thread: Int32, barrier: Int32 | int
+    ) -> "SubtileWriter":
+        """The writer of a warpgroup whose fragments `to_shared` lays out as one staging tile."""
+        mine = to_shared.get_slice(thread)
+        slot = cute.make_rmem_tensor(1, Int32)
+        slot[0] = Int32(0)
+        if self.tma is not None:
+            self.tma.prefetch_descriptor()
+        return SubtileWriter(
+            output=self,
+            channel=None if self.tma is None else self.tma.connect(staging),
+            staging=staging,
+            to_shared=to_shared,
+            my_staging=mine.partition_D(staging),
+            offsets=mine.partition_S(cute.make_identity_tensor((self.ring.rows, self.ring.cols))),
+            thread=thread,
+            warp=cute.arch.make_warp_uniform(thread // WARP_THREADS),
+            barrier=Int32(barrier),
+            slot=slot,
+        )
+
+
+@dataclass(frozen=True)
+class SubtileWriter:
+    """`finish`, `stage` and `send` take a subtile out; `write` does all three."""
+
+    output: Output
+    channel: TmaChannel | None
+    staging: cute.Tensor
+    to_shared: cute.TiledCopy
+    my_staging: cute.Tensor
+    offsets: cute.Tensor  # of this thread's values within a subtile
+    thread: Int32
+    warp: Int32
+    barrier: Int32
+    slot: cute.Tensor  # one register: the ring position, which carries over from tile to tile
+
+    @property
+    def fragment_shape(self) -> cute.Shape:
+        return self.offsets.shape
+
+    def write(self, sums: cute.Tensor, subtile: Subtile) -> None:
+        self.stage(self.finish(sums, subtile))
+        self.send(subtile)
+
+    def finish(self, sums: cute.Tensor, subtile: Subtile) -> cute.Tensor:
+        """Apply the epilogue, and round to the output's type."""
+        return self.output.epilogue.apply(sums, self._origin(subtile), self.offsets)
+
+    def stage(self, finished: cute.Tensor) -> None:
+        cute.copy(self.to_shared, finished, self.my_staging[None, None, None, self.slot[0]])
+
+    @cute.jit
+    def send(self, subtile: Subtile) -> None:
+        """Store the staged subtile. On return, the next slot is free to stage into."""
+        slot, depth = self.slot[0], self.output.ring.depth
+        if cutlass.const_expr(self.channel is None):
+            self._meet()
+            self._store_by_thread(self.staging[None, None, slot], subtile)
+        else:
+            # TMA reads through the async proxy, which sees plain stores only after this fence.
+            cute.arch.fence_proxy("async.shared", space="cta")
+            # Waiting for the next slot before the barrier lets one barrier announce both facts.
+            if self.warp == 0:
+                cute.arch.cp_async_bulk_wait_group(depth - 2, read=True)
+            self._meet()
+            if self.warp == 0:
+                self.channel.store(slot, subtile)
+                cute.arch.cp_async_bulk_commit_group()
+        self.slot[0] = select(slot == depth - 1, 0, slot + 1)
+
+    def close(self) -> None:
+        """Shared memory must outlive the stores that read it."""
+        if self.channel is not None:
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+    def _meet(self) -> None:
+        cute.arch.barrier(barrier_id=self.barrier, number_of_threads=WARPGROUP_THREADS)
+
+    def _origin(self, subtile: Subtile) -> Origin:
+        ring = self.output.ring
+        return subtile.row * ring.rows, subtile.col * ring.cols, subtile.inner, subtile.outer
+
+    @cute.jit
+    def _store_by_thread(self, staged: cute.Tensor, subtile: Subtile) -> None:
+        """Plain stores, with neighbouring threads on neighbouring addresses."""
+        row, col, inner, outer = self._origin(subtile)
+        out = self.output.tensor[None, None, inner, outer]
+        if cutlass.const_expr(not self.output.ring.row_major):
+            staged, out, row, col = _transpose(staged), _transpose(out), col, row
+        rows, cols = cute.size(staged, [0]), cute.size(staged, [1])
+        rows_per_pass = WARPGROUP_THREADS // cols
+        down, across = self.thread // cols, self.thread % cols
+        row, col = row + down, col + across
+
+        values = cute.make_rmem_tensor(rows // rows_per_pass, staged.element_type)
+        for i in cutlass.range_constexpr(cute.size(values)):
+            values[i] = staged[down + i * rows_per_pass, across]
+        mine = cute.domain_offset((row, col), out)
+        rows_left = select(col < out.shape[1], out.shape[0] - row, 0)
+        for i in cutlass.range_constexpr(cute.size(values)):
+            if i * rows_per_pass < rows_left:
+                mine[i * rows_per_pass, 0] = values[i]
+
+
+def _transpose(matrix: cute.Tensor) -> cute.Tensor:
+    return cute.make_tensor(matrix.iterator, cute.select(matrix.layout, [1, 0]))

@@ -1,0 +1,1 @@
+"""Hopper: TMA loads and WGMMA. Start reading at `kernel`."""

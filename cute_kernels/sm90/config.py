@@ -1,0 +1,272 @@
+"""The Hopper kernel's compile-time choices, what follows from them, and their limits."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from ..spec import (
+    ELEMENT_BYTES,
+    MAX_CLUSTER_CTAS,
+    MAX_TMA_BOX,
+    MBARRIER_BYTES,
+    SWIZZLE_ALIGNMENT,
+    WARP_THREADS,
+    WARPGROUP_THREADS,
+    GemmSpec,
+    TileRing,
+    require,
+)
+
+WGMMA_M = 64
+SMEM_PER_SM = 228 * 1024
+SMEM_RESERVED_PER_CTA = 1024  # taken by the driver
+MAX_STAGES = 16
+STAGING_DEPTH = 2
+WORKING_REGISTERS = 32  # addresses, counters and the subtile on its way out
+
+# (producer, consumer) registers per thread, by consumer count. An SM has 512 per thread of a
+# warpgroup, and a lone consumer needs none of the producer's.
+REGISTER_SPLIT = {2: (40, 232), 3: (32, 160)}
+WIDE_REGISTER_SPLIT = (24, 240)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The choices that trade one kind of shape against another."""
+
+    tile_m: int
+    tile_n: int
+    tile_k: int = 64
+    consumers: int = 2
+    pingpong: bool = False  # consumers take alternate tiles, instead of a slab of each
+    cluster_m: int = 1
+    cluster_n: int = 1
+    ctas_per_sm: int = 1
+    stages: int | None = None  # None: as many as fit
+    held: int | None = None
+    prefetch: int = 0
+    early: bool = False
+
+    @property
+    def consumers_per_tile(self) -> int:
+        return 1 if self.pingpong else self.consumers
+
+    @property
+    def consumer_rows(self) -> int:
+        return self.tile_m // self.consumers_per_tile
+
+    @property
+    def cluster_ctas(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def worker_tile(self) -> tuple[int, int, int]:
+        return self.tile_m * self.cluster_m, self.tile_n * self.cluster_n, self.tile_k
+
+    def __str__(self) -> str:
+        schedule = "pingpong" if self.pingpong else f"coop{self.consumers}"
+        cluster = f" cluster{self.cluster_m}x{self.cluster_n}" if self.cluster_ctas > 1 else ""
+        shared_sm = f" occupancy{self.ctas_per_sm}" if self.ctas_per_sm > 1 else ""
+        return f"{self.tile_m}x{self.tile_n}x{self.tile_k} {schedule}{cluster}{shared_sm}"
+
+
+@dataclass(frozen=True)
+class Sm90Config:
+    """One Hopper kernel. Building one that cannot run raises `ConfigError`."""
+
+    module: ClassVar[str] = "sm90.kernel"
+
+    spec: GemmSpec
+    tiling: Tiling
+
+    def __post_init__(self) -> None:
+        self._check_shape()
+        self._check_resources()
+
+    def __str__(self) -> str:
+        return f"{self.spec} {self.tiling} stages{self.stages}"
+
+    @property
+    def worker_tile(self) -> tuple[int, int, int]:
+        return self.tiling.worker_tile
+
+    @property
+    def relay_warps(self) -> int:
+        return self.tiling.cluster_ctas * self.consumer_warps
+
+    # Warps: the consumer warpgroups come first, then the producer.
+
+    @property
+    def consumer_warps(self) -> int:
+        return self.tiling.consumers * WARPGROUP_THREADS // WARP_THREADS
+
+    @property
+    def threads(self) -> int:
+        # setmaxnreg moves registers between whole warpgroups, so three more warps come along.
+        producer = WARPGROUP_THREADS if self.register_split else WARP_THREADS
+        return self.consumer_warps * WARP_THREADS + producer
+
+    # Registers
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.tiling.consumer_rows * self.tiling.tile_n // WARPGROUP_THREADS
+
+    @property
+    def register_split(self) -> tuple[int, int] | None:
+        if self.tiling.consumers == 2 and self.accumulator_registers >= 208:
+            return WIDE_REGISTER_SPLIT
+        return REGISTER_SPLIT.get(self.tiling.consumers)
+
+    @property
+    def spare_registers(self) -> int:
+        lone_budget = 255 if self.tiling.ctas_per_sm == 1 else 168
+        budget = self.register_split[1] if self.register_split else lone_budget
+        return budget - self.accumulator_registers - WORKING_REGISTERS
+
+    # Shared memory
+
+    @cached_property
+    def out_ring(self) -> TileRing:
+        """One consumer's staging buffers. Their tile is the epilogue's subtile."""
+        dtype = self.spec.stored_dtype
+        widest = 128 // ELEMENT_BYTES[dtype]
+        if self.tiling.pingpong:
+            widest //= 2  # its epilogue is hidden, so the memory is better spent on a stage
+        widths = (64, 32, 16, 8) if self.spec.out_n_major else (64, 48, 32, 16, 8)
+        cols = next(w for w in widths if w <= widest and self.tiling.tile_n % w == 0)
+        return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, STAGING_DEPTH)
+
+    @property
+    def a_ring(self) -> TileRing:
+        tiling, spec = self.tiling, self.spec
+        return TileRing(spec.dtype, tiling.tile_m, tiling.tile_k, spec.a_k_major, self.stages)
+
+    @property
+    def b_ring(self) -> TileRing:
+        tiling, spec = self.tiling, self.spec
+        return TileRing(spec.dtype, tiling.tile_n, tiling.tile_k, spec.b_k_major, self.stages)
+
+    @property
+    def stage_bytes(self) -> int:
+        """What one stage's full barrier expects. Multicast and clipped tiles count in full."""
+        tiling = self.tiling
+        return (tiling.tile_m + tiling.tile_n) * tiling.tile_k * ELEMENT_BYTES[self.spec.dtype]
+
+    @property
+    def smem_limit(self) -> int:
+        return SMEM_PER_SM // self.tiling.ctas_per_sm - SMEM_RESERVED_PER_CTA
+
+    def _smem_bytes(self, stages: int) -> int:
+        staging = self.out_ring.bytes * self.tiling.consumers
+        return stages * (self.stage_bytes + 2 * MBARRIER_BYTES) + staging
+
+    @property
+    def smem_bytes(self) -> int:
+        return self._smem_bytes(self.stages)
+
+    @cached_property
+    def stages(self) -> int:
+        if self.tiling.stages is not None:
+            return self.tiling.stages
+        fitting = (s for s in range(MAX_STAGES, 2, -1) if self._smem_bytes(s) <= self.smem_limit)
+        return next(fitting, 2)
+
+    # Barriers
+
+    @property
+    def stage_releases(self) -> int:
+        """Arrivals that free a stage: each warp that reads it, in each CTA that its loads reach."""
+        tiling = self.tiling
+        readers = tiling.consumers_per_tile * WARPGROUP_THREADS // WARP_THREADS
+        return readers * (tiling.cluster_m + tiling.cluster_n - 1)
+
+    # Epilogue
+
+    @property
+    def subtiles(self) -> int:
+        """How many subtiles one consumer stores per tile."""
+        return self.tiling.consumer_rows // WGMMA_M * (self.tiling.tile_n // self.out_ring.cols)
+
+    @property
+    def held_subtiles(self) -> int:
+        """How many of them wait in registers, to be stored under the next tile's MMAs."""
+        if self.tiling.pingpong or self.spec.split in ("parallel", "cluster"):
+            return 0
+        if self.tiling.held is not None:
+            return self.tiling.held
+        registers_each = self.out_ring.tile_bytes // 4 // WARPGROUP_THREADS
+        room = max(self.spare_registers - 32, 0) // registers_each
+        return max(min(self.subtiles - STAGING_DEPTH, room), 0)
+
+    def _check_shape(self) -> None:
+        tiling, spec = self.tiling, self.spec
+        require(
+            spec.dtype in ("float16", "bfloat16"),
+            f"WGMMA operands must be float16 or bfloat16, not {spec.dtype}",
+        )
+        require(
+            tiling.consumers in ((2,) if tiling.pingpong else (1, 2, 3)),
+            f"a CTA has 1 to 3 consumers, and ping-pong has 2, not {tiling.consumers}",
+        )
+        slab = WGMMA_M * tiling.consumers_per_tile
+        require(
+            tiling.tile_m > 0 and tiling.tile_m % slab == 0,
+            f"tile_m must be a multiple of {slab} (64 rows per WGMMA), not {tiling.tile_m}",
+        )
+        require(
+            tiling.tile_n in range(8, 257, 8),
+            f"tile_n must be a multiple of 8 up to 256 (WGMMA's N), not {tiling.tile_n}",
+        )
+        require(
+            tiling.tile_k in (64, 128, 256),
+            f"tile_k must be 64, 128 or 256 (whole 128-byte swizzle rows), not {tiling.tile_k}",
+        )
+        require(
+            tiling.tile_m <= MAX_TMA_BOX,
+            f"tile_m must fit a TMA box of {MAX_TMA_BOX} rows, not {tiling.tile_m}",
+        )
+        require(
+            {tiling.cluster_m, tiling.cluster_n} <= {1, 2, 4}
+            and tiling.cluster_ctas <= MAX_CLUSTER_CTAS,
+            f"a cluster is 1, 2 or 4 CTAs each way and at most {MAX_CLUSTER_CTAS} in all, "
+            f"not {tiling.cluster_m}x{tiling.cluster_n}",
+        )
+        require(
+            not spec.b_k_major or tiling.tile_n % (8 * tiling.cluster_m) == 0,
+            f"multicast splits B into whole 8-row swizzle atoms, and tile_n = {tiling.tile_n} "
+            f"has none for each of {tiling.cluster_m} CTAs",
+        )
+        require(
+            not (tiling.pingpong and spec.split),
+            f"ping-pong needs equal K for every tile, which a {spec.split} split does not give",
+        )
+
+    def _check_resources(self) -> None:
+        tiling = self.tiling
+        require(
+            tiling.ctas_per_sm == 1 or (tiling.ctas_per_sm == 2 and tiling.consumers == 1),
+            f"{tiling.ctas_per_sm} CTAs of {tiling.consumers} consumers exceed an SM's registers",
+        )
+        require(
+            self.spare_registers >= 0,
+            f"{self.accumulator_registers} accumulator registers per thread are "
+            f"{-self.spare_registers} too many",
+        )
+        require(
+            tiling.consumers < 3 or tiling.tile_n <= 192,
+            f"512 threads start with 128 registers, too few for a WGMMA of N = {tiling.tile_n}",
+        )
+        require(self.stages >= 2, f"the pipeline needs at least 2 stages, not {self.stages}")
+        require(
+            self.smem_bytes <= self.smem_limit,
+            f"{self.stages} stages need {self.smem_bytes} bytes of shared memory, "
+            f"and a CTA has {self.smem_limit}",
+        )
+        partial_bytes = tiling.tile_m * tiling.tile_n * 4
+        require(
+            self.spec.split != "cluster" or partial_bytes <= self.stages * self.stage_bytes,
+            f"a cluster split parks {partial_bytes} bytes of partial sums in the stages, "
+            f"which hold {self.stages * self.stage_bytes}",
+        )
+        assert self.b_ring.tile_bytes % SWIZZLE_ALIGNMENT == 0  # so the rings pack without gaps

@@ -1,0 +1,104 @@
+"""Taking a warpgroup's accumulator registers out, one subtile at a time.
+
+Every SM finishes its tile at about the same moment, and L2 cannot absorb them all at once. Waiting
+for it would idle the tensor cores. So the subtiles that do not fit the staging ring are rounded,
+held in spare registers, and stored one per K step under the next tile's WGMMAs.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Int32, cute
+from cutlass.cute.nvgpu import warp
+
+from ..call import DTYPES
+from ..output import Output, Subtile, SubtileWriter
+from ..spec import WARPGROUP_THREADS
+from .config import Sm90Config
+from .mainloop import make_wgmma
+
+
+def _register_to_shared_copy(config: Sm90Config) -> cute.TiledCopy:
+    ring = config.out_ring
+    dtype = DTYPES[ring.dtype]
+    if dtype.width == 16:
+        matrices = 4 if ring.cols % 16 == 0 else 2
+        op = warp.StMatrix8x8x16bOp(transpose=not ring.row_major, num_matrices=matrices)
+        atom = cute.make_copy_atom(op, dtype)
+    else:
+        # A thread's accumulators come in pairs along N.
+        bits = dtype.width * (2 if ring.row_major else 1)
+        atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), dtype, num_bits_per_copy=bits)
+    return cute.make_tiled_copy_C(atom, make_wgmma(config.spec, ring.cols))
+
+
+@dataclass(frozen=True)
+class Writeback:
+    config: cutlass.Constexpr[Sm90Config]
+    writer: SubtileWriter
+    acc: cute.Tensor
+    held: tuple[cute.Tensor, ...]  # the last subtiles of the previous tile, finished
+    held_corner: cute.Tensor  # four registers: that tile's first subtile
+    next_held: cute.Tensor  # one register
+
+    @staticmethod
+    def create(
+        config: Sm90Config, output: Output, staging: cute.Tensor, acc: cute.Tensor, barrier: Int32
+    ) -> "Writeback":
+        thread = cute.arch.thread_idx()[0] % WARPGROUP_THREADS
+        writer = output.writer(staging, _register_to_shared_copy(config), thread, barrier)
+        held = tuple(
+            cute.make_rmem_tensor(writer.fragment_shape, staging.element_type)
+            for _ in range(config.held_subtiles)
+        )
+        corner, next_held = cute.make_rmem_tensor(4, Int32), cute.make_rmem_tensor(1, Int32)
+        next_held[0] = Int32(len(held))
+        return Writeback(config, writer, acc, held, corner, next_held)
+
+    def sums(self, index: int) -> cute.Tensor:
+        """The accumulators of one subtile. WGMMA numbers them along N, then by 64-row slab."""
+        shape = self.writer.fragment_shape
+        return cute.make_tensor(self.acc.iterator + index * cute.size(shape), shape)
+
+    def place(self, corner: Subtile, index: Int32 | int) -> Subtile:
+        across = self.config.tiling.tile_n // self.config.out_ring.cols
+        if across == self.config.subtiles:
+            return corner._replace(col=corner.col + index)
+        return corner._replace(row=corner.row + index // across, col=corner.col + index % across)
+
+    def write_tile(self, corner: Subtile) -> None:
+        """Empty the accumulators. Nothing may still be held."""
+        at_once = self.config.subtiles - len(self.held)
+        for index in range(at_once):
+            self.writer.write(self.sums(index), self.place(corner, index))
+        for index, held in enumerate(self.held, at_once):
+            held.store(self.writer.finish(self.sums(index), self.place(corner, index)).load())
+        for axis, value in enumerate(corner):
+            self.held_corner[axis] = value
+        self.next_held[0] = Int32(0)
+
+    @cute.jit
+    def store_one_held(self) -> None:
+        if cutlass.const_expr(len(self.held) > 0):
+            turn = self.next_held[0]
+            if turn < len(self.held):
+                # Registers cannot be indexed at run time, so each held subtile has its own branch.
+                for i in cutlass.range_constexpr(len(self.held)):
+                    if turn == i:
+                        self.writer.stage(self.held[i])
+                self._send_held(turn)
+
+    @cute.jit
+    def store_all_held(self) -> None:
+        if cutlass.const_expr(len(self.held) > 0):
+            for _ in cutlass.range(self.next_held[0], len(self.held), unroll=1):
+                self.store_one_held()
+
+    def _send_held(self, turn: Int32) -> None:
+        corner = Subtile(*(self.held_corner[axis] for axis in range(4)))
+        self.writer.send(self.place(corner, self.config.subtiles - len(self.held) + turn))
+        self.next_held[0] = turn + 1
+
+    def close(self) -> None:
+        self.store_all_held()
+        self.writer.close()
