@@ -1,0 +1,1 @@
+"""Portable kernels in Triton. `config` is plain Python; everything else imports Triton."""

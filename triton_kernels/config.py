@@ -1,0 +1,126 @@
+"""What a Triton kernel is compiled for and what it is told at launch. Free of Triton."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class Target:
+    """The GPU that runs the code, and the one whose instructions it uses."""
+
+    platform: Literal["cuda", "hip", "interpreter"]
+    device: int | str = 0  # 90 for sm_90, or a name such as "gfx942"
+    instructions: int | str = 0
+    warp_size: int = 32
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.platform == "hip" or self._at_least(80)
+
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self._at_least(90)
+
+    def _at_least(self, capability: int) -> bool:
+        return self.platform == "cuda" and int(self.instructions) >= capability
+
+
+@dataclass(frozen=True)
+class Access:
+    """What the compiler may assume about a matrix, which decides how wide its accesses are."""
+
+    dtype: str
+    unit_stride: Literal["row", "col"] | None = None
+    vector: int = 1  # elements that divide the address and every other stride
+    whole_vectors: bool = False  # they also divide the contiguous extent
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warps: int
+    stages: int
+    persistent: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("tile_m", "tile_n", "tile_k"):
+            extent = getattr(self, name)
+            if extent < 16 or extent & (extent - 1):
+                raise ValueError(f"{name} must be a power of two of at least 16, not {extent}")
+
+    def __str__(self) -> str:
+        shape = f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps{self.warps} stages{self.stages}"
+        return f"{shape} persistent" if self.persistent else shape
+
+    def smem_bytes(self, element_bytes: int) -> int:
+        """An upper bound: every stage of both operands."""
+        return (self.tile_m + self.tile_n) * self.tile_k * element_bytes * self.stages
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    tiling: Tiling
+    a: Access
+    b: Access
+    out: Access
+    addend: Access | None = None
+    addend_is_row: bool = False  # a bias: the same for every row
+    scaled: bool = False
+    tf32: bool = False
+    masks_last_step: bool = True  # some tile of the last K step reaches outside an operand
+    wide_offsets: bool = False  # some offset needs 64 bits
+    split: Literal["serial", "parallel"] | None = None
+
+    def __str__(self) -> str:
+        traits = (
+            "tf32" if self.tf32 else self.a.dtype,
+            self.out.dtype != self.a.dtype and f"to {self.out.dtype}",
+            str(self.tiling),
+            f"vectors{self.a.vector}x{self.b.vector}x{self.out.vector}",
+            self.scaled and "scaled",
+            self.addend and "addend",
+            self.wide_offsets and "int64",
+            self.split and f"{self.split}_split",
+        )
+        return " ".join(trait for trait in traits if trait)
+
+
+@dataclass(frozen=True)
+class CopyConfig:
+    """A copy into rows that start on 16-byte boundaries."""
+
+    source: Access
+    long_rows: bool  # the source's rows are contiguous, and long enough to copy a few at a time
+    wide_offsets: bool = False
+
+    def __str__(self) -> str:
+        return f"copy {self.source.dtype} vectors{self.source.vector}"
+
+
+class Strides(NamedTuple):
+    """In elements. A stride of 0 broadcasts."""
+
+    row: int
+    col: int
+    inner: int
+    outer: int
+
+
+class Geometry(NamedTuple):
+    """Every integer of a GEMM launch. A is (M, K), B is (K, N). None of them is compiled in."""
+
+    m: int
+    n: int
+    k: int
+    inner: int
+    outer: int
+    slices: int
+    sm_count: int
+    a: Strides
+    b: Strides
+    out: Strides
+    addend: Strides
