@@ -1,0 +1,1 @@
+"""From tensors to a running kernel: describe, validate, plan, compile and launch."""

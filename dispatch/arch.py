@@ -1,0 +1,121 @@
+"""The GPUs that plans are made for. Everything that planning knows about hardware is here."""
+
+import functools
+import re
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Arch:
+    """A GPU model. The table's rows hold a typical card's figures; a real device has its own."""
+
+    name: str
+    capability: int  # 90 for sm_90; 0 where the notion does not apply
+    sm_count: int
+    smem_bytes: int  # the most that one block can have
+    families: tuple[str, ...]  # kernel families, first choice first
+    tensor_flops_per_sm: float  # dense 16-bit FLOP per microsecond, sustained
+    memory_bandwidth: float  # bytes per microsecond, sustained
+    platform: Literal["cuda", "hip", "interpreter"] = "cuda"
+    known: bool = True  # False: only the reported limits are known, so plans are conservative
+    warp_size: int = 32
+    # The card that runs the code, which differs from the above under `options(arch=)`.
+    device_name: str | None = None
+    device_capability: int | None = None
+
+    @property
+    def has_tensor_core_code(self) -> bool:
+        """Whether Triton uses the tensor cores here. On Volta and Turing it does not."""
+        return self.platform != "cuda" or self.capability >= 80
+
+
+def _row(capability: int, sms: int, smem_kib: int, tflops: float, tb_s: float, *cute: str) -> Arch:
+    families = *cute, "triton"
+    flops_per_sm = tflops * 1e6 / sms
+    return Arch(
+        f"sm_{capability}", capability, sms, smem_kib * KIB, families, flops_per_sm, tb_s * 1e6
+    )
+
+
+# Rates other than sm_90's are rounded down from data sheets. They only rank one GPU's candidates.
+ARCHS = {
+    arch.name: arch
+    for arch in (
+        _row(70, 80, 96, 14, 0.8),  # V100, without its tensor cores
+        _row(75, 40, 64, 7, 0.27),  # T4, likewise
+        _row(80, 108, 163, 270, 1.7),  # A100
+        _row(86, 84, 99, 120, 0.6),  # A40, RTX 30
+        _row(87, 16, 163, 35, 0.17),  # Jetson Orin
+        _row(89, 142, 99, 250, 0.75),  # L40S, RTX 40
+        _row(90, 132, 227, 830, 3.0, "sm90"),  # H100, H200
+        _row(100, 148, 227, 1600, 6.5),  # B200
+        _row(103, 148, 227, 1600, 6.5),  # B300
+        _row(120, 170, 99, 200, 1.5),  # RTX 50
+        _row(121, 48, 99, 90, 0.23),  # DGX Spark
+    )
+}
+
+INTERPRETER = replace(ARCHS["sm_86"], name="interpreter", sm_count=4, platform="interpreter")
+
+OLDEST_CAPABILITY = 70
+
+
+def arch_named(name: str) -> Arch:
+    """The table's row for a name such as "sm_90", "sm90" or "sm_90a"."""
+    match = re.fullmatch(r"sm_?(\d+)[af]?", str(name).strip().lower())
+    if match is None or f"sm_{match[1]}" not in ARCHS:
+        raise ValueError(f"arch must be one of {', '.join(ARCHS)}, not {name!r}")
+    return ARCHS[f"sm_{match[1]}"]
+
+
+@functools.cache
+def arch_of_device(index: int) -> Arch:
+    """What a CUDA or ROCm device reports, over its row of the table if it has one."""
+    device = torch.cuda.get_device_properties(index)
+    capability = device.major * 10 + device.minor
+    unknown = replace(ARCHS["sm_86"], name=f"sm_{capability}", capability=capability, known=False)
+    if torch.version.hip:
+        name = device.gcnArchName.split(":")[0]
+        row = replace(unknown, name=name, capability=0, platform="hip", warp_size=device.warp_size)
+    elif capability < OLDEST_CAPABILITY:
+        row = replace(unknown, families=())
+    else:
+        row = ARCHS.get(unknown.name, unknown)
+    smem_bytes = getattr(device, "shared_memory_per_block_optin", 0)
+    return replace(
+        row,
+        sm_count=device.multi_processor_count,
+        smem_bytes=smem_bytes or device.shared_memory_per_block,
+        device_name=device.name,
+        device_capability=row.capability,
+    )
+
+
+def emulate(wanted: Arch, device: Arch) -> Arch:
+    """Plan and generate code as for `wanted`, to be run on `device`."""
+    if wanted.name == device.name:
+        return device
+    return replace(
+        wanted,
+        sm_count=device.sm_count,
+        device_name=device.device_name,
+        device_capability=device.device_capability,
+    )
+
+
+def require_runnable(arch: Arch) -> None:
+    """Refuse to run one GPU's code on another that lacks its instructions."""
+    device = arch.device_capability
+    if device is None or device == arch.capability:
+        return
+    # From Hopper on, kernels use instructions that only their own generation has.
+    if arch.capability > device or arch.capability >= 90:
+        raise ValueError(
+            f"arch: code for {arch.name} cannot run on {arch.device_name}. "
+            "`explain` and `precompile` accept any arch."
+        )

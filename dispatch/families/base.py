@@ -1,0 +1,51 @@
+"""What the planner and the launcher ask of a kernel family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..arch import Arch
+from ..compile_cache import Files
+from ..options import Options
+from ..plan import Choice, Plan
+from ..problem import Problem
+from ..validation import Requirements
+from ..workspace import Workspace
+
+# (a, b, out, addend, partials, flags, alpha, beta, stream), with addresses as integers
+Kernel = Callable[[int, int, int, int, int, int, float, float, int], None]
+
+
+class Family(ABC):
+    """An adapter. Only `compile` and `bind` may import a compiler."""
+
+    name: str
+    backend: str
+    # Each entry is a way to feed the kernel, and the planner weighs them all.
+    requirements: tuple[Requirements, ...]
+
+    @abstractmethod
+    def describe(self, arch: Arch) -> str:
+        """What the kernel is, for `explain`."""
+
+    @abstractmethod
+    def candidates(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """Every choice that the options allow, each with its estimated microseconds."""
+
+    @abstractmethod
+    def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
+        """The kernel's own frozen config, and the workspace that a launch needs."""
+
+    @abstractmethod
+    def compile(self, config: Any, arch: Arch) -> Files:
+        """A config's compiled files, through the disk cache. Needs no GPU."""
+
+    def admit(self, plan: Plan, device: int) -> bool:
+        """Whether a plan may run. After a no, `candidates` must stop offering its kind."""
+        return True
+
+    @abstractmethod
+    def bind(self, plan: Plan, device: int) -> Kernel:
+        """Load the plan's kernel on a device, which is current, and fix its integer arguments."""

@@ -1,0 +1,170 @@
+"""What the CuTe families share: the spec, the tile partition, compiling and binding."""
+
+import functools
+import math
+import platform
+from abc import abstractmethod
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...cute_kernels.spec import (
+    EpilogueSpec,
+    GemmSpec,
+    Geometry,
+    KernelConfig,
+    Partition,
+    Sizes,
+    Strides,
+)
+from .. import compile_cache
+from ..arch import Arch
+from ..compile_cache import Files
+from ..plan import Choice, Plan
+from ..problem import Matrix, Problem, dtype_name, two_level
+from ..validation import padded, tma_can_store
+from ..workspace import Workspace
+from .base import Family, Kernel
+
+if TYPE_CHECKING:
+    from ...cute_kernels.build import Entry
+
+# Keeps the scheduler's 32-bit products of K steps and workers in range.
+MAX_EXTENT = 2**28
+
+
+class CuteFamily(Family):
+    backend = "cute"
+
+    @abstractmethod
+    def target(self, arch: Arch) -> str:
+        """The compiler's name for the architecture."""
+
+    @abstractmethod
+    def make_config(self, spec: GemmSpec, tiling: Any) -> KernelConfig: ...
+
+    @abstractmethod
+    def slots(self, tiling: Any, arch: Arch) -> int:
+        """How many workers run at once."""
+
+    def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
+        problem = problem.T if choice.swapped else problem
+        config = self.make_config(_spec(problem, choice), choice.tiling)
+        if config.spec.split == "parallel":
+            partials = _partials(problem, choice.slices)
+            return config, Workspace(partials=partials.batch_strides[0] * choice.slices)
+        if config.spec.split == "serial":
+            tiles = count_tiles(problem, config.worker_tile)
+            shared = tiles - self.partition(problem, arch, choice).whole_tiles
+            tile_m, tile_n, _ = config.worker_tile
+            return config, Workspace(shared * config.relay_warps, shared * tile_m * tile_n)
+        return config, Workspace()
+
+    def partition(self, problem: Problem, arch: Arch, choice: Choice) -> Partition:
+        """Deal out the tiles of a problem that is already swapped, if the choice swaps it."""
+        tile_m, tile_n, _ = tile = choice.tiling.worker_tile
+        tiles, slots = count_tiles(problem, tile), self.slots(choice.tiling, arch)
+        # The tiles in flight read the least when they form a square.
+        band = min(max(round(math.sqrt(slots * tile_n / tile_m)), 1), -(-problem.m // tile_m))
+        if choice.split is None:
+            return Partition(min(tiles, slots), band, tiles)
+        if choice.split == "stream":
+            # Sharing one full wave as well means that no tile is cut more than once.
+            whole = (tiles // slots - 1) * slots
+            return Partition(slots, band, whole, tiles - whole, slots)
+        return Partition(tiles * choice.slices, band, 0, 1, choice.slices)
+
+    def compile(self, config: KernelConfig, arch: Arch) -> Files:
+        return _compile(config, self.target(arch))
+
+    def bind(self, plan: Plan, device: int) -> Kernel:
+        from ...cute_kernels.build import pack
+
+        assert plan.arch is not None and plan.choice is not None
+        entry = _load(plan.config, self.target(plan.arch))
+        problem = plan.problem.T if plan.choice.swapped else plan.problem
+        partition = self.partition(problem, plan.arch, plan.choice)
+        geometry = pack(_geometry(problem, partition, plan.choice.slices))
+        if plan.choice.swapped:
+            return lambda a, b, *rest: entry(geometry, b, a, *rest)
+        return functools.partial(entry, geometry)
+
+
+def count_tiles(problem: Problem, tile: tuple[int, int, int]) -> int:
+    return -(-problem.m // tile[0]) * -(-problem.n // tile[1]) * problem.batch_count
+
+
+def _spec(problem: Problem, choice: Choice) -> GemmSpec:
+    epilogue, addend = EpilogueSpec(problem.scaled), problem.addend
+    if addend is not None:
+        along = addend.row_stride != 0, addend.col_stride != 0
+        epilogue = EpilogueSpec(problem.scaled, dtype_name(addend.dtype), *along)
+    return GemmSpec(
+        dtype="tfloat32" if problem.tf32 else problem.dtype,
+        out_dtype=dtype_name(problem.out.dtype),
+        a_k_major=problem.a.row_major,
+        b_k_major=not problem.b.row_major,
+        out_n_major=problem.out.row_major,
+        # A parallel split's reduction stores thread by thread.
+        tma_store=choice.split != "parallel" and tma_can_store(problem.out),
+        epilogue=epilogue,
+        split="serial" if choice.split == "stream" else choice.split,
+    )
+
+
+def _partials(problem: Problem, slices: int) -> Matrix:
+    """The workspace of a parallel split, whose first batch dimension counts the slices."""
+    inner, outer = two_level(problem.batch, 1)
+    return padded(problem.out._replace(dtype=torch.float32), (slices, outer, inner))
+
+
+def _strides(matrix: Matrix | None) -> Strides:
+    if matrix is None:
+        return Strides(0, 0, 0, 0)
+    return Strides(matrix.row_stride, matrix.col_stride, *two_level(matrix.batch_strides, 0))
+
+
+def _geometry(problem: Problem, partition: Partition, slices: int) -> Geometry:
+    sizes = Sizes(problem.m, problem.n, problem.k, *two_level(problem.batch, 1))
+    matrices = problem.a, problem.b.T, problem.out, problem.addend, _partials(problem, slices)
+    a, b, out, addend, partials = map(_strides, matrices)
+    return Geometry(sizes, a, b, out, addend, partials, partition)
+
+
+def _compile(config: KernelConfig, target: str) -> Files:
+    from ...cute_kernels.build import build
+
+    def files() -> Files:
+        built = build(config, target)
+        return {
+            "kernel.o": built.object_code,
+            "kernel.ptx": built.ptx.encode(),
+            "kernel.cubin": built.cubin,
+        }
+
+    return compile_cache.fetch((_toolchain(), target, config), files)
+
+
+@functools.cache
+def _load(config: KernelConfig, target: str) -> "Entry":
+    from ...cute_kernels.build import load
+
+    return load(_compile(config, target)["kernel.o"])
+
+
+@functools.cache
+def _toolchain() -> tuple[str, ...]:
+    """Everything besides the config that the object code depends on."""
+    cutlass, tvm_ffi = import_module("cutlass"), import_module("tvm_ffi")
+    versions = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__
+    return compile_cache.source_hash("cute_kernels"), *versions, _host_cpu()
+
+
+def _host_cpu() -> str:
+    """The launch code is built for this CPU's instruction set, and a cache may be shared."""
+    try:
+        with open("/proc/cpuinfo") as info:
+            return next(line for line in info if line.startswith(("flags", "Features")))
+    except (OSError, StopIteration):
+        return platform.node()

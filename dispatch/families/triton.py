@@ -1,0 +1,153 @@
+"""The adapter of the portable Triton kernels."""
+
+import functools
+from collections.abc import Iterator
+from importlib import import_module
+from typing import TYPE_CHECKING, Literal, cast
+
+from ...triton_kernels.config import (
+    Access,
+    CopyConfig,
+    GemmConfig,
+    Geometry,
+    Strides,
+    Target,
+    Tiling,
+)
+from .. import compile_cache
+from ..arch import Arch
+from ..compile_cache import Files
+from ..options import Options
+from ..plan import Choice, Plan
+from ..problem import VECTOR_BYTES, Matrix, Problem, dtype_name, two_level
+from ..validation import Requirements, needs_wide_offsets, vector_width
+from ..workspace import Workspace
+from .base import Family, Kernel
+from .splits import split_choices
+from .triton_tilings import estimate_us, tilings_for
+
+if TYPE_CHECKING:
+    from ...triton_kernels.runtime import Launcher
+
+DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32"})
+
+
+class TritonFamily(Family):
+    name = "triton"
+    backend = "triton"
+    requirements = Requirements(DTYPES, "any"), Requirements(DTYPES, "vector")
+
+    def describe(self, arch: Arch) -> str:
+        size = "sized" if arch.known else "conservatively sized"
+        return f"the portable kernel, {size} to {arch.smem_bytes // 1024} KiB of shared memory"
+
+    def candidates(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        vectors = min(vector_width(problem.a), vector_width(problem.b))
+        vector_share = vectors * problem.a.dtype.itemsize / VECTOR_BYTES
+        for tiling in tilings_for(problem, arch, options.batch_invariant):
+            tiles, k_steps = _count_tiles(problem, tiling), -(-problem.k // tiling.tile_k)
+            elements = tiling.tile_m * tiling.tile_n
+            modes = () if tiling.persistent else ("parallel", "serial")
+            for split, slices in split_choices(
+                modes, options, tiles, elements, k_steps, arch.sm_count
+            ):
+                choice = Choice(tiling, False, split, slices)
+                yield estimate_us(problem, arch, choice, tiles, vector_share), choice
+
+    def configure(
+        self, problem: Problem, arch: Arch, choice: Choice
+    ) -> tuple[GemmConfig, Workspace]:
+        tiling, addend = choice.tiling, problem.addend
+        a, b = access(problem.a), access(problem.b)
+        config = GemmConfig(
+            tiling,
+            a,
+            b,
+            access(problem.out),
+            addend and access(addend),
+            addend_is_row=addend is not None and addend.row_stride == 0,
+            scaled=problem.scaled,
+            tf32=problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code,
+            masks_last_step=problem.k % tiling.tile_k != 0
+            or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
+            wide_offsets=needs_wide_offsets(problem.batch, *problem.matrices.values()),
+            split=cast("Literal['serial', 'parallel'] | None", choice.split),
+        )
+        tiles = _count_tiles(problem, tiling)
+        elements = tiles * tiling.tile_m * tiling.tile_n
+        if choice.split == "serial":
+            return config, Workspace(tiles, elements)
+        return config, Workspace(partials=elements * choice.slices if choice.split else 0)
+
+    def compile(self, config: GemmConfig | CopyConfig, arch: Arch) -> Files:
+        compiled = _compile(config, target_of(arch))
+        return {name: data for files in compiled for name, data in files.items()}
+
+    def bind(self, plan: Plan, device: int) -> Kernel:
+        from ...triton_kernels.launch import bind_gemm
+
+        assert plan.arch is not None and plan.choice is not None
+        problem = plan.problem
+        geometry = Geometry(
+            problem.m,
+            problem.n,
+            problem.k,
+            *two_level(problem.batch, 1),
+            plan.choice.slices,
+            plan.arch.sm_count,
+            *map(strides, (problem.a, problem.b, problem.out, problem.addend)),
+        )
+        return bind_gemm(plan.config, geometry, load(plan.config, target_of(plan.arch), device))
+
+
+def access(matrix: Matrix) -> Access:
+    """What a kernel may assume about a matrix."""
+    dtype, vector = dtype_name(matrix.dtype), vector_width(matrix)
+    if 1 not in (matrix.row_stride, matrix.col_stride):
+        return Access(dtype)
+    if matrix.row_major:
+        return Access(dtype, "col", vector, vector > 1 and matrix.cols % vector == 0)
+    return Access(dtype, "row", vector, vector > 1 and matrix.rows % vector == 0)
+
+
+def strides(matrix: Matrix | None) -> Strides:
+    if matrix is None:
+        return Strides(0, 0, 0, 0)
+    return Strides(matrix.row_stride, matrix.col_stride, *two_level(matrix.batch_strides, 0))
+
+
+def target_of(arch: Arch) -> Target:
+    if arch.platform == "cuda":
+        return Target("cuda", arch.device_capability or arch.capability, arch.capability)
+    return Target(arch.platform, arch.name, arch.name, arch.warp_size)
+
+
+@functools.cache
+def load(config: GemmConfig | CopyConfig, target: Target, _device: int) -> "list[Launcher]":
+    """A config's kernels, loaded once on each device."""
+    from ...triton_kernels import launch, runtime
+
+    kernels = launch.specialise(config, target)
+    if target.platform == "interpreter":
+        return [runtime.interpret(kernel) for kernel in kernels]
+    return list(map(runtime.load, kernels, _compile(config, target)))
+
+
+def _compile(config: GemmConfig | CopyConfig, target: Target) -> list[Files]:
+    from ...triton_kernels import launch, runtime
+
+    if runtime.INTERPRETING:
+        raise RuntimeError("Triton cannot compile in a process that has TRITON_INTERPRET set")
+    toolchain = compile_cache.source_hash("triton_kernels"), import_module("triton").__version__
+    return [
+        compile_cache.fetch(
+            (toolchain, target, config, index), functools.partial(runtime.build, kernel, target)
+        )
+        for index, kernel in enumerate(launch.specialise(config, target))
+    ]
+
+
+def _count_tiles(problem: Problem, tiling: Tiling) -> int:
+    return -(-problem.m // tiling.tile_m) * -(-problem.n // tiling.tile_n) * problem.batch_count

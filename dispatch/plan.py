@@ -1,0 +1,73 @@
+"""What the planner decides: a `Choice` among a family's kernels, and the `Plan` built on it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from .arch import Arch
+from .problem import Problem
+from .validation import Repair
+from .workspace import Workspace
+
+Split = Literal["serial", "parallel", "cluster", "stream"]
+
+
+class Choice(NamedTuple):
+    """One way for a family to run a problem."""
+
+    tiling: Any  # the family's own frozen record
+    swapped: bool = False  # computes b.T @ a.T, so that M lies along the tile's flexible side
+    split: Split | None = None
+    slices: int = 1
+
+    def __str__(self) -> str:
+        split = "stream-K" if self.split == "stream" else f"{self.split} split-K x{self.slices}"
+        traits = str(self.tiling), self.swapped and "swapped", self.split and split
+        return ", ".join(trait for trait in traits if trait)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one GEMM runs, and why. Print it. Only `backend` is a stable interface."""
+
+    backend: str
+    kernel: str
+    reason: str
+    problem: Problem  # as the kernel sees it, after the repairs
+    arch: Arch | None = None
+    choice: Choice | None = None
+    config: Any = None
+    repairs: tuple[Repair, ...] = ()
+    workspace: Workspace = Workspace()  # noqa: RUF009 (immutable)
+    estimate_us: float | None = None
+    rejected: dict[str, str] = field(default_factory=dict)  # why each alternative lost
+
+    @property
+    def label(self) -> str:
+        """The kernel and its choice in one line."""
+        if self.choice is None:
+            return self.kernel
+        padded = "".join(f", padded {repair.operand}" for repair in self.repairs)
+        return f"{self.kernel} {self.choice}{padded}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "problem": str(self.problem),
+            "arch": self.arch and self.arch.name,
+            "backend": self.backend,
+            "reason": self.reason,
+            "kernel": self.label,
+            "config": self.config and str(self.config),
+            "repairs": [str(repair) for repair in self.repairs],
+            "workspace_bytes": self.workspace.bytes,
+            "estimate_us": self.estimate_us and round(self.estimate_us, 1),
+            "rejected": dict(self.rejected),
+        }
+
+    def __str__(self) -> str:
+        fields = self.to_dict()
+        fields["rejected"] = [f"{name}: {why}" for name, why in self.rejected.items()]
+        lines = []
+        for name, value in fields.items():
+            for i, item in enumerate(value if isinstance(value, list) else [value] * bool(value)):
+                lines.append(f"{'' if i else name:<16}{item}")
+        return "\n".join(lines)

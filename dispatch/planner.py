@@ -1,0 +1,134 @@
+"""From a problem to a plan. Pure arithmetic: nothing here touches a GPU or a compiler."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from . import health
+from .arch import Arch
+from .families.base import Family
+from .families.registry import FAMILIES
+from .options import Options
+from .plan import Choice, Plan
+from .problem import Problem
+from .validation import Requirements, UnusableError, Validated, normalise, require_usable, validate
+
+REPAIR_LAUNCH_US = 2.0
+REPAIR_EFFICIENCY = 0.8  # of the memory bandwidth
+
+
+class Candidate(NamedTuple):
+    estimate_us: float  # repairs included
+    family: Family
+    requirements: Requirements
+    validated: Validated
+    choice: Choice
+
+
+def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool = True) -> Plan:
+    """The best plan that the options allow. Raises `UnusableError` if a forced back end has none."""
+    problem = normalise(problem)
+    if reason := _why_torch(problem, arch, options):
+        return torch_plan(problem, arch, reason)
+
+    rejected: dict[str, str] = {}
+    finalists: list[Candidate] = []
+    for family in _families(arch, options, rejected):
+        # A first choice that needs no repair stands. So does any that must not depend on M.
+        if finalists and (not finalists[0].validated.repairs or options.batch_invariant):
+            rejected[family.name] = f"{finalists[0].family.name} comes first on {arch.name}"
+            continue
+        try:
+            found = candidates(family, problem, arch, options, allow_copies)
+            finalists.append(min(found, key=attrgetter("estimate_us")))
+        except UnusableError as error:
+            rejected[family.name] = str(error)
+
+    if not finalists:
+        reason = "; ".join(f"{name}: {why}" for name, why in rejected.items())
+        reason = reason or f"it has no kernel for {arch.name}"
+        if options.backend is not None:
+            raise UnusableError(f'backend="{options.backend}" cannot run {problem}: {reason}')
+        return torch_plan(problem, arch, "no kernel of ours can run it", rejected)
+    best, *losers = sorted(finalists, key=attrgetter("estimate_us"))
+    for loser in losers:
+        rejected[loser.family.name] = (
+            f"estimated at {loser.estimate_us:.1f} us against {best.estimate_us:.1f} us, "
+            "repairs included"
+        )
+    return realise(best, arch, rejected)
+
+
+def candidates(
+    family: Family, problem: Problem, arch: Arch, options: Options, allow_copies: bool = True
+) -> list[Candidate]:
+    """Every way for one family to run a normalised problem. Raises `UnusableError` for none."""
+    found: list[Candidate] = []
+    seen: list[Validated] = []
+    fault = "none of its tilings can honour these options"
+    for requirements in family.requirements:
+        validated = validate(problem, requirements)
+        if validated.repairs and not allow_copies:
+            fault = f"there is no memory for its repair ({validated.repairs[0]})"
+        elif validated not in seen:
+            seen.append(validated)
+            repair_us = sum(
+                REPAIR_LAUNCH_US + 2 * repair.bytes / (REPAIR_EFFICIENCY * arch.memory_bandwidth)
+                for repair in validated.repairs
+            )
+            found += (
+                Candidate(cost + repair_us, family, requirements, validated, choice)
+                for cost, choice in family.candidates(validated.problem, arch, options)
+            )
+    if not found:
+        raise UnusableError(fault)
+    return found
+
+
+def realise(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None = None) -> Plan:
+    """Turn a candidate into a plan. Every kernel is reached through here, and so is validated."""
+    estimate_us, family, requirements, (problem, repairs), choice = candidate
+    require_usable(problem, requirements)
+    config, workspace = family.configure(problem, arch, choice)
+    assert workspace.fits, f"{choice} needs {workspace.bytes} bytes of workspace"
+    return Plan(
+        family.backend,
+        family.name,
+        family.describe(arch),
+        problem,
+        arch,
+        choice,
+        config,
+        repairs,
+        workspace,
+        estimate_us,
+        rejected or {},
+    )
+
+
+def torch_plan(
+    problem: Problem, arch: Arch | None, reason: str, rejected: dict[str, str] | None = None
+) -> Plan:
+    return Plan("torch", "torch", reason, problem, arch, rejected=rejected or {})
+
+
+def _why_torch(problem: Problem, arch: Arch, options: Options) -> str | None:
+    if options.backend == "torch":
+        return 'backend="torch" was asked for'
+    if 0 in (problem.m, problem.n, problem.k, problem.batch_count):
+        return "a dimension is empty, so there is nothing to multiply"
+    if options.backend is None and not arch.has_tensor_core_code:
+        return f"Triton emits no tensor-core code for {arch.name}"
+    return None
+
+
+def _families(arch: Arch, options: Options, rejected: dict[str, str]) -> Iterator[Family]:
+    for name in arch.families:
+        family = FAMILIES[name]
+        if options.backend is not None:
+            if family.backend == options.backend:
+                yield family
+        elif failure := health.failure(family.backend):
+            rejected[name] = failure
+        else:
+            yield family

@@ -1,0 +1,70 @@
+"""Carrying out the copies that a plan lists."""
+
+from collections.abc import Callable
+
+import torch
+
+from ..triton_kernels.config import CopyConfig
+from . import health
+from .arch import Arch
+from .families import triton
+from .problem import Matrix, two_level
+from .validation import KERNEL_BATCH_DIMS, Repair, needs_wide_offsets
+
+LONG_ROW = 256
+
+Copy = Callable[[torch.Tensor, torch.Tensor, int], None]  # (the user's tensor, buffer, stream)
+
+
+def allocate(repair: Repair, device: torch.device) -> torch.Tensor:
+    dtype = repair.packed.dtype
+    return torch.empty(repair.bytes // dtype.itemsize, dtype=dtype, device=device)
+
+
+def copy_config(repair: Repair) -> CopyConfig | None:
+    """The Triton kernel for a repair. Batches that it cannot walk are left to torch's copy."""
+    if repair.operand == "out" or len(repair.batch) > KERNEL_BATCH_DIMS:
+        return None
+    source, packed = _by_rows(repair)
+    return CopyConfig(
+        triton.access(source),
+        long_rows=source.col_stride == 1 and source.cols >= LONG_ROW,
+        wide_offsets=needs_wide_offsets(repair.batch, source, packed),
+    )
+
+
+def bind(repair: Repair, arch: Arch, device: int) -> Copy:
+    """The copy into the buffer or, for `out`, back from it."""
+    config = copy_config(repair)
+    if config is not None and not health.failure("triton"):
+        try:
+            return _bind_triton(repair, config, arch, device)
+        except Exception as error:
+            health.drop("triton", error)
+
+    def copy(tensor: torch.Tensor, buffer: torch.Tensor, _stream: int) -> None:
+        users, ours = _view(tensor, repair, repair.source), _view(buffer, repair, repair.packed)
+        users.copy_(ours) if repair.operand == "out" else ours.copy_(users)
+
+    return copy
+
+
+def _bind_triton(repair: Repair, config: CopyConfig, arch: Arch, device: int) -> Copy:
+    from ..triton_kernels.launch import bind_copy
+
+    (kernel,) = triton.load(config, triton.target_of(arch), device)
+    source, packed = _by_rows(repair)
+    shape = source.rows, source.cols, *two_level(repair.batch, 1)
+    launch = bind_copy(config, shape, triton.strides(source), packed.row_stride, kernel)
+    return lambda tensor, buffer, stream: launch(tensor.data_ptr(), buffer.data_ptr(), stream)
+
+
+def _by_rows(repair: Repair) -> tuple[Matrix, Matrix]:
+    source, packed = repair.source, repair.packed
+    return (source, packed) if packed.row_major else (source.T, packed.T)
+
+
+def _view(tensor: torch.Tensor, repair: Repair, matrix: Matrix) -> torch.Tensor:
+    shape = *repair.batch, matrix.rows, matrix.cols
+    strides = *matrix.batch_strides, matrix.row_stride, matrix.col_stride
+    return tensor.detach().as_strided(shape, strides)

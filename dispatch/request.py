@@ -1,0 +1,116 @@
+"""One call as the planner sees it: checked arguments, the problem, the GPU and the options."""
+
+import os
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .arch import INTERPRETER, Arch, arch_named, arch_of_device, emulate
+from .lowering import Layout, lower, result_shape
+from .options import Options, changed
+from .plan import Plan
+from .planner import make_plan, torch_plan
+from .problem import Problem, dtype_name
+from .validation import UnusableError
+
+HALF_TYPES = torch.float16, torch.bfloat16
+
+
+def tf32_allowed() -> bool:
+    """Both of torch's ways to allow TF32 show here, and reading this one never raises."""
+    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+
+
+def result_dtype(dtype: torch.dtype, out_dtype: torch.dtype | None) -> torch.dtype:
+    if out_dtype in (None, dtype):
+        return dtype
+    if out_dtype == torch.float32 and dtype in HALF_TYPES:
+        return out_dtype
+    raise RuntimeError(
+        "out_dtype must be the inputs' dtype, or float32 for float16 and bfloat16 inputs, "
+        f"not {out_dtype} for {dtype}"
+    )
+
+
+@dataclass(frozen=True)
+class Request:
+    problem: Problem
+    result: Layout
+    device: torch.device
+    options: Options
+    has_out: bool = False
+    only_faster: bool = False
+    allow_copies: bool = True
+
+    @staticmethod
+    def of(
+        a: Tensor,
+        b: Tensor,
+        addend: Tensor | None = None,
+        scaled: bool = False,
+        out: Tensor | None = None,
+        out_dtype: torch.dtype | None = None,
+        backend: str | None = None,
+        only_faster: bool = False,
+    ) -> "Request":
+        """Raises RuntimeError, as torch does, for tensors that have no product."""
+        options = changed(backend=backend)
+        shape = result_shape(a.shape, b.shape)
+        for name, tensor in ("b", b), ("addend", addend), ("out", out):
+            if tensor is not None and tensor.device != a.device:
+                raise RuntimeError(f"{name} must be on a's device, {a.device}, not {tensor.device}")
+        if a.dtype != b.dtype:
+            names = dtype_name(a.dtype), dtype_name(b.dtype)
+            raise RuntimeError("a and b must have the same dtype, not {} and {}".format(*names))
+        dtype = result_dtype(a.dtype, out_dtype)
+        if addend is not None and addend.dtype not in (a.dtype, dtype):
+            raise RuntimeError(f"addend must have dtype {dtype}, not {addend.dtype}")
+        result = Layout.contiguous(dtype, shape) if out is None else _checked(out, dtype, shape)
+        problem = lower(
+            Layout.of(a),
+            Layout.of(b),
+            result,
+            None if addend is None else Layout.of(addend),
+            scaled,
+            tf32=a.dtype == torch.float32 and tf32_allowed(),
+        )
+        return Request(problem, result, a.device, options, out is not None, only_faster)
+
+    def arch(self) -> Arch | None:
+        """What to plan for. None where our kernels cannot run."""
+        wanted = arch_named(self.options.arch) if self.options.arch else None
+        if self.device.type == "cuda":
+            arch = arch_of_device(self.device.index)
+            arch = emulate(wanted, arch) if wanted else arch
+            free = arch.sm_count - (torch._C._get_sm_carveout_experimental() or 0)
+        elif self.device.type == "meta" and wanted:
+            arch, free = wanted, wanted.sm_count
+        elif self.device.type == "cpu" and self.options.backend == "triton" and _interpreting():
+            arch, free = INTERPRETER, INTERPRETER.sm_count
+        else:
+            return None
+        sm_count = max(min(free, self.options.sm_count or free), 1)
+        return arch if sm_count == arch.sm_count else replace(arch, sm_count=sm_count)
+
+    def plan(self) -> Plan:
+        if (arch := self.arch()) is not None:
+            return make_plan(self.problem, arch, self.options, self.allow_copies)
+        reason = f"our kernels need a GPU, and the tensors are on {self.device}"
+        if self.options.backend in (None, "torch"):
+            return torch_plan(self.problem, None, reason)
+        raise UnusableError(f'backend="{self.options.backend}" cannot run: {reason}')
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def _checked(out: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Layout:
+    if out.dtype != dtype:
+        raise RuntimeError(f"out must have dtype {dtype}, not {out.dtype}")
+    if out.shape != shape:
+        raise RuntimeError(f"out must have shape {shape}, not {tuple(out.shape)}")
+    if out.numel() and any(n > 1 and s == 0 for n, s in zip(shape, out.stride(), strict=True)):
+        raise RuntimeError(f"out must not repeat elements, and its strides are {out.stride()}")
+    return Layout.of(out)

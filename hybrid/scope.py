@@ -1,0 +1,38 @@
+"""The `options` context manager."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .dispatch.options import changed, using
+
+
+@contextmanager
+def options(
+    *,
+    backend: str | None = None,
+    arch: str | None = None,
+    split_k: int | None = None,
+    split_k_mode: str | None = None,
+    batch_invariant: bool | None = None,
+    sm_count: int | None = None,
+) -> Iterator[None]:
+    """Steer the GEMMs of the current thread. What is left out keeps its value from outside.
+
+    Args:
+        backend: "cute", "triton" or "torch". A forced back end raises instead of falling back.
+        arch: Plan and generate code as for this GPU, such as "sm_80".
+        split_k: Cut K into this many slices, as far as K and the workspace allow. 1 forbids it.
+        split_k_mode: "serial" or "parallel".
+        batch_invariant: Give a row the same bits whatever M is and wherever the row sits.
+        sm_count: Plan for this many SMs, leaving the others to other kernels.
+    """
+    chosen = changed(
+        backend=backend,
+        arch=arch,
+        split_k=split_k,
+        split_k_mode=split_k_mode,
+        batch_invariant=batch_invariant,
+        sm_count=sm_count,
+    )
+    with using(chosen):
+        yield

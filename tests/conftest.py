@@ -1,0 +1,28 @@
+"""Without a GPU, Triton is interpreted, so the same cases run on CPU tensors.
+
+Interpreting and compiling cannot share a process: tests that compile Triton use `run_python`.
+"""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_configure(config):
+    """Keep the user's cache and tuning file out of it. Workers inherit the folder."""
+    if "HYBRID_CACHE_DIR" not in os.environ:
+        os.environ["HYBRID_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="hybrid-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["HYBRID_TUNING_FILE"] = os.path.join(os.environ["HYBRID_CACHE_DIR"], "untuned.json")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    torch.manual_seed(0)

@@ -1,0 +1,111 @@
+"""The one checker behind the tests' tables of cases, and ways to make its inputs."""
+
+import math
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+import torch
+
+import hybrid
+from hybrid.dispatch.arch import arch_of_device
+from hybrid.dispatch.families.registry import FAMILIES
+
+ROOT = Path(__file__).parent.parent
+HAS_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_GPU else "cpu"
+ARCH = arch_of_device(0) if HAS_GPU else None
+HAS_CUTE = HAS_GPU and any(FAMILIES[name].backend == "cute" for name in ARCH.families)
+GUARD = 256  # elements on each side of a buffer
+
+needs_cute = [pytest.mark.gpu, pytest.mark.skipif(not HAS_CUTE, reason="no CuTe kernel here")]
+# Triton runs everywhere: compiled on a GPU, where `-m gpu` selects it, and otherwise interpreted.
+runs_triton = [pytest.mark.gpu] if HAS_GPU else []
+BACKENDS = [pytest.param("triton", marks=runs_triton), pytest.param("cute", marks=needs_cute)]
+
+
+def embedded(shape, dtype, layout="n", pad=0, offset=0, device=DEVICE):
+    """A tensor inside a NaN-filled buffer, so that a stray read or write shows.
+
+    `layout` "t" is a transposed view, `pad` lengthens each line, `offset` shifts the start.
+    """
+    if layout == "t":
+        return embedded((*shape[:-2], shape[-1], shape[-2]), dtype, "n", pad, offset, device).mT
+    full = (*shape[:-1], shape[-1] + pad)
+    buffer = torch.full(
+        (math.prod(full) + 2 * GUARD + offset,), math.nan, dtype=dtype, device=device
+    )
+    return buffer[GUARD + offset : -GUARD].view(full)[..., : shape[-1]]
+
+
+def integers(shape, dtype, *args, **kwargs):
+    """Small integers, whose products and float32 sums are exact."""
+    tensor = embedded(shape, dtype, *args, **kwargs)
+    return tensor.copy_(torch.randint(-3, 4, shape, device=tensor.device))
+
+
+def normal(shape, dtype, *args, **kwargs):
+    tensor = embedded(shape, dtype, *args, **kwargs)
+    return tensor.copy_(torch.randn(shape, device=tensor.device))
+
+
+def assert_exact(result, reference):
+    """`result` is the float64 `reference`, rounded once."""
+    expected = reference.to(result.dtype)
+    torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_guards_intact(out):
+    """Nothing but `out` itself was written in the buffer from `embedded`."""
+    buffer = out._base.clone()
+    buffer.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(math.nan)
+    assert buffer.isnan().all(), f"{(~buffer.isnan()).sum()} elements written outside the output"
+
+
+def assert_accurate(result, a, b, torchs, tf32=False):
+    """The accuracy contract, in the Frobenius norm against torch's result and for each element."""
+    k, reference = a.shape[-1], a.double() @ b.double()
+    error, torchs_error = (
+        (x.double() - reference).norm() / reference.norm() for x in (result, torchs)
+    )
+    assert error <= max(1.25 * torchs_error, 2**-24 * math.sqrt(k))
+
+    # Each of K additions may lose one float32 place (tensor cores truncate); then one rounding.
+    magnitude = a.double().abs() @ b.double().abs()
+    summing = (k * 2**-23 + (2**-10 if tf32 else 0)) * magnitude
+    info = torch.finfo(result.dtype)
+    rounding = info.eps / 2 * (reference.abs() + summing).clamp(min=info.tiny)
+    assert ((result.double() - reference).abs() <= summing + rounding).all()
+
+
+@contextmanager
+def expect_calls(backend, count=1):
+    """Exactly `count` GEMMs run inside, all on `backend`."""
+    before = hybrid.stats().calls
+    yield
+    made = {name: n - before[name] for name, n in hybrid.stats().calls.items() if n > before[name]}
+    assert made == ({backend: count} if count else {})
+
+
+def run_python(code, *args, timeout=600, **variables):
+    """Run code in a fresh process in which Triton compiles, and return it finished.
+
+    `code` may be a list, such as ["-m", "hybrid"]. A variable set to None is removed.
+    """
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    merged = {**os.environ, "PYTHONPATH": path, "TRITON_INTERPRET": None, **variables}
+    environment = {name: str(value) for name, value in merged.items() if value is not None}
+    program = code if isinstance(code, list) else ["-c", textwrap.dedent(code)]
+    command = [sys.executable, *program, *map(str, args)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+
+
+def output_of(code, *args, **kwargs):
+    """What `run_python` printed. It must succeed."""
+    finished = run_python(code, *args, **kwargs)
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
