@@ -17,6 +17,10 @@ from .call import Call
 from .spec import Geometry, KernelConfig, Partition, Sizes, Strides
 
 SYMBOL = "hybrid_gemm"
+OPTIONS = "--enable-tvm-ffi --keep-ptx --keep-cubin"
+if not cutlass.__version__.startswith("4.8."):
+    # No kernel takes the remainder of a negative number. Choosing silences a migration notice.
+    OPTIONS += " --divmod-semantics=legacy"
 
 # (packed geometry, a, b, out, addend, workspace, flags, alpha, beta, stream)
 Entry = Callable[[object, int, int, int, int, int, int, float, float, int], None]
@@ -55,13 +59,10 @@ def build(config: KernelConfig, target: str) -> Build:
     partition = Partition(*[Int32(0)] * len(Partition._fields))
     geometry = Geometry(sizes, strides, strides, strides, strides, strides, partition)
     placeholders = geometry, *[Int64(0)] * 6, Float32(1), Float32(0)
+    stream = cute.runtime.make_fake_stream()
     with tempfile.TemporaryDirectory() as scratch:
-        options = (
-            f"--enable-tvm-ffi --gpu-arch {target} --keep-ptx --keep-cubin --dump-dir={scratch}"
-        )
-        compiled = cute.compile(
-            entry, *placeholders, cute.runtime.make_fake_stream(), options=options
-        )
+        options = f"{OPTIONS} --gpu-arch {target} --dump-dir={scratch}"
+        compiled = cute.compile(entry, *placeholders, stream, options=options)
         path = Path(scratch, "kernel.o")
         compiled.export_to_c(object_file_path=str(path), function_name=SYMBOL)
         return Build(path.read_bytes(), compiled.__ptx__, compiled.__cubin__)
