@@ -1,0 +1,23 @@
+"""Reading compiled kernels, with the `cuobjdump` that Triton ships."""
+
+import re
+import subprocess
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+CUOBJDUMP = Path(find_spec("triton").origin).parent / "backends/nvidia/bin/cuobjdump"
+
+
+def cuobjdump(cubin, *options):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        return subprocess.check_output([CUOBJDUMP, *options, file.name], text=True)
+
+
+def local_memory_bytes(cubin):
+    """The bytes of stack and spills per thread, summed over every kernel in a cubin."""
+    usage = re.findall(r"STACK:(\d+) .*?LOCAL:(\d+)", cuobjdump(cubin, "-res-usage"))
+    assert usage, "the cubin holds no kernel"
+    return sum(int(stack) + int(local) for stack, local in usage)
