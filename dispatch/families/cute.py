@@ -5,7 +5,7 @@ import math
 import platform
 from abc import abstractmethod
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -21,7 +21,7 @@ from ...cute_kernels.spec import (
 from .. import compile_cache
 from ..arch import Arch
 from ..compile_cache import Files
-from ..plan import Choice, Plan
+from ..plan import Choice, Plan, Split
 from ..problem import Matrix, Problem, dtype_name, two_level
 from ..validation import padded, tma_can_store
 from ..workspace import Workspace
@@ -34,8 +34,17 @@ if TYPE_CHECKING:
 MAX_EXTENT = 2**28
 
 
+class MenuEntry(NamedTuple):
+    """A tiling that the planner may pick. Each entry, and each split of it, is one more compile."""
+
+    tiling: Any
+    swapped: bool = False
+    splits: tuple[Split, ...] = ()
+
+
 class CuteFamily(Family):
     backend = "cute"
+    menu: tuple[MenuEntry, ...]
 
     @abstractmethod
     def target(self, arch: Arch) -> str:

@@ -9,23 +9,24 @@ from ..options import Options
 from ..plan import Choice, Split
 from ..problem import Problem
 from ..validation import Requirements
-from .cute import MAX_EXTENT, CuteFamily, count_tiles
+from .cute import MAX_EXTENT, CuteFamily, MenuEntry, count_tiles
 from .splits import split_choices
 
 ALL_SPLITS: tuple[Split, ...] = ("cluster", "parallel", "serial")
 
 # (tiling, swapped, splits)
-MENU: tuple[tuple[Tiling, bool, tuple[Split, ...]], ...] = (
-    (Tiling(128, 256, cluster_m=2), False, ALL_SPLITS),
-    (Tiling(128, 192, pingpong=True, cluster_m=2), False, ()),
-    (Tiling(128, 128), False, ALL_SPLITS),
-    (Tiling(64, 64, pingpong=True), False, ()),
-    (Tiling(64, 16, 128, consumers=1, ctas_per_sm=2), True, ALL_SPLITS),
+MENU = (
+    MenuEntry(Tiling(128, 256, cluster_m=2), False, ALL_SPLITS),
+    MenuEntry(Tiling(128, 192, pingpong=True, cluster_m=2), False, ()),
+    MenuEntry(Tiling(128, 128), False, ALL_SPLITS),
+    MenuEntry(Tiling(64, 64, pingpong=True), False, ()),
+    MenuEntry(Tiling(64, 16, 128, consumers=1, ctas_per_sm=2), True, ALL_SPLITS),
 )
 
 
 class HopperFamily(CuteFamily):
     name = "sm90"
+    menu = MENU
     requirements = (Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT),)
 
     def describe(self, arch: Arch) -> str:
