@@ -1,0 +1,1 @@
+"""Blackwell: TMA loads, tcgen05 MMAs and accumulators in TMEM. Start reading at `kernel`."""

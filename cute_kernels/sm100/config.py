@@ -1,0 +1,192 @@
+"""The Blackwell kernel's compile-time choices, what follows from them, and their limits."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import ClassVar
+
+from ..spec import (
+    ELEMENT_BYTES,
+    MBARRIER_BYTES,
+    WARP_THREADS,
+    GemmSpec,
+    TileRing,
+    require,
+)
+
+TMEM_LANES = 128  # one for each row of a CTA's tile
+TMEM_MIN_COLUMNS = 32
+TMEM_ADDRESS_BYTES = 4
+ACC_STAGES = 2
+K_STEP_BYTES = 128  # one row of the widest swizzle
+SUBTILE_COLS = 32
+STAGING_BYTES = 32 * 1024
+# Of an SM's 228 KiB, the driver takes 1 KiB for each CTA. Another 2 KiB stay free for a small CTA
+# of another kernel, without which the self-check could not share an SM with its TMEM holder.
+SMEM_LIMIT = 225 * 1024
+
+# The warp roles. Warp w can read only the 32 TMEM lanes from 32 * (w % 4), so the epilogue takes a
+# whole warpgroup.
+EPILOGUE_WARPS = TMEM_LANES // WARP_THREADS
+MMA_WARP = EPILOGUE_WARPS
+TMA_WARP = MMA_WARP + 1
+THREADS = (TMA_WARP + 1) * WARP_THREADS
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The tile of one MMA: 128 rows in one CTA, or 256 in a pair, which halves each one's B."""
+
+    tile_m: int
+    tile_n: int
+
+    @property
+    def cluster_ctas(self) -> int:
+        return self.tile_m // TMEM_LANES
+
+    @property
+    def worker_tile(self) -> tuple[int, int, int]:
+        """For 16-bit operands."""
+        return self.worker_tile_of(element_bytes=2)
+
+    def worker_tile_of(self, element_bytes: int) -> tuple[int, int, int]:
+        return self.tile_m, self.tile_n, K_STEP_BYTES // element_bytes
+
+    @property
+    def cta_stage_bytes(self) -> int:
+        """One K step of a CTA's own rows of A, and of its part of B."""
+        return (self.tile_m + self.tile_n) // self.cluster_ctas * K_STEP_BYTES
+
+    def __str__(self) -> str:
+        return f"{self.tile_m}x{self.tile_n} {self.cluster_ctas}cta"
+
+
+@dataclass(frozen=True)
+class Sm100Config:
+    """One Blackwell kernel. Building one that cannot run raises `ConfigError`."""
+
+    module: ClassVar[str] = "sm100.kernel"
+
+    spec: GemmSpec
+    tiling: Tiling
+
+    def __post_init__(self) -> None:
+        self._check_shape()
+
+    def __str__(self) -> str:
+        return f"{self.spec} {self.tiling} stages{self.stages}"
+
+    @property
+    def ctas(self) -> int:
+        return self.tiling.cluster_ctas
+
+    @property
+    def worker_tile(self) -> tuple[int, int, int]:
+        return self.tiling.worker_tile_of(ELEMENT_BYTES[self.spec.dtype])
+
+    @property
+    def relay_warps(self) -> int:
+        return self.ctas * EPILOGUE_WARPS
+
+    # Tensor memory
+
+    @property
+    def tmem_columns(self) -> int:
+        """Every accumulator, rounded up to the power of two that an allocation must be."""
+        return 1 << (ACC_STAGES * self.tiling.tile_n - 1).bit_length()
+
+    # Shared memory
+
+    @property
+    def a_ring(self) -> TileRing:
+        return self._operand_ring(self.tiling.tile_m, self.spec.a_k_major)
+
+    @property
+    def b_ring(self) -> TileRing:
+        return self._operand_ring(self.tiling.tile_n, self.spec.b_k_major)
+
+    def _operand_ring(self, rows: int, k_major: bool) -> TileRing:
+        _, _, tile_k = self.worker_tile
+        return TileRing(self.spec.dtype, rows // self.ctas, tile_k, k_major, self.stages)
+
+    @property
+    def out_ring(self) -> TileRing:
+        """The staging buffers. Their tile is the epilogue's subtile."""
+        dtype = self.spec.stored_dtype
+        depth = STAGING_BYTES // (TMEM_LANES * SUBTILE_COLS * ELEMENT_BYTES[dtype])
+        return TileRing(dtype, TMEM_LANES, SUBTILE_COLS, self.spec.out_n_major, depth)
+
+    @property
+    def subtiles(self) -> int:
+        return self.tiling.tile_n // SUBTILE_COLS
+
+    def _smem_bytes(self, stages: int) -> int:
+        barriers = 2 * (stages + ACC_STAGES) * MBARRIER_BYTES
+        return stages * self.tiling.cta_stage_bytes + STAGING_BYTES + barriers + TMEM_ADDRESS_BYTES
+
+    @property
+    def smem_bytes(self) -> int:
+        return self._smem_bytes(self.stages)
+
+    @cached_property
+    def stages(self) -> int:
+        """As many as fit. So an SM never has two of these CTAs, of which one could be waiting for
+        the other's partial sums while holding the TMEM that the other needs."""
+        most = SMEM_LIMIT // self.tiling.cta_stage_bytes
+        return next(s for s in range(most, 0, -1) if self._smem_bytes(s) <= SMEM_LIMIT)
+
+    # Barriers. The other three each take one arrival, from one thread of the leader CTA.
+
+    @property
+    def stage_bytes(self) -> int:
+        """What a stage's full barrier expects. Both CTAs' loads report to the leader's barrier."""
+        return self.ctas * self.tiling.cta_stage_bytes
+
+    @property
+    def acc_releases(self) -> int:
+        """Arrivals that free an accumulator: one from each epilogue warp of each CTA."""
+        return self.ctas * EPILOGUE_WARPS
+
+    def _check_shape(self) -> None:
+        tiling, spec = self.tiling, self.spec
+        require(
+            spec.dtype in ("float16", "bfloat16", "tfloat32"),
+            f"tcgen05 operands must be float16, bfloat16 or tfloat32, not {spec.dtype}",
+        )
+        require(
+            tiling.tile_m in (TMEM_LANES, 2 * TMEM_LANES),
+            f"tile_m must be 128 or 256 (the TMEM lanes of one CTA or two), not {tiling.tile_m}",
+        )
+        # The tensor core transposes TF32 only in 128-byte runs, which are 32 columns.
+        step = SUBTILE_COLS * self.ctas
+        require(
+            tiling.tile_n in range(step, 257, step),
+            f"tile_n must be a multiple of {step} (32 columns of B for each CTA) up to 256 "
+            f"(half of TMEM), not {tiling.tile_n}",
+        )
+        require(
+            spec.split in (None, "serial", "parallel"),
+            f"the split must be serial or parallel, not {spec.split}",
+        )
+
+
+class HolderState(IntEnum):
+    STARTING = 0
+    HOLDING = 1
+    INTACT = 2
+    OVERWRITTEN = 3
+
+
+@dataclass(frozen=True)
+class HolderConfig:
+    """The kernel in `holder`. It is built and called like a GEMM, and uses only the flags."""
+
+    module: ClassVar[str] = "sm100.holder"
+    spec: ClassVar[GemmSpec] = GemmSpec("float32", "float32")
+
+    blocks: int
+    hold_ns: int = 100_000_000  # ample for the host to start a GEMM beside it
+
+    @property
+    def threads(self) -> int:
+        return self.blocks * TMEM_LANES

@@ -1,0 +1,59 @@
+"""The two rings of barriers between the warp roles. Their counts come from the config.
+
+In a pair, the leader CTA's MMA warp works for both. So the loads and the epilogues of both CTAs
+report to the leader's barriers, and its commits are multicast to both.
+"""
+
+import cutlass
+from cutlass import Int64, cute, pipeline
+from cutlass.pipeline import PipelineState, PipelineTmaUmma, PipelineUmmaAsync, PipelineUserType
+
+from ..spec import require
+from .config import ACC_STAGES, Sm100Config
+
+
+def stage_pipeline(smem: cutlass.memory.SmemAllocator, config: Sm100Config) -> PipelineTmaUmma:
+    """A stage is full when its bytes have landed, and empty when the MMAs that read it are done."""
+    loaded = config.ctas * (config.a_ring.tile_bytes + config.b_ring.tile_bytes)
+    require(
+        loaded == config.stage_bytes,
+        f"a stage's barrier expects {config.stage_bytes} bytes, and its loads bring {loaded}",
+    )
+    return PipelineTmaUmma.create(
+        barrier_storage=smem.allocate_array(Int64, 2 * config.stages),
+        num_stages=config.stages,
+        producer_group=_arrivals(1),
+        consumer_group=_arrivals(1),
+        tx_count=config.stage_bytes,
+        cta_layout_vmnk=_cluster_layout(config),
+        defer_sync=True,
+    )
+
+
+def acc_pipeline(smem: cutlass.memory.SmemAllocator, config: Sm100Config) -> PipelineUmmaAsync:
+    """An accumulator is full when its MMAs are done, and empty when the epilogue has read it."""
+    return PipelineUmmaAsync.create(
+        barrier_storage=smem.allocate_array(Int64, 2 * ACC_STAGES),
+        num_stages=ACC_STAGES,
+        producer_group=_arrivals(1),
+        consumer_group=_arrivals(config.acc_releases),
+        cta_layout_vmnk=_cluster_layout(config),
+        defer_sync=True,
+    )
+
+
+def producer_start(depth: int) -> PipelineState:
+    return pipeline.make_pipeline_state(PipelineUserType.Producer, depth)
+
+
+def consumer_start(depth: int) -> PipelineState:
+    return pipeline.make_pipeline_state(PipelineUserType.Consumer, depth)
+
+
+def _arrivals(count: int) -> pipeline.CooperativeGroup:
+    return pipeline.CooperativeGroup(pipeline.Agent.Thread, count)
+
+
+def _cluster_layout(config: Sm100Config) -> cute.Layout:
+    """(CTA within an MMA, M, N, K): the cluster is the CTAs of one MMA."""
+    return cute.make_layout((config.ctas, 1, 1, 1))
