@@ -24,6 +24,8 @@ class Arch:
     platform: Literal["cuda", "hip", "interpreter"] = "cuda"
     known: bool = True  # False: only the reported limits are known, so plans are conservative
     warp_size: int = 32
+    # A family that has only been compiled for this GPU, and must pass its self-check before use.
+    unproven_family: str | None = None
     # The card that runs the code, which differs from the above under `options(arch=)`.
     device_name: str | None = None
     device_capability: int | None = None
@@ -53,8 +55,8 @@ ARCHS = {
         _row(87, 16, 163, 35, 0.17),  # Jetson Orin
         _row(89, 142, 99, 250, 0.75),  # L40S, RTX 40
         _row(90, 132, 227, 830, 3.0, "sm90"),  # H100, H200
-        _row(100, 148, 227, 1600, 6.5),  # B200
-        _row(103, 148, 227, 1600, 6.5),  # B300
+        replace(_row(100, 148, 227, 1600, 6.5, "sm100"), unproven_family="sm100"),  # B200
+        replace(_row(103, 148, 227, 1600, 6.5, "sm100"), unproven_family="sm100"),  # B300
         _row(120, 170, 99, 200, 1.5),  # RTX 50
         _row(121, 48, 99, 90, 0.23),  # DGX Spark
     )

@@ -2,8 +2,10 @@
 
 import threading
 import warnings
+from collections.abc import Hashable
 
 _failures: dict[str, str] = {}
+_warned: set[Hashable] = set()
 _lock = threading.Lock()
 
 
@@ -17,11 +19,23 @@ def failure(backend: str) -> str | None:
 
 
 def drop(backend: str, error: Exception) -> None:
-    summary = next(iter(str(error).strip().splitlines()), "")
-    reason = f"it failed to build a kernel ({type(error).__name__}: {summary})"
+    reason = f"it failed to build a kernel ({summary(error)})"
+    _failures.setdefault(backend, reason)
+    warn_once(
+        backend, f"hybrid cannot use its {backend} back end, as {reason}. The next one takes over."
+    )
+
+
+def warn_once(subject: Hashable, message: str) -> None:
+    """Give a `BackendWarning`, unless this process has had one about `subject`."""
     with _lock:
-        is_first = backend not in _failures
-        _failures.setdefault(backend, reason)
+        is_first = subject not in _warned
+        _warned.add(subject)
     if is_first:
-        message = f"hybrid cannot use its {backend} back end, as {reason}. The next one takes over."
         warnings.warn(message, BackendWarning, stacklevel=2)
+
+
+def summary(error: BaseException) -> str:
+    """An exception in one line."""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line}"

@@ -1,0 +1,95 @@
+"""The adapter of the Blackwell kernel.
+
+Nothing here was measured. The estimate is wave fill and traffic, at data-sheet rates.
+"""
+
+import math
+from collections.abc import Iterator
+
+from ...cute_kernels.sm100.config import TMEM_LANES, Sm100Config, Tiling
+from ...cute_kernels.spec import GemmSpec
+from .. import self_check
+from ..arch import Arch
+from ..options import Options
+from ..plan import Choice, Plan, Split
+from ..problem import Problem
+from ..validation import Requirements
+from ..workspace import PARTIAL_BYTES
+from .cute import MAX_EXTENT, CuteFamily, MenuEntry, count_tiles
+from .splits import split_choices
+
+SPLITS: tuple[Split, ...] = "parallel", "serial"
+
+MENU = (
+    MenuEntry(Tiling(256, 256)),
+    MenuEntry(Tiling(256, 128), splits=SPLITS),
+    MenuEntry(Tiling(128, 256)),
+    MenuEntry(Tiling(128, 128), splits=SPLITS),
+    MenuEntry(Tiling(128, 64), splits=SPLITS),
+    MenuEntry(Tiling(128, 64), swapped=True, splits=SPLITS),
+    MenuEntry(Tiling(128, 32), swapped=True, splits=SPLITS),
+)
+BATCH_INVARIANT_MENU = (MenuEntry(Tiling(128, 128)),)
+
+SM_BYTES_PER_US = 100e3  # between L2 and one SM: 64 bytes a cycle
+LATENCY_US = 2.0  # of starting a kernel, or of passing a sum to another SM
+
+
+class BlackwellFamily(CuteFamily):
+    name = "sm100"
+    menu = MENU
+    requirements = (Requirements(frozenset({"float16", "bfloat16", "tf32"}), "tma", MAX_EXTENT),)
+
+    def describe(self, arch: Arch) -> str:
+        return f"{arch.name} has TMA, tcgen05 and TMEM; the kernel runs once its self-check passes"
+
+    def target(self, arch: Arch) -> str:
+        return f"{arch.name}a"
+
+    def make_config(self, spec: GemmSpec, tiling: Tiling) -> Sm100Config:
+        return Sm100Config(spec, tiling)
+
+    def slots(self, tiling: Tiling, arch: Arch) -> int:
+        return max(arch.sm_count // tiling.cluster_ctas, 1)
+
+    def candidates(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        costed = self._costed(problem, arch, options)
+        return costed if options.backend else iter(self_check.screen(costed, problem, arch))
+
+    def admit(self, plan: Plan, device: int) -> bool:
+        return self_check.admit(plan, device)
+
+    def _costed(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        for tiling, swapped, modes in BATCH_INVARIANT_MENU if options.batch_invariant else MENU:
+            tile_m, tile_n, tile_k = tile = tiling.worker_tile_of(problem.a.dtype.itemsize)
+            tiles = count_tiles(problem.T if swapped else problem, tile)
+            k_steps, slots = -(-problem.k // tile_k), self.slots(tiling, arch)
+            for split, slices in split_choices(
+                modes, options, tiles, tile_m * tile_n, k_steps, slots
+            ):
+                choice = Choice(tiling, swapped, split, slices)
+                steps = -(-tiles * slices // slots) * -(-k_steps // slices)
+                yield _estimate_us(problem, arch, choice, steps), choice
+
+
+def _estimate_us(problem: Problem, arch: Arch, choice: Choice, steps: int) -> float:
+    """`steps` counts the K steps of the busiest SM."""
+    tiling, batch = choice.tiling, problem.batch
+    cta_elements = TMEM_LANES * tiling.tile_n
+    # A TF32 step has half the K at half the rate, so it takes as long as a 16-bit one.
+    multiply_us = 2 * cta_elements * tiling.worker_tile[2] / arch.tensor_flops_per_sm
+    sm_us = steps * max(multiply_us, tiling.cta_stage_bytes / SM_BYTES_PER_US)
+    matrices = problem.a, problem.b, problem.out
+    traffic = sum(x.rows * x.cols * x.count(batch) * x.dtype.itemsize for x in matrices)
+    # The longer of the two dominates, and the other still breaks ties.
+    main_us = math.hypot(sm_us, traffic / arch.memory_bandwidth)
+
+    # Only the last tile's epilogue has no MMAs to hide under.
+    store_us = cta_elements * problem.out.dtype.itemsize / SM_BYTES_PER_US
+    handover_us = LATENCY_US + 2 * cta_elements * PARTIAL_BYTES / SM_BYTES_PER_US
+    handovers = choice.slices - 1 if choice.split == "serial" else choice.split is not None
+    return LATENCY_US + main_us + store_us + handovers * handover_us

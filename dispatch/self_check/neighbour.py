@@ -1,0 +1,56 @@
+"""Running a trial while another stream's kernel holds TMEM on every SM."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ...cute_kernels.sm100.config import HolderConfig, HolderState
+from ...cute_kernels.spec import Geometry, Partition, Sizes, Strides
+from ..arch import Arch
+from ..families.base import Family
+
+Hold = Callable[[Tensor], None]  # starts the holder on the current stream, to report in a tensor
+
+
+class Neighbour:
+    def __init__(self, hold: Hold, threads: int) -> None:
+        self._hold = hold
+        self._states = torch.zeros(threads, dtype=torch.int32, device="cuda")
+        self._stream = torch.cuda.Stream()
+
+    @staticmethod
+    def holding_tmem(family: Family, arch: Arch) -> "Neighbour":
+        from ...cute_kernels.build import load, pack
+
+        config = HolderConfig(blocks=arch.sm_count)
+        entry = load(family.compile(config, arch)["kernel.o"])
+        strides = [Strides(0, 0, 0, 0)] * 5
+        unused = pack(Geometry(Sizes(0, 0, 0, 0, 0), *strides, Partition(0, 0, 0)))  # type: ignore[call-arg, arg-type]
+
+        def hold(states: Tensor) -> None:
+            stream = torch.cuda.current_stream().cuda_stream
+            entry(unused, 0, 0, 0, 0, 0, states.data_ptr(), 1.0, 0.0, stream)
+
+        return Neighbour(hold, config.threads)
+
+    def beside(self, run: Callable[[], str | None]) -> str | None:
+        """The fault that `run` reports while the holder holds, or else any harm to the holder.
+
+        The holder lets go after a fixed time, so a GEMM that needs all of TMEM only has to wait.
+        """
+        self._states.fill_(HolderState.STARTING)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            self._hold(self._states)
+        while self.count(HolderState.STARTING):
+            pass
+        fault = run()
+        torch.cuda.synchronize()
+        if fault is None and self.count(HolderState.INTACT) < len(self._states):
+            return "the other kernel's TMEM was overwritten"
+        return fault
+
+    def count(self, state: HolderState) -> int:
+        """How many of the holder's threads are in a state. A copy reads it without using an SM."""
+        return int((self._states.cpu() == state).sum())
