@@ -12,8 +12,13 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.dispatch import executor
 from hybrid.dispatch.arch import arch_of_device
 from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.lowering import Layout
+from hybrid.dispatch.planner import Candidate, realise
+from hybrid.dispatch.request import Request
+from hybrid.dispatch.validation import normalise, validate
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
@@ -109,3 +114,26 @@ def output_of(code, *args, **kwargs):
     finished = run_python(code, *args, **kwargs)
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return finished.stdout
+
+
+def plan_with(family, choice, a, b, out, addend=None, scaled=False, **options):
+    """The plan that runs one given choice, whatever the cost model would pick."""
+    with hybrid.options(backend=family.backend, **options):
+        request = Request.of(a, b, addend, scaled, out, out.dtype)
+    requirements = family.requirements[0]
+    validated = validate(normalise(request.problem), requirements)
+    return realise(Candidate(0.0, family, requirements, validated, choice), request.arch())
+
+
+def run_plan(plan, a, b, out, addend=None, alpha=1.0, beta=1.0):
+    return executor.bind(plan, Layout.of(out), out.device)(a, b, addend, alpha, beta, out)
+
+
+@contextmanager
+def allowing_tf32(allowed=True):
+    before = torch.backends.cuda.matmul.fp32_precision
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if allowed else "ieee"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before

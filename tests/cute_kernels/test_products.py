@@ -1,0 +1,142 @@
+"""Every CuTe config of this machine's GPU, against float64."""
+
+import itertools
+
+import pytest
+import torch
+
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.plan import Choice
+from tests import support
+from tests.support import (
+    assert_accurate,
+    assert_exact,
+    assert_guards_intact,
+    embedded,
+    integers,
+    normal,
+    plan_with,
+    run_plan,
+)
+
+pytestmark = support.needs_cute
+
+FAMILY = FAMILIES[support.ARCH.families[0] if support.HAS_CUTE else "sm90"]
+LAYOUTS = "nt", "nn", "tn", "tt"
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+FEW_SMS = 6  # so that each worker takes several tiles, and laps the ring many times
+
+UNSPLIT = [Choice(entry.tiling, entry.swapped) for entry in FAMILY.menu]
+SPLIT = [
+    Choice(entry.tiling, entry.swapped, split, 1 if split == "stream" else 3)
+    for entry in FAMILY.menu
+    for split in entry.splits
+]
+# One of each kind of kernel: every schedule and split, swapped and not.
+KINDS = list(
+    {
+        (c.swapped, c.split, getattr(c.tiling, "pingpong", False)): c
+        for c in reversed(UNSPLIT + SPLIT)
+    }.values()
+)
+
+
+def ragged_sizes(choice, k_steps):
+    """Several tiles each way, the last of them partial, in whole 16-byte vectors."""
+    tile_m, tile_n, tile_k = choice.tiling.worker_tile
+    m, n = 2 * tile_m + 24, 4 * tile_n + 8
+    return *((n, m) if choice.swapped else (m, n)), k_steps * tile_k - 24
+
+
+def check(choice, layout="nt", dtype=BF16, out_dtype=None, k_steps=19, batch=(), **out_layout):
+    m, n, k = ragged_sizes(choice, k_steps)
+    a, b = integers((*batch, m, k), dtype, layout[0]), integers((*batch, k, n), dtype, layout[1])
+    out = embedded((*batch, m, n), out_dtype or dtype, **out_layout)
+    plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
+    assert not plan.repairs
+    assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
+    assert_guards_intact(out)
+    return plan
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("choice", UNSPLIT, ids=str)
+def test_every_tiling_in_every_layout(choice, layout):
+    for k_steps in 1, 2, 3, 19:  # below and above the pipeline's depth
+        check(choice, layout, k_steps=k_steps, batch=(2,), pad=8)
+
+
+@pytest.mark.parametrize(("choice", "layout"), list(zip(SPLIT, itertools.cycle(LAYOUTS))), ids=str)
+def test_every_split(choice, layout):
+    for slices in (1,) if choice.split == "stream" else (2, 3, 4):
+        for k_steps in 4, 19:
+            check(choice._replace(slices=slices), layout, k_steps=k_steps, batch=(2,), pad=8)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {"dtype": FP16},
+        {"out_dtype": FP32},
+        {"pad": 3, "offset": 1},
+        {"out_dtype": FP32, "pad": 1},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("choice", KINDS, ids=str)
+def test_other_types_and_outputs(choice, variant):
+    plan = check(choice, **variant)
+    assert not ("pad" in variant and plan.config.spec.tma_store)
+
+
+@pytest.mark.parametrize("choice", UNSPLIT, ids=str)
+def test_direct_store_of_odd_sizes(choice):
+    m, n, k = ragged_sizes(choice, 3)
+    a, b = integers((m - 3, k), BF16), integers((k, n - 5), BF16, "t")
+    for pad, offset in (0, 0), (2, 3), (5, 0), (1, 4):
+        out = embedded((m - 3, n - 5), BF16, pad=pad, offset=offset)
+        plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
+        assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
+        assert_guards_intact(out)
+
+
+@pytest.mark.parametrize("addend_kind", ["row", "column", "matrix"])
+@pytest.mark.parametrize("choice", KINDS, ids=str)
+def test_the_epilogue_runs_once(choice, addend_kind):
+    m, n, k = ragged_sizes(choice, 7)
+    a, b = integers((2, m, k), BF16), integers((2, k, n), BF16, "t")
+    addend = integers({"row": (n,), "column": (2, m, 1), "matrix": (m, n)}[addend_kind], BF16)
+    out = embedded((2, m, n), BF16)
+    plan = plan_with(FAMILY, choice, a, b, out, addend, scaled=True, sm_count=FEW_SMS)
+    run_plan(plan, a, b, out, addend, alpha=0.5, beta=-3.0)
+    assert_exact(out, 0.5 * a.double() @ b.double() - 3 * addend.double())
+    assert_guards_intact(out)
+
+
+@pytest.mark.parametrize("choice", KINDS, ids=str)
+def test_two_batch_levels_with_broadcasts(choice):
+    m, n, k = ragged_sizes(choice, 4)
+    a, b = integers((3, 1, m, k), BF16), integers((1, 2, k, n), BF16, "t")
+    out = embedded((3, 2, m, n), BF16)
+    plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
+    assert not plan.repairs
+    assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
+
+
+@pytest.mark.parametrize("choice", KINDS, ids=str)
+def test_accurate_and_repeatable_on_the_whole_gpu(choice):
+    m, n, k = (1536, 6144, 2048) if choice.split in (None, "stream") else (512, 1024, 4096)
+    a, b, out = normal((m, k), BF16), normal((k, n), BF16, "t"), embedded((m, n), BF16)
+    plan = plan_with(FAMILY, choice, a, b, out)
+    first = run_plan(plan, a, b, out).clone()
+    assert_accurate(first, a, b, a @ b)
+    for _ in range(20):
+        assert torch.equal(run_plan(plan, a, b, out.zero_()), first)
+
+
+@pytest.mark.skipif("tf32" not in FAMILY.requirements[0].dtypes, reason="no TF32 in this family")
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("choice", KINDS, ids=str)
+def test_tf32(choice, layout):
+    with support.allowing_tf32():
+        check(choice, layout, FP32)

@@ -1,0 +1,119 @@
+"""The tile scheduler, compiled for the host: the very code that the kernels run."""
+
+import collections
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+import torch
+from cutlass import Int32, cute
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hybrid.cute_kernels.scheduler import Schedule
+from hybrid.cute_kernels.sm90.config import Tiling
+from hybrid.cute_kernels.spec import Partition, Sizes
+from hybrid.dispatch.arch import ARCHS
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.lowering import Layout, lower
+from hybrid.dispatch.plan import Choice
+
+TILING = Tiling(128, 64)
+CAPACITY = 20_000
+Item = collections.namedtuple("Item", "worker row col inner outer k_begin k_end shared_tile")
+
+
+@functools.cache
+def compiled(cuts_k):
+    @cute.jit
+    def list_work(sizes: Sizes, partition: Partition, items: cute.Tensor):
+        schedule = Schedule.create(sizes, partition, TILING.worker_tile, cuts_k)
+        count = Int32(0)
+        for worker in range(partition.workers):
+            worklist = schedule.worklist(worker)
+            for step in range(worklist.length):
+                write(items, count, worker, worklist[step])
+                count += 1
+
+    items = cute.runtime.from_dlpack(np.zeros((CAPACITY, len(Item._fields)), np.int32))
+    return cute.compile(list_work, Sizes(*[Int32(1)] * 5), Partition(*[Int32(1)] * 5), items)
+
+
+def write(items, index, worker, work):
+    for field, value in enumerate((worker, *(getattr(work, name) for name in Item._fields[1:]))):
+        items[index, field] = value
+
+
+def schedule_of(m, n, k, batch, sm_count, split=None, slices=1):
+    layouts = [Layout.contiguous(torch.float16, (*batch, *s)) for s in ((m, k), (k, n), (m, n))]
+    problem = lower(*layouts)._replace(batch=batch)  # keep both batch levels
+    arch = dataclasses.replace(ARCHS["sm_90"], sm_count=sm_count)
+    partition = FAMILIES["sm90"].partition(problem, arch, Choice(TILING, False, split, slices))
+    items = np.full((CAPACITY, len(Item._fields)), -1, np.int32)
+    sizes = Sizes(*map(Int32, (m, n, k, *reversed(batch))))
+    compiled(split is not None)(
+        sizes, Partition(*map(Int32, partition)), cute.runtime.from_dlpack(items)
+    )
+    return [Item(*row) for row in items[items[:, 0] >= 0].tolist()]
+
+
+def pieces_by_tile(items, m, n, batch):
+    """Asserts that the items name every tile, and no other."""
+    pieces = collections.defaultdict(list)
+    for item in items:
+        pieces[item.row, item.col, item.outer, item.inner].append(item)
+    assert set(pieces) == set(np.ndindex(-(-m // 128), -(-n // 64), *batch))
+    return pieces
+
+
+seeded = settings(max_examples=150, derandomize=True, deadline=None)
+batches = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@seeded
+@given(st.integers(1, 5000), st.integers(1, 2000), batches, st.integers(1, 140))
+def test_every_tile_exactly_once(m, n, batch, sm_count):
+    items = schedule_of(m, n, 200, batch, sm_count)
+    assert len(pieces_by_tile(items, m, n, batch)) == len(items)
+    assert {(item.k_begin, item.k_end) for item in items} == {(0, 4)}
+    loads = collections.Counter(item.worker for item in items)
+    assert len(loads) == min(sm_count, len(items))
+    assert max(loads.values()) - min(loads.values()) <= 1
+
+
+@seeded
+@given(st.integers(1, 1500), st.integers(1, 900), st.integers(2, 90), batches, st.data())
+def test_cut_tiles_cover_k_once_and_wait_only_on_earlier_workers(m, n, k_steps, batch, data):
+    tiles = -(-m // 128) * -(-n // 64) * batch[0] * batch[1]
+    if tiles > 2 and data.draw(st.booleans()):
+        how = data.draw(st.integers(1, min(tiles - 1, 132))), "stream"
+    else:
+        how = 132, "serial", data.draw(st.integers(2, min(k_steps, 9)))
+    items = schedule_of(m, n, k_steps * 64 - 5, batch, *how)
+
+    slots = []
+    for pieces in pieces_by_tile(items, m, n, batch).values():
+        edges = [0, *(piece.k_end for piece in pieces)]  # in the order of their workers
+        assert [piece.k_begin for piece in pieces] == edges[:-1]
+        assert edges == sorted(set(edges))
+        assert edges[-1] == k_steps
+        assert len({piece.worker for piece in pieces}) == len(pieces)
+        assert len(pieces) <= 2 if "stream" in how else len(pieces) == how[2]
+        if len(pieces) > 1:
+            (slot,) = {piece.shared_tile for piece in pieces}
+            slots.append(slot)
+    assert len(set(slots)) == len(slots)
+
+    steps = collections.Counter()
+    for item in items:
+        steps[item.worker] += item.k_end - item.k_begin
+    assert max(steps.values()) - min(steps.values()) <= 1
+
+
+@pytest.mark.parametrize(("m", "n"), [(8192, 8192), (16384, 4096)])
+def test_a_wave_reads_a_compact_block_of_the_operands(m, n):
+    first_wave = {item.worker: item for item in reversed(schedule_of(m, n, 64, (1, 1), 132))}
+    rows, cols = ({getattr(i, axis) for i in first_wave.values()} for axis in ("row", "col"))
+    square = 2 * (132 * 128 * 64) ** 0.5
+    assert len(rows) * 128 + len(cols) * 64 < 1.1 * square

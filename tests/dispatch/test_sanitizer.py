@@ -1,0 +1,60 @@
+"""compute-sanitizer over each kind of kernel."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests import support
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer"),
+]
+
+PROGRAM = """
+import sys, torch, hybrid
+
+def run(m, n, k, batch=(), **options):
+    a = torch.randint(-2, 3, (*batch, m, k)).bfloat16()
+    b = torch.randint(-2, 3, (*batch, n, k)).bfloat16().mT
+    bias = torch.randint(-2, 3, (n,)).bfloat16()
+    with hybrid.options(**options):
+        if batch:
+            result = hybrid.baddbmm(bias.cuda(), a.cuda(), b.cuda()).cpu()
+        else:
+            result, bias = hybrid.matmul(a.cuda(), b.cuda()).cpu(), 0
+    assert torch.equal(result, (a.float() @ b.float() + bias).bfloat16())
+
+if sys.argv[1] == "shapes":
+    for shape in (2056, 2040, 200), (4100, 3080, 72), (5, 1000, 2056), (301, 203, 1001):
+        run(*shape)
+    run(70, 45, 136, batch=(3,))
+else:
+    run(1024, 1024, 8192, split_k=8, split_k_mode=sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize("backend", support.BACKENDS)
+@pytest.mark.parametrize(
+    ("tool", "workload"),
+    [
+        ("memcheck", "shapes"),
+        ("memcheck", "serial"),
+        ("memcheck", "parallel"),
+        ("racecheck", "serial"),
+        ("racecheck", "parallel"),
+    ],
+)
+def test_no_errors(tool, workload, backend):
+    command = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no"]
+    command += ["--error-exitcode", "1", sys.executable, "-c", PROGRAM, workload]
+    # Without torch's caching allocator, each tensor has bounds of its own.
+    variables = {"HYBRID_BACKEND": backend, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    finished = subprocess.run(
+        command, env=os.environ | variables, cwd=support.ROOT, capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stdout[-4000:] + finished.stderr[-2000:]
+    assert "SUMMARY: 0 " in finished.stdout
