@@ -2,18 +2,20 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, float32
 from torch._C import _get_sm_carveout_experimental as sm_carveout
 
 from . import executor, health
 from .arch import require_runnable
 from .families.registry import FAMILIES
-from .options import current_options
+from .lowering import result_shape
+from .options import TORCHS_TURN, scoped_options
 from .plan import Plan
 from .request import Request, tf32_allowed
 from .stats import CALLS
@@ -22,6 +24,9 @@ CACHED_PLANS = 4096
 
 # As `executor.Execute`, on any current device. None means that the call is torch's to make.
 Run = Callable[[Tensor, Tensor, Tensor | None, float, float, Tensor | None], Tensor | None]
+# One torch function's own rules, applied when a call is first seen: from (a, b, addend) to the
+# view of `b` that is multiplied, or to None for arguments that the function does not take.
+Admit = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 
 _runs: dict[Hashable, Run] = {}
 _runs_lock = threading.Lock()
@@ -38,27 +43,37 @@ def gemm(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
     only_faster: bool = False,
+    admit: Admit | None = None,
 ) -> Tensor | None:
     """alpha * a @ b + beta * addend, by torch.matmul's shape rules, outside autograd.
 
-    The tensors are dense, hold their own values (no negated views), and `out` has the result's
-    shape. Returns None, having counted the call, where the plan is that the caller asks torch.
+    The tensors hold their own values (no negated views). Returns None, having counted the call,
+    where the caller is to ask torch. Arguments that have no product raise RuntimeError. With
+    `admit` they are left to torch instead, for its own error, and `out` is resized as torch would.
     """
-    dtype = a.dtype
-    # fmt: off
-    key: Hashable = (
-        a.shape, a.stride(), dtype, a.device, a.data_ptr() & 15,
-        b.shape, b.stride(), b.dtype, b.device, b.data_ptr() & 15,
-        out_dtype, backend, only_faster, current_options(), sm_carveout(),
-        dtype is torch.float32 and tf32_allowed(),
-    )
-    # fmt: on
-    if addend is not None or out is not None or alpha != 1:
-        key = key, _describe(addend), _describe(out), alpha != 1
+    options = scoped_options()
+    if options is TORCHS_TURN:
+        return None
+    try:
+        a_address, b_address, dtype = a.data_ptr(), b.data_ptr(), a.dtype
+        # fmt: off
+        key: Hashable = (
+            a.shape, a.stride(), dtype, a.device, a_address & 15 if a_address else None,
+            b.shape, b.stride(), b.dtype, b.device, b_address & 15 if b_address else None,
+            out_dtype, backend, only_faster, admit, options, sm_carveout(),
+            dtype is float32 and tf32_allowed(),
+        )
+        # fmt: on
+        if addend is not None or out is not None or alpha != 1:
+            alpha, beta = float(alpha), float(beta)
+            key = key, _describe(addend), _describe(out), alpha == 1, alpha == 0, beta == 0
+    except (RuntimeError, TypeError):  # a sparse or nested tensor, or a complex scalar
+        CALLS["torch"].add()
+        return None
     run = _runs.get(key)
     if run is None:
-        request = Request.of(a, b, addend, alpha != 1, out, out_dtype, backend, only_faster)
-        run = _remember(key, _prepare(request))
+        choices = out_dtype, backend, only_faster, admit
+        run = _remember(key, _first_sight(a, b, addend, alpha, beta, out, *choices))
     return run(a, b, addend, alpha, beta, out)
 
 
@@ -77,7 +92,9 @@ def observe(observer: Callable[[Request, Plan], None]) -> None:
 def _describe(tensor: Tensor | None) -> Hashable:
     if tensor is None:
         return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+    address = tensor.data_ptr()
+    alignment = address & 15 if address else None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment
 
 
 def _remember(key: Hashable, run: Run) -> Run:
@@ -86,6 +103,64 @@ def _remember(key: Hashable, run: Run) -> Run:
             del _runs[next(iter(_runs))]
         _runs[key] = run
     return run
+
+
+def _first_sight(
+    a: Tensor,
+    b: Tensor,
+    addend: Tensor | None,
+    alpha: float,
+    beta: float,
+    out: Tensor | None,
+    *choices: Any,
+) -> Run:
+    out_dtype, backend, only_faster, admit = choices
+    tensors = [x for x in (a, b, addend, out) if x is not None]
+    # Meta tensors and autograd's symbolic zeros have elements but no memory.
+    if any(x.is_meta or (x.numel() and not x.data_ptr()) for x in tensors):
+        return _leave_uncounted if a.is_meta else _leave_to_torch
+    right = b if admit is None else admit(a, b, addend)
+    if right is None:
+        return _leave_to_torch
+
+    def request_with(addend: Tensor | None, out: Tensor | None) -> Request:
+        return Request.of(a, right, addend, alpha != 1, out, out_dtype, backend, only_faster)
+
+    try:
+        if admit and out is not None and out.shape != result_shape(a.shape, right.shape):
+            result = request_with(addend, None).result
+            fits = (out.dtype, out.device) == (result.dtype, a.device)
+            return _with_resize(result.shape, choices) if fits else _leave_to_torch
+        request = request_with(addend, out)
+    except RuntimeError:
+        if admit is None:
+            raise
+        return _leave_to_torch
+    if alpha == 0:  # whether a NaN in the product then shows is up to torch's BLAS
+        return _leave_to_torch
+    if addend is None or beta != 0:
+        return _prepare(request)
+    run = _prepare(request_with(None, out))  # the addend is not read, so its NaNs do not spread
+    return lambda a, b, _addend, *rest: run(a, b, None, *rest)
+
+
+def _with_resize(shape: tuple[int, ...], choices: tuple[Any, ...]) -> Run:
+    def resize_and_run(
+        a: Tensor, b: Tensor, addend: Tensor | None, alpha: float, beta: float, out: Tensor | None
+    ) -> Tensor | None:
+        assert out is not None
+        if out is a or out is b or out is addend:  # resizing would change an input
+            CALLS["torch"].add()
+            return None
+        if out.numel():
+            warnings.warn(
+                f"An output with one or more elements was resized since it had shape "
+                f"{list(out.shape)}, which does not match the required output shape {list(shape)}.",
+                stacklevel=2,
+            )
+        return gemm(a, b, addend, alpha, beta, out.resize_(shape), *choices)
+
+    return resize_and_run
 
 
 def _prepare(request: Request) -> Run:
@@ -122,6 +197,10 @@ def _leave_to_torch(*_arguments: Any) -> None:
     CALLS["torch"].add()
 
 
+def _leave_uncounted(*_arguments: Any) -> None:
+    """Nothing is computed."""
+
+
 def _with_copy_free_fallback(run: Run, request: Request) -> Run:
     # Another kernel may round differently, which batch-invariant mode promises not to do.
     if request.options.batch_invariant:
@@ -142,6 +221,8 @@ def _with_alias_check(run: Run, request: Request) -> Run:
     """An `out` that overlaps an input is written only once the inputs have been read."""
     problem = request.problem
     spans = {n: x.span(problem.batch) * x.dtype.itemsize for n, x in problem.matrices.items()}
+    a_span, b_span, out_span = spans["a"], spans["b"], spans["out"]
+    addend_span = spans.get("addend", 0)
     # Each element of the addend is read before the same place in `out` is written.
     updates_in_place = problem.addend == problem.out
 
@@ -150,10 +231,12 @@ def _with_alias_check(run: Run, request: Request) -> Run:
     ) -> Tensor | None:
         assert out is not None
         start = out.data_ptr()
-        inputs = {"a": a, "b": b}
-        if addend is not None and not (updates_in_place and addend.data_ptr() == start):
-            inputs["addend"] = addend
-        if all(not -spans[n] < x.data_ptr() - start < spans["out"] for n, x in inputs.items()):
+        overlaps = (
+            -a_span < a.data_ptr() - start < out_span or -b_span < b.data_ptr() - start < out_span
+        )
+        if addend is not None and -addend_span < (gap := addend.data_ptr() - start) < out_span:
+            overlaps = overlaps or gap != 0 or not updates_in_place
+        if not overlaps:
             return run(a, b, addend, alpha, beta, out)
         scratch = torch.empty_strided(out.shape, out.stride(), dtype=out.dtype, device=out.device)
         result = run(a, b, addend, alpha, beta, scratch)

@@ -2,10 +2,17 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, NamedTuple
+
+import torch
+from torch._C import _current_autograd_node as running_node  # type: ignore[attr-defined]
+from torch._C import _is_fwd_grad_enabled as is_fwd_grad_enabled
+from torch.autograd.function import BackwardCFunction
 
 from .arch import arch_named
 
@@ -80,11 +87,28 @@ def process_defaults() -> Options:
     return Options(**values)
 
 
-_scoped: ContextVar[Options | None] = ContextVar("hybrid_options", default=None)
+# The options while torch makes a call that was left to it. Whatever GEMMs that call consists of
+# are its own, and are not counted again.
+TORCHS_TURN = Options(backend="none")
+
+_KEY = "hybrid.options"  # in an autograd node's metadata, and in torch's thread-local state
+_scoped: ContextVar[Options | None] = ContextVar(_KEY, default=None)
+_opened_in_pass: ContextVar[int] = ContextVar("hybrid.backward_pass", default=-1)
 
 
 def current_options() -> Options:
-    return _scoped.get() or process_defaults()
+    return scoped_options() or process_defaults()
+
+
+def scoped_options() -> Options | None:
+    """The options of the block that the running code belongs to, if it belongs to one."""
+    options = _scoped.get()
+    if running_node() is not None and options is not TORCHS_TURN:
+        options = _in_backward(options)
+    # Forward-mode differentiation is off inside the `forward` of an autograd.Function.
+    if options is not None and not is_fwd_grad_enabled():
+        _pin_to_enclosing_functions(options)
+    return options
 
 
 def changed(**changes: Any) -> Options:
@@ -95,8 +119,68 @@ def changed(**changes: Any) -> Options:
 
 @contextmanager
 def using(options: Options) -> Iterator[None]:
-    token = _scoped.set(options)
+    scope = _scoped.set(options)
+    backward_pass = _opened_in_pass.set(torch._C._current_graph_task_id())
+    outer = _shared_with_autograd()
+    _share_with_autograd(options)
     try:
         yield
     finally:
-        _scoped.reset(token)
+        _share_with_autograd(outer)
+        _opened_in_pass.reset(backward_pass)
+        _scoped.reset(scope)
+
+
+def in_torchs_turn(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call that `gemm` has left to torch."""
+    scope = _scoped.set(TORCHS_TURN)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _scoped.reset(scope)
+
+
+def pin_options(node: Any) -> None:
+    """Make an autograd node run under the current block's options, whenever and wherever it runs."""
+    options = scoped_options()
+    if options is not None and options is not TORCHS_TURN:
+        node.metadata[_KEY] = options
+
+
+def _in_backward(threads: Options | None) -> Options | None:
+    """A block opened in this pass comes first, then the forward call's, then `backward()`'s."""
+    if _opened_in_pass.get() == torch._C._current_graph_task_id():
+        return threads
+    pinned: Options | None = running_node().metadata.get(_KEY)
+    return pinned or threads or _shared_with_autograd()
+
+
+def _pin_to_enclosing_functions(options: Options) -> None:
+    """Compiled graphs and checkpoints are such functions. Only the stack leads to their nodes."""
+    if options is TORCHS_TURN or torch.is_inference_mode_enabled():
+        return
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "ctx":
+            node: Any = frame.f_locals.get("ctx")
+            if isinstance(node, BackwardCFunction) and not _pin_once(node, options):
+                return
+        frame = frame.f_back
+
+
+def _pin_once(node: Any, options: Options) -> bool:
+    is_new = _KEY not in node.metadata
+    node.metadata.setdefault(_KEY, options)
+    return is_new
+
+
+def _shared_with_autograd() -> Options | None:
+    """Autograd's threads inherit torch's thread-local state from `backward()`, but not Python's."""
+    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else None
+
+
+def _share_with_autograd(options: Options | None) -> None:
+    if options is None and hasattr(torch._C, "_remove_obj_from_tls"):
+        torch._C._remove_obj_from_tls(_KEY)
+    else:
+        torch._C._stash_obj_in_tls(_KEY, options)

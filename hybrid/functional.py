@@ -1,10 +1,10 @@
-"""The functions that stand in for torch's."""
+"""The functions that stand in for torch's. `backend` is "cute", "triton" or "torch"."""
 
 import torch
 from torch import Tensor
 
-from .dispatch.gemm import gemm
-from .dispatch.lowering import result_shape
+from .forms import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM
+from .routing import route
 
 
 def matmul(
@@ -15,15 +15,72 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`torch.matmul`."""
-    if out is not None and out.shape != (shape := result_shape(a.shape, b.shape)):
-        out.resize_(shape)
-    result = gemm(a, b, None, 1.0, 1.0, out, out_dtype, backend)
-    if result is not None:
-        return result
-    if out_dtype is not None:
-        a, b = a.to(out_dtype), b.to(out_dtype)
-    return torch.matmul(a, b, out=out)
+    """`torch.matmul`. With `out_dtype=torch.float32`, 16-bit inputs give an unrounded result."""
+    return route(MATMUL, a, b, None, 1.0, 1.0, out, out_dtype, backend)
 
 
-mm = bmm = matmul
+def mm(
+    input: Tensor,
+    mat2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`torch.mm`: the product of two matrices."""
+    return route(MM, input, mat2, None, 1.0, 1.0, out, out_dtype, backend)
+
+
+def bmm(
+    input: Tensor,
+    mat2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`torch.bmm`: the products of two equally long batches of matrices."""
+    return route(BMM, input, mat2, None, 1.0, 1.0, out, out_dtype, backend)
+
+
+def addmm(
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: complex = 1.0,
+    alpha: complex = 1.0,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`torch.addmm`: beta * input + alpha * mat1 @ mat2. With beta = 0, `input` is not read."""
+    return route(ADDMM, mat1, mat2, _required(input), alpha, beta, out, out_dtype, backend)
+
+
+def baddbmm(
+    input: Tensor,
+    batch1: Tensor,
+    batch2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: complex = 1.0,
+    alpha: complex = 1.0,
+    out: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`torch.baddbmm`: `addmm` for batches."""
+    return route(BADDBMM, batch1, batch2, _required(input), alpha, beta, out, out_dtype, backend)
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str | None = None
+) -> Tensor:
+    """`torch.nn.functional.linear`: x @ weight.T + bias, in one kernel."""
+    return route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
+
+
+def _required(addend: Tensor | None) -> Tensor:
+    if addend is None:
+        raise TypeError("input must be a Tensor, not None")
+    return addend

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .dispatch.options import changed, using
+from .dropin import following_options
 
 
 @contextmanager
@@ -17,6 +18,9 @@ def options(
     sm_count: int | None = None,
 ) -> Iterator[None]:
     """Steer the GEMMs of the current thread. What is left out keeps its value from outside.
+
+    The options also hold for compiled code that runs in the block, and for the backward pass of
+    calls made in it, even after it has ended.
 
     Args:
         backend: "cute", "triton" or "torch". A forced back end raises instead of falling back.
@@ -34,5 +38,5 @@ def options(
         batch_invariant=batch_invariant,
         sm_count=sm_count,
     )
-    with using(chosen):
+    with following_options(), using(chosen):
         yield

@@ -1,0 +1,95 @@
+"""The switch that sends torch's own GEMMs to our kernels, for the whole process."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from .aten import Overrides
+from .dispatch.request import _interpreting
+
+
+@dataclass(eq=False)
+class _Setting:
+    enabled: bool = False
+    only_faster: bool = False
+
+
+class _Switch:
+    """Each `override` block adds a setting, and the newest one holds.
+
+    Blocks in different threads may end in any order, which saving and restoring would get wrong.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.settings = [_Setting()]
+        self.options_blocks = 0
+        self.overrides: Overrides | None = None
+        self.retired: Overrides | None = None  # calls in other threads may still be inside it
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        with self.lock:
+            yield
+            self._apply(self.settings[-1])
+
+    def _apply(self, setting: _Setting) -> None:
+        if setting.enabled:
+            if self.overrides is None:
+                self.overrides = Overrides(["CUDA", "CPU"] if _interpreting() else ["CUDA"])
+            self.overrides.only_faster = setting.only_faster
+            if self.options_blocks:
+                self.overrides.follow_options()
+        elif self.overrides is not None:
+            self.overrides.remove()
+            self.retired, self.overrides = self.overrides, None
+
+
+_switch = _Switch()
+
+
+def enable(only_faster: bool = False) -> None:
+    """Send torch's CUDA GEMMs to our kernels, in every thread, until `disable`.
+
+    With `only_faster`, torch keeps each GEMM that we have no measured reason to win.
+    """
+    with _switch.changing():
+        setting = _switch.settings[-1]
+        setting.enabled, setting.only_faster = True, bool(only_faster)
+
+
+def disable() -> None:
+    """Give torch its GEMMs back."""
+    with _switch.changing():
+        _switch.settings[-1].enabled = False
+
+
+def is_enabled() -> bool:
+    """Whether torch's GEMMs come to our kernels."""
+    return _switch.overrides is not None
+
+
+@contextmanager
+def override(only_faster: bool = False) -> Iterator[None]:
+    """`enable` for the length of a block. What held before it holds again after it."""
+    setting = _Setting(True, bool(only_faster))
+    try:
+        with _switch.changing():
+            _switch.settings.append(setting)
+        yield
+    finally:
+        with _switch.changing():
+            _switch.settings.remove(setting)
+
+
+@contextmanager
+def following_options() -> Iterator[None]:
+    """Around an `options` block, so that the backward pass of torch's operators keeps them."""
+    try:
+        with _switch.changing():
+            _switch.options_blocks += 1
+        yield
+    finally:
+        with _switch.lock:
+            _switch.options_blocks -= 1

@@ -1,0 +1,109 @@
+"""What sets each of torch's GEMM functions apart: the shapes that it takes, and how to call it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .dispatch.gemm import Admit
+from .dispatch.request import result_dtype
+
+
+@dataclass(frozen=True)
+class Form:
+    """A function as a case of alpha * a @ b + beta * addend."""
+
+    admit: Admit
+    by_torch: Callable[..., Tensor]  # (a, b, addend, alpha, beta, out, out_dtype)
+
+
+def anything(_a: Tensor, b: Tensor, _addend: Tensor | None) -> Tensor | None:
+    return b
+
+
+def matrices(a: Tensor, b: Tensor, _addend: Tensor | None) -> Tensor | None:
+    return b if a.ndim == 2 and b.ndim == 2 else None
+
+
+def batches(a: Tensor, b: Tensor, _addend: Tensor | None) -> Tensor | None:
+    return b if a.ndim == 3 and b.ndim == 3 and a.shape[0] == b.shape[0] else None
+
+
+def matrix_and_vector(a: Tensor, b: Tensor, _addend: Tensor | None) -> Tensor | None:
+    return b if a.ndim == 2 and b.ndim == 1 else None
+
+
+def input_and_weight(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    if bias is None:
+        return weight.t() if weight.ndim <= 2 else None
+    return weight.t() if weight.ndim == 2 and (bias.ndim <= 1 or x.ndim == 2) else None
+
+
+def _calling(function: Callable[..., Tensor], adds: bool = False) -> Callable[..., Tensor]:
+    def by_torch(
+        a: Tensor,
+        b: Tensor,
+        addend: Tensor | None,
+        alpha: Any,
+        beta: Any,
+        out: Tensor | None,
+        out_dtype: torch.dtype | None,
+    ) -> Tensor:
+        operands = (addend, a, b) if adds else (a, b)
+        # A subclass may not expect keywords that its user never gave.
+        keywords = {name: x for name, x in (("alpha", alpha), ("beta", beta)) if x != 1}
+        if out is not None:
+            keywords["out"] = out
+        if out_dtype is None:
+            return function(*operands, **keywords)
+        if a.is_cuda and function is not torch.matmul:
+            return function(*operands, out_dtype, **keywords)
+        with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
+            return function(*_widened(operands, a.dtype, out_dtype), **keywords)
+
+    return by_torch
+
+
+def _widened(operands: tuple[Any, ...], dtype: torch.dtype, out_dtype: torch.dtype) -> list[Tensor]:
+    """For `out_dtype` where torch lacks it. Operands of another dtype stay, and so are refused."""
+    if operands[-1].dtype != dtype:
+        raise RuntimeError(f"b must have a's dtype, {dtype}, not {operands[-1].dtype}")
+    wide = result_dtype(dtype, out_dtype)
+    return [x.to(wide) if x.dtype == dtype else x for x in operands]
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *_unused: Any) -> Tensor:
+    return torch.nn.functional.linear(x, weight, bias)
+
+
+def _general(
+    a: Tensor,
+    b: Tensor,
+    addend: Tensor | None,
+    alpha: float,
+    beta: float,
+    _out: None,
+    out_dtype: torch.dtype | None,
+) -> Tensor:
+    """Prefers a single function of torch's, which rounds once."""
+    if addend is not None or alpha == 1:
+        for form in (MM, BMM) if addend is None else (ADDMM, BADDBMM):
+            if form.admit(a, b, addend) is not None:
+                return form.by_torch(a, b, addend, alpha, beta, None, out_dtype)
+    is_bias = addend is not None and addend.ndim == 1 and alpha == beta == 1
+    if is_bias and b.ndim == 2 and out_dtype is None:
+        return _linear(a, b.t(), addend)
+    result = MATMUL.by_torch(a, b, None, 1, 1, None, out_dtype)
+    result = result if alpha == 1 else result * alpha
+    return result if addend is None or beta == 0 else result.add(addend, alpha=beta)
+
+
+MATMUL = Form(anything, _calling(torch.matmul))
+MM = Form(matrices, _calling(torch.mm))
+BMM = Form(batches, _calling(torch.bmm))
+ADDMM = Form(matrices, _calling(torch.addmm, adds=True))
+BADDBMM = Form(batches, _calling(torch.baddbmm, adds=True))
+LINEAR = Form(input_and_weight, _linear)
+GENERAL = Form(anything, _general)  # what `hybrid::gemm` and the derivatives compute

@@ -1,0 +1,143 @@
+"""`hybrid::gemm`, the operator that tracers, transforms and subclasses see.
+
+It is alpha * a @ b + beta * addend by torch.matmul's shape rules, with a contiguous result.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from . import autocast, derivatives
+from .dispatch.gemm import gemm
+from .dispatch.lowering import result_shape
+from .dispatch.options import in_torchs_turn
+from .dispatch.request import result_dtype
+from .forms import GENERAL
+from .tracing import never_compiled
+
+_AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCUDA) | DispatchKeySet(DispatchKey.AutocastCPU)
+
+_library = torch.library.Library("hybrid", "DEF")
+_library.define(
+    "gemm(Tensor a, Tensor b, Tensor? addend, float alpha, float beta, ScalarType? out_dtype, "
+    "str? backend) -> Tensor",
+    # Any strides will do, so Inductor need not copy an operand to restore eager's.
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
+)
+gemm_op = torch.ops.hybrid.gemm.default
+
+
+def multiply(
+    a: Tensor, b: Tensor, alpha: float, out_dtype: torch.dtype | None, backend: str | None
+) -> Tensor:
+    return gemm_op(a, b, None, alpha, 1.0, out_dtype, backend)  # type: ignore[no-any-return]
+
+
+@never_compiled
+def _compute(
+    a: Tensor,
+    b: Tensor,
+    addend: Tensor | None,
+    alpha: float,
+    beta: float,
+    out_dtype: torch.dtype | None,
+    backend: str | None,
+) -> Tensor:
+    result = gemm(a, b, addend, alpha, beta, None, out_dtype, backend)
+    if result is None:
+        arguments = a, b, addend, alpha, beta, None, out_dtype
+        result = in_torchs_turn(GENERAL.by_torch, *arguments).contiguous()
+    return result
+
+
+def _fake(
+    a: Tensor,
+    b: Tensor,
+    _addend: Tensor | None,
+    _alpha: float,
+    _beta: float,
+    out_dtype: torch.dtype | None,
+    _backend: str | None,
+) -> Tensor:
+    return a.new_empty(result_shape(a.shape, b.shape), dtype=result_dtype(a.dtype, out_dtype))
+
+
+@never_compiled
+def _differentiate(
+    keys: DispatchKeySet, a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any
+) -> Tensor:
+    def below_autograd() -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            below = keys & torch._C._after_autograd_keyset
+            return gemm_op.redispatch(below, a, b, addend, *settings)  # type: ignore[no-any-return]
+
+    reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    records = reverse and torch._C._any_requires_grad(a, b, addend)  # type: ignore[attr-defined]
+    if not records and forward_ad._current_level < 0:
+        return below_autograd()
+    if a.is_complex():
+        raise NotImplementedError("hybrid::gemm has no derivative for complex tensors")
+
+    def compute() -> Tensor:
+        # A Function turns both modes off, which would hide the call from an outer transform.
+        with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
+            return below_autograd()
+
+    with enable_single_level_autograd_function():
+        return derivatives.record(a, b, addend, compute, (multiply, *settings))
+
+
+@never_compiled
+def _autocast(a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any) -> Tensor:
+    _alpha, _beta, out_dtype, _backend = settings
+    operands = autocast.cast(a, b, addend) if out_dtype is None else (a, b, addend)
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
+        return gemm_op(*operands, *settings)  # type: ignore[no-any-return]
+
+
+def _vmap(
+    info: Any,
+    dims: tuple[int | None, ...],
+    a: Tensor,
+    b: Tensor,
+    addend: Tensor | None,
+    *settings: Any,
+) -> tuple[Tensor, int]:
+    """The mapped dimension becomes the outermost batch dimension of one call."""
+    a, b = _mapped_first(a, dims[0]), _mapped_first(b, dims[1])
+    if dims[0] is None and dims[1] is None:
+        a = a.expand(info.batch_size, *a.shape[1:])
+    shape = result_shape(a.shape[1:], b.shape[1:])
+    if addend is not None:
+        addend = _with_rank(_mapped_first(addend, dims[2]), 1 + len(shape))
+    # With a dimension before it, a vector would be taken for a matrix.
+    if b.ndim == 2:
+        b, addend = b.unsqueeze(-1), None if addend is None else addend.unsqueeze(-1)
+    if a.ndim == 2:
+        a, addend = a.unsqueeze(-2), None if addend is None else addend.unsqueeze(-2)
+    rank = max(a.ndim, b.ndim)
+    a, b = _with_rank(a, rank), _with_rank(b, rank)
+    # Without batch dimensions, a shared matrix has its gradient summed inside one product.
+    b = b.view(b.shape[-2:]) if dims[1] is None and b.shape[:-2].numel() == 1 else b
+    return gemm_op(a, b, addend, *settings).view(info.batch_size, *shape), 0
+
+
+def _mapped_first(tensor: Tensor, dim: int | None) -> Tensor:
+    return tensor.unsqueeze(0) if dim is None else tensor.movedim(dim, 0)
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    """New dimensions go after the mapped one."""
+    return tensor[(slice(None), *[None] * (rank - tensor.ndim))]
+
+
+_library.impl("gemm", _compute, "CompositeExplicitAutograd")
+_library.impl("gemm", _differentiate, "Autograd", with_keyset=True)
+_library.impl("gemm", _autocast, "AutocastCUDA")
+_library.impl("gemm", _autocast, "AutocastCPU")
+torch.library.register_fake(gemm_op, _fake, lib=_library)
+torch.library.register_vmap(gemm_op, _vmap, lib=_library)

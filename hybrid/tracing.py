@@ -1,0 +1,21 @@
+"""Telling Dynamo how to treat a function, without the second that importing Dynamo takes."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch._C._dynamo import eval_frame
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo offers to compile every Python frame, even a kernel's. This costs nothing per call."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def run_while_tracing(function: Function) -> Function:
+    """Dynamo calls the function, and takes its result as a constant."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
