@@ -173,6 +173,7 @@ class Finisher:
 
     @cute.jit
     def finish_in_turn(self, worklist: Worklist, work: Work, acc: PipelineState) -> None:
+        assert self.relay is not None
         config, is_last = self.config, work.k_end == worklist.schedule.k_steps
         warp = self.rank * EPILOGUE_WARPS + self.writer.warp
         baton = self.relay.baton(work, warp, config.relay_warps, config.tiling.tile_n)

@@ -78,13 +78,13 @@ class BlackwellFamily(CuteFamily):
 
 def _estimate_us(problem: Problem, arch: Arch, choice: Choice, steps: int) -> float:
     """`steps` counts the K steps of the busiest SM."""
-    tiling, batch = choice.tiling, problem.batch
+    tiling: Tiling = choice.tiling
     cta_elements = TMEM_LANES * tiling.tile_n
     # A TF32 step has half the K at half the rate, so it takes as long as a 16-bit one.
     multiply_us = 2 * cta_elements * tiling.worker_tile[2] / arch.tensor_flops_per_sm
     sm_us = steps * max(multiply_us, tiling.cta_stage_bytes / SM_BYTES_PER_US)
     matrices = problem.a, problem.b, problem.out
-    traffic = sum(x.rows * x.cols * x.count(batch) * x.dtype.itemsize for x in matrices)
+    traffic = sum(x.rows * x.cols * x.count(problem.batch) * x.dtype.itemsize for x in matrices)
     # The longer of the two dominates, and the other still breaks ties.
     main_us = math.hypot(sm_us, traffic / arch.memory_bandwidth)
 

@@ -52,8 +52,8 @@ def screen(candidates: Iterable[Costed], problem: Problem, arch: Arch) -> list[C
         reason = f"the self-check of its {kind} kernels {faults[kind]}"
         health.warn_once(
             (arch.device_name, kind),
-            f"hybrid's cute back end is restricted on {arch.device_name}, as {reason}. Calls that "
-            "need those kernels run on Triton. `hybrid check` repeats the check.",
+            f"hybrid's cute back end is restricted on {arch.device_name}, as {reason}. Triton "
+            "takes the calls that no other CuTe kernel can. `hybrid check` repeats the check.",
         )
     if reason and not kept:
         raise UnusableError(reason)

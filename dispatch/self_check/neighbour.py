@@ -17,7 +17,7 @@ class Neighbour:
     def __init__(self, hold: Hold, threads: int) -> None:
         self._hold = hold
         self._states = torch.zeros(threads, dtype=torch.int32, device="cuda")
-        self._stream = torch.cuda.Stream()
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     @staticmethod
     def holding_tmem(family: Family, arch: Arch) -> "Neighbour":

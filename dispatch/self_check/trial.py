@@ -104,7 +104,9 @@ def _trial(
     out = out.mT if out_transposed else out
 
     problem = lower(
-        *map(Layout.of, (a, b, out)),
+        Layout.of(a),
+        Layout.of(b),
+        Layout.of(out),
         addend=None if addend is None else Layout.of(addend),
         scaled=kind.addend,
         tf32=dtype == torch.float32,

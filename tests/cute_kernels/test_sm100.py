@@ -1,0 +1,212 @@
+"""What can be shown about the Blackwell kernel without running it: see docs/gpus.md."""
+
+import functools
+import itertools
+import re
+
+import cutlass
+import pytest
+from cutlass import cute
+
+from hybrid.cute_kernels.build import build
+from hybrid.cute_kernels.sm100.config import HolderConfig, Sm100Config, Tiling
+from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec
+from hybrid.dispatch.arch import ARCHS
+from hybrid.dispatch.families.registry import FAMILIES
+from tests.cute_kernels.binaries import local_memory_bytes
+from tests.cute_kernels.ptx import Kernel, tmem_faults
+
+FAMILY = FAMILIES["sm100"]
+SM_SHARED_BYTES, RESERVED_PER_CTA = 228 * 1024, 1024
+
+TYPES = [
+    ("bfloat16", "bfloat16"),
+    ("tfloat32", "float32"),
+    ("float16", "float16"),
+    ("bfloat16", "float32"),
+    ("float16", "float16"),
+]
+EPILOGUES = [
+    EpilogueSpec(),
+    EpilogueSpec(True, "float32"),
+    EpilogueSpec(False, "bfloat16", addend_along_m=False),
+]
+
+
+def menu_configs():
+    """Every tiling with each of its splits. The other choices go round with different periods."""
+    forms = [(entry, split) for entry in FAMILY.menu for split in (None, *entry.splits)]
+    for i, (entry, split) in enumerate(forms):
+        spec = GemmSpec(
+            *TYPES[i % 5],
+            a_k_major=i % 4 < 2,
+            b_k_major=i % 2 == 0,
+            out_n_major=not entry.swapped and i % 7 != 3,
+            tma_store=split != "parallel" and i % 7 not in (2, 5),
+            epilogue=EPILOGUES[i // 2 % 3],
+            split=split,
+        )
+        yield Sm100Config(spec, entry.tiling)
+
+
+CONFIGS = list(menu_configs())
+each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
+
+
+@functools.cache
+def compiled(config):
+    arch = ARCHS["sm_103" if config in CONFIGS[1::3] else "sm_100"]
+    files = FAMILY.compile(config, arch)
+    assert f".target {arch.name}a" in files["kernel.ptx"].decode()
+    return Kernel(files["kernel.ptx"].decode()), files["kernel.cubin"]
+
+
+@each_config
+def test_compiled_kernel(config):
+    """One test, so that parallel workers do not each compile the kernel."""
+    kernel, cubin = compiled(config)
+    assert local_memory_bytes(cubin) == 0
+    assert tmem_faults(kernel) == set()
+    assert_fits(kernel, config)
+    assert_barriers_match_roles(kernel, config)
+    assert_instruction_descriptors(kernel, config)
+    assert_protocol(kernel, config)
+
+
+def assert_fits(kernel, config):
+    (alloc,), (dealloc,) = kernel.find("tcgen05.alloc"), kernel.find("tcgen05.dealloc")
+    columns = kernel.constant(alloc.operands[1])
+    assert columns == kernel.constant(dealloc.operands[1])
+    assert columns in (32, 64, 128, 256, 512)
+    assert columns >= 2 * config.tiling.tile_n
+
+    # The base's mailbox is allocated last, so it ends the shared memory that the launch asks for.
+    _, mailbox = kernel.resolve(alloc.operands[0])
+    assert mailbox + 4 == config.smem_bytes
+    free = SM_SHARED_BYTES - RESERVED_PER_CTA - config.smem_bytes
+    assert 2 * RESERVED_PER_CTA <= free < config.smem_bytes  # the holder fits, a twin does not
+
+
+def assert_barriers_match_roles(kernel, config):
+    ctas, (tile_m, tile_n, _) = config.tiling.tile_m // 128, config.worker_tile
+    epilogue_warps = kernel.threads // 32 - 2  # all but the TMA warp and the MMA warp
+    inits = sorted(
+        (kernel.resolve(i.operands[0]), i.operands[1]) for i in kernel.find("mbarrier.init")
+    )
+    stage_full, stage_empty = [1] * config.stages, [1] * config.stages
+    acc_full, acc_empty = [1] * 2, [epilogue_warps * ctas] * 2
+    counts = [kernel.constant(count) for _, count in inits]
+    assert counts == stage_full + stage_empty + acc_full + acc_empty
+
+    # Each MMA reads 32 bytes of K from every row of A and of B, whichever CTA loaded the row.
+    (expect,) = kernel.find("mbarrier.arrive.expect_tx")
+    read = len(kernel.find("tcgen05.mma")) * 32 * (tile_m + tile_n)
+    assert kernel.constant(expect.operands[-1]) == read
+
+    named = {tuple(map(kernel.constant, i.operands)) for i in kernel.find("bar.sync")}
+    assert named - {(0,)} == {(1, 32 * epilogue_warps)}
+    groups = {g for i in kernel.instructions for g in re.findall(r"cta_group::(\d)", i.opcode)}
+    assert groups == {str(ctas)}
+    assert all(("multicast" in i.opcode) == (ctas == 2) for i in kernel.find("tcgen05.commit"))
+
+
+def assert_instruction_descriptors(kernel, config):
+    """The bit fields are those of the PTX manual's table for .kind::f16 and .kind::tf32."""
+    spec, tiling = config.spec, config.tiling
+    operand_type = ("float16", "bfloat16", "tfloat32").index(spec.dtype)
+    fields = {
+        4: 1,  # float32 accumulators
+        7: operand_type,
+        10: operand_type,
+        15: not spec.a_k_major,
+        16: not spec.b_k_major,
+        17: tiling.tile_n >> 3,
+        24: tiling.tile_m >> 4,
+    }
+    descriptors = {kernel.constant(mma.operands[3]) for mma in kernel.find("tcgen05.mma")}
+    assert descriptors == {sum(value << bit for bit, value in fields.items())}
+
+
+STEPS = {
+    "mbarrier.init": "init",
+    "fence.mbarrier_init": "publish",
+    "griddepcontrol.wait": "predecessor",
+    "tcgen05.fence::before_thread_sync": "before",
+    "tcgen05.fence::after_thread_sync": "after",
+    "barrier.cluster.wait": "cluster",
+    "bar.sync": "bar",
+    "tcgen05.alloc": "alloc",
+    "tcgen05.relinquish": "relinquish",
+    "tcgen05.dealloc": "dealloc",
+    "mbarrier.try_wait": "wait",
+    "mbarrier.arrive.expect_tx": "expect",
+    "mbarrier.arrive": "arrive",
+    "cp.async.bulk.tensor.4d.shared": "tma",
+    "cp.async.bulk.tensor.5d.shared": "tma",
+    "tcgen05.mma": "mma",
+    "tcgen05.commit": "commit",
+    "tcgen05.ld": "ld",
+    "tcgen05.wait::ld": "loaded",
+}
+
+
+def assert_protocol(kernel, config):
+    """Each role's steps appear in the order of the table in docs/gpus.md."""
+    names = (
+        next((step for opcode, step in STEPS.items() if i.opcode.startswith(opcode)), None)
+        for i in kernel.instructions
+    )
+    steps = " ".join(step for step, _ in itertools.groupby(filter(None, names)))
+    meet = "before cluster after" if config.ctas == 2 else "before bar after"
+    peer_is_running = f"{meet} " if config.ctas == 2 else ""
+    assert steps.startswith(f"init publish predecessor {peer_is_running}alloc relinquish {meet}")
+    assert "wait expect tma wait" in steps
+    assert "wait after mma commit" in steps
+    assert "wait after ld loaded before arrive" in steps
+    assert steps.endswith(f"{meet} dealloc")
+    assert len(kernel.find("tcgen05.commit")) == 2
+
+
+def test_the_holder_uses_its_base():
+    kernel, cubin = compiled(HolderConfig(blocks=148))
+    assert kernel.find("tcgen05.st")
+    assert kernel.find("tcgen05.ld")
+    assert tmem_faults(kernel) == set()
+    assert local_memory_bytes(cubin) == 0
+
+
+def test_a_constant_base_is_caught(monkeypatch):
+    def base_zero(dtype, alignment, **_):
+        return cute.make_ptr(dtype, 0, cutlass.AddressSpace.tmem, assumed_align=alignment)
+
+    monkeypatch.setattr(cute.arch, "retrieve_tmem_ptr", base_zero)
+    kernel = Kernel(build(CONFIGS[0], "sm_100a").ptx)
+    assert tmem_faults(kernel) == {"tcgen05.mma", "tcgen05.ld", "tcgen05.dealloc"}
+
+
+@pytest.mark.parametrize(
+    ("opcode", "address"),
+    [
+        ("tcgen05.mma", r"(tcgen05\.mma\S*\s+\[)%r\d+"),
+        ("tcgen05.ld", r"(tcgen05\.ld[^\[]*\[)%r\d+"),
+        ("tcgen05.dealloc", r"(tcgen05\.dealloc\S*\s+)%r\d+"),
+    ],
+)
+def test_one_stray_address_is_caught(opcode, address):
+    ptx = FAMILY.compile(CONFIGS[0], ARCHS["sm_100"])["kernel.ptx"].decode()
+    assert tmem_faults(Kernel(re.sub(address, r"\1%r1", ptx, count=1))) == {opcode}
+
+
+@pytest.mark.parametrize(
+    ("spec", "tiling", "message"),
+    [
+        (GemmSpec("float32", "float32"), Tiling(128, 128), "or tfloat32, not float32"),
+        (GemmSpec("float16", "float16"), Tiling(64, 128), "tile_m must be 128 or 256.*not 64"),
+        (GemmSpec("float16", "float16"), Tiling(128, 512), "half of TMEM.*not 512"),
+        (GemmSpec("float16", "float16"), Tiling(256, 96), "multiple of 64.*not 96"),
+        (GemmSpec("float16", "float16", split="cluster"), Tiling(128, 128), "not cluster"),
+    ],
+)
+def test_an_illegal_config_raises(spec, tiling, message):
+    with pytest.raises(ConfigError, match=message):
+        Sm100Config(spec, tiling)

@@ -1,0 +1,328 @@
+"""The self-check: right, wrong, crashing and hanging children, and the trials that they run."""
+
+import json
+import os
+import textwrap
+import warnings
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import hybrid
+from hybrid.cute_kernels.sm100.config import HolderState
+from hybrid.dispatch.arch import ARCHS, INTERPRETER
+from hybrid.dispatch.families.cute import MenuEntry
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.health import BackendWarning
+from hybrid.dispatch.self_check import check_device, child, supervisor, verdicts
+from hybrid.dispatch.self_check.kinds import KINDS, kinds_of
+from hybrid.dispatch.self_check.neighbour import Neighbour
+from hybrid.dispatch.self_check.supervisor import Outcome
+from hybrid.dispatch.self_check.trial import BoundTrial, trials
+from hybrid.triton_kernels.config import Tiling
+from tests.dispatch import mock_gpus
+from tests.dispatch.mock_gpus import B200, B300, H100, first_call, request
+from tests.support import ARCH, DEVICE, needs_cute, output_of, runs_triton
+
+# Children that keep to the protocol, or break it, without the seconds that importing torch takes.
+PRELUDE = """
+import json, os, pathlib, signal, sys, time
+family, kind, device, model = sys.argv[1:]
+with open(os.environ["LAUNCH_LOG"], "a") as log:
+    print(json.dumps([os.getpid(), kind, int(device)]), file=log)
+start = pathlib.Path("started").touch
+def report(fault, conclusive=True):
+    pathlib.Path("draft").write_text(json.dumps([fault, conclusive]))
+    os.rename("draft", "outcome.json")
+"""
+RIGHT = "start(); report(None)"
+WRONG = "start(); report('failed: 7 elements were wrong')"
+FOREVER = "time.sleep(600)"
+
+
+@pytest.fixture
+def gpus(monkeypatch, tmp_path):
+    """Mock GPUs, of which 0 and 2 are the same model. `.children(code)` sets what checks run."""
+    log = tmp_path / "launches"
+    log.touch()
+    monkeypatch.setenv("LAUNCH_LOG", str(log))
+    for name in "sm100", "triton":
+        mock_gpus.bind_nothing(monkeypatch, FAMILIES[name])
+
+    def launches():
+        return [json.loads(line) for line in log.read_text().splitlines()]
+
+    with mock_gpus.installed(monkeypatch, tmp_path / "cache", B200, B300, B200, H100):
+        yield SimpleNamespace(
+            children=lambda code: monkeypatch.setattr(supervisor, "CHILD", ("-c", PRELUDE + code)),
+            restart=lambda: mock_gpus.restart(monkeypatch),
+            checks=lambda: [(kind, device) for _, kind, device in launches()],
+            pids=lambda: [pid for pid, *_ in launches()],
+            cache=tmp_path / "cache",
+        )
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_pass_selects_cute_and_is_kept(gpus, caplog):
+    gpus.children(RIGHT)
+    assert [first_call(2).backend, first_call(0, m=8192).backend] == ["cute", "cute"]
+    gpus.restart()
+    assert first_call(0).backend == "cute"
+    assert gpus.checks() == [("plain", 2)]
+    assert caplog.text.count("checking the plain kernels on Mock B200") == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "limit", "reason", "is_kept"),
+    [
+        (WRONG, None, "failed: 7 elements were wrong", True),
+        ("start(); os.abort()", None, "failed: .*Abort", True),
+        ("start(); sys.exit('illegal instruction')", None, "failed: .*1; illegal instr", True),
+        ("start()", None, "failed: .*exit status 0", True),
+        (f"start(); {FOREVER}", "RUN_LIMIT_S", "failed: .*not finished after 2 s", True),
+        (FOREVER, "PREPARE_LIMIT_S", "could not run: .*not ready after 2 s", False),
+        ("import missing_module", None, "could not run: .*missing_module", False),
+        ("start(); os.kill(os.getpid(), signal.SIGKILL)", None, "could not run: .*Killed", False),
+        ("report('could not run: no memory', False)", None, "could not run: no memory", False),
+    ],
+)
+def test_any_other_outcome_selects_triton(gpus, monkeypatch, code, limit, reason, is_kept):
+    gpus.children(code)
+    if limit:
+        monkeypatch.setattr(supervisor, limit, 2)
+    with pytest.warns(BackendWarning, match=reason) as warned:
+        plans = [first_call(m=m) for m in (4096, 1, 300)] + [request().plan()]
+    assert len(warned) == 1
+    assert {plan.backend for plan in plans} == {"triton"}
+    assert "self-check of its plain kernels" in plans[-1].rejected["sm100"]
+    (pid,) = gpus.pids()
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
+
+    gpus.restart()
+    gpus.children(RIGHT)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        assert first_call().backend == ("triton" if is_kept else "cute")
+    assert len(warned) == is_kept
+
+
+def test_a_child_that_cannot_be_started(gpus, monkeypatch):
+    monkeypatch.setattr("sys.executable", "/no/such/python")
+    with pytest.warns(BackendWarning, match="could not run: FileNotFoundError"):
+        assert first_call().backend == "triton"
+
+
+def test_the_real_child_reports_a_missing_device(gpus, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.warns(BackendWarning, match=r"could not run: \w+Error: .*(CUDA|NVIDIA)"):
+        assert first_call().backend == "triton"
+
+
+def test_each_kind_earns_its_own_verdict(gpus):
+    gpus.children(f"if kind == 'serial split-K': {WRONG}\nelse: {RIGHT}")
+    with (
+        hybrid.options(split_k=4, split_k_mode="serial"),
+        pytest.warns(BackendWarning, match="serial split-K kernels failed"),
+    ):
+        assert first_call(m=256, n=256).backend == "triton"
+    with hybrid.options(split_k=4, split_k_mode="parallel"):
+        assert first_call(m=256, n=256).backend == "cute"
+    assert first_call(scaled=True).backend == "cute"
+    kinds = ["plain", "serial split-K", "parallel split-K", "addend"]
+    assert gpus.checks() == [(kind, 0) for kind in kinds]
+
+
+def test_a_verdict_belongs_to_a_model_a_driver_and_a_version(gpus, monkeypatch):
+    gpus.children(RIGHT)
+    first_call(0), first_call(1)
+    assert gpus.checks() == [("plain", 0), ("plain", 1)]
+    for count, version in enumerate(["driver_version", "software_version"], 3):
+        monkeypatch.setattr(verdicts, version, lambda: "newer")
+        gpus.restart()
+        first_call(0)
+        assert len(gpus.checks()) == count
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xff\x00", b"[]", b'{"fault": 0}'])
+def test_a_damaged_verdict_is_earned_again(gpus, damage):
+    gpus.children(RIGHT)
+    first_call()
+    (verdict,) = gpus.cache.rglob("*.json")
+    verdict.write_bytes(damage)
+    gpus.restart()
+    assert first_call().backend == "cute"
+    assert len(gpus.checks()) == 2
+
+
+def test_an_unusable_cache_folder_only_loses_the_verdict(gpus):
+    gpus.children(RIGHT)
+    gpus.cache.write_text("a file, where the folder should be")
+    assert [first_call().backend, first_call(m=8192).backend] == ["cute", "cute"]
+    assert len(gpus.checks()) == 1
+
+
+@pytest.mark.filterwarnings("ignore::hybrid.dispatch.health.BackendWarning")
+def test_forcing_and_explaining_run_no_check(gpus):
+    gpus.children(WRONG)
+    assert [first_call(backend="cute").backend, request().plan().backend] == ["cute", "cute"]
+    assert gpus.checks() == []
+    assert [first_call().backend, first_call(backend="cute").backend] == ["triton", "cute"]
+
+
+@pytest.mark.filterwarnings("ignore::hybrid.dispatch.health.BackendWarning")
+def test_check_device_replaces_the_verdicts(gpus):
+    gpus.children(WRONG)
+    assert first_call().backend == "triton"
+    gpus.children(f"if kind == 'TF32': {WRONG}\nelse: {RIGHT}")
+    assert check_device(0) == dict.fromkeys(KINDS) | {"TF32": "failed: 7 elements were wrong"}
+    gpus.restart()
+    assert first_call().backend == "cute"
+    assert check_device(3) == {}
+    assert len(gpus.checks()) == 1 + len(KINDS)
+
+
+def test_eight_ranks_check_once(gpus):
+    ranks = """
+        import multiprocessing, sys
+        from hybrid.dispatch.self_check import supervisor, verdicts
+
+        def earn(rank):
+            record = verdicts.Verdicts("sm100", "Mock B200")
+            together.wait()
+            return record.earn("plain", rank)
+
+        supervisor.CHILD = "-c", sys.argv[1]
+        context = multiprocessing.get_context("fork")
+        together = context.Barrier(8)
+        with context.Pool(8) as pool:
+            print(pool.map(earn, range(8), chunksize=1))
+    """
+    assert output_of(ranks, f"{PRELUDE}time.sleep(0.5); {RIGHT}").strip() == str([None] * 8)
+    assert len(gpus.checks()) == 1
+
+
+# The trials
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_blackwells_trials_are_of_their_kind_in_both_forms(name):
+    family, arch = FAMILIES["sm100"], ARCHS["sm_100"]
+    plans = [t.plan for t in trials(family, family.menu, KINDS[name], arch, torch.device("meta"))]
+    for plan in plans:
+        assert set(kinds_of(plan.problem, plan.choice)) == {"plain", name}
+        assert -(-plan.problem.k // plan.config.worker_tile[2]) > plan.config.stages
+    # Only a kernel that leaves some of TMEM's 512 columns can run beside the holder.
+    assert {plan.config.ctas for plan in plans if plan.config.tmem_columns < 512} == {1, 2}
+    assert {plan.choice.swapped for plan in plans} == {False, True}
+
+
+def raising(error):
+    def fault(trial):
+        raise error
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_beside", "reason", "conclusive"),
+    [
+        (lambda trial: trial.out[1, -1, -1].add_(512), False, "1 elements were wrong (sm100", True),
+        (lambda trial: trial.guarded[0, 0, :2].zero_(), False, "2 elements were wrong", True),
+        (lambda trial: trial.out[0, 0].fill_(torch.nan), True, "beside a kernel", True),
+        (raising(RuntimeError("CUDA error: misaligned address")), False, "misaligned", True),
+        (raising(RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")), False, "could not run", False),
+    ],
+)
+def test_a_faulty_kernel_is_found(monkeypatch, fault, is_beside, reason, conclusive):
+    family, arch = FAMILIES["sm100"], ARCHS["sm_100"]
+    trial = next(trials(family, family.menu[-1:], KINDS["plain"], arch, torch.device("cpu")))
+    calls = []
+
+    def execute(a, b, addend, alpha, beta, out):
+        out.copy_(a.float() @ b.float())
+        calls.append(out)
+        if len(calls) == 1 + is_beside:
+            fault(trial)
+
+    monkeypatch.setattr("hybrid.dispatch.executor.bind", lambda *_: execute)
+    outcome = child.judge([BoundTrial(trial)], SimpleNamespace(beside=lambda run: run()))
+    assert reason in outcome.fault
+    assert outcome.conclusive == conclusive
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=runs_triton) for kind in KINDS])
+def test_a_sound_kernel_passes(monkeypatch, kind):
+    monkeypatch.setattr("hybrid.dispatch.self_check.trial.K", 72)  # the interpreter is slow
+    menu = [MenuEntry(Tiling(32, 32, 32, warps=4, stages=2), splits=("serial", "parallel"))]
+    device = torch.empty(0, device=DEVICE).device
+    (trial,) = trials(FAMILIES["triton"], menu, KINDS[kind], ARCH or INTERPRETER, device)
+    assert BoundTrial(trial).run() is None
+
+
+# On Hopper, the real child with the Hopper kernel. Only the holder, which needs TMEM, is replaced.
+
+REAL_CHILD = """
+    from hybrid.dispatch.families.registry import FAMILIES
+    from hybrid.dispatch.self_check import child, neighbour
+    from tests.dispatch.test_self_check import idle_neighbour
+    import sys
+
+    family, kind = FAMILIES[sys.argv[1]], child.KINDS[sys.argv[2]]
+    entries = [entry for entry in family.menu if kind.split in (None, *entry.splits)]
+    family.menu = entries[0], entries[-1]
+    if family.name != "sm100":
+        neighbour.Neighbour.holding_tmem = lambda *_: idle_neighbour()
+    child.main()
+"""
+
+
+def idle_neighbour(last_state=HolderState.INTACT):
+    def hold(states):
+        states.fill_(HolderState.HOLDING)
+        torch.cuda._sleep(50_000_000)
+        states.fill_(last_state)
+
+    return Neighbour(hold, threads=128)
+
+
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=needs_cute) for kind in KINDS])
+def test_the_real_child_passes_this_gpus_kernel_during_a_graph_capture(monkeypatch, kind):
+    family = FAMILIES[ARCH.families[0]]
+    if kind == "TF32" and "tf32" not in family.requirements[0].dtypes:
+        pytest.skip("this kernel has no TF32")
+    monkeypatch.setattr(supervisor, "CHILD", ("-c", textwrap.dedent(REAL_CHILD)))
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outcome = supervisor.run_check(family.name, kind, 0, ARCH.device_name)
+        counter += 1
+    graph.replay()
+    assert outcome == Outcome()
+    assert counter.item() == 1
+
+
+@pytest.mark.gpu
+def test_harm_to_the_neighbour_is_a_fault():
+    assert idle_neighbour().beside(lambda: None) is None
+    assert "overwritten" in idle_neighbour(HolderState.OVERWRITTEN).beside(lambda: None)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (ARCH and ARCH.unproven_family), reason="needs TMEM")
+@pytest.mark.parametrize("ctas", [1, 2])
+def test_a_gemm_really_runs_while_the_holder_holds(ctas):
+    family, device = FAMILIES[ARCH.unproven_family], torch.device("cuda", 0)
+    entry = next(e for e in family.menu if (e.tiling.cluster_ctas, e.tiling.tile_n) == (ctas, 128))
+    trial = BoundTrial(next(trials(family, [entry], KINDS["plain"], ARCH, device)))
+    neighbour = Neighbour.holding_tmem(family, ARCH)
+
+    def run():
+        fault = trial.run()
+        assert neighbour.count(HolderState.HOLDING) == ARCH.sm_count * 128
+        return fault
+
+    assert trial.run() is None
+    assert neighbour.beside(run) is None

@@ -1,0 +1,88 @@
+"""Every Triton tiling that the planner can pick, compiled for GPUs that are not at hand."""
+
+import itertools
+import json
+import re
+from dataclasses import replace
+
+import torch
+
+from hybrid.dispatch import planner
+from hybrid.dispatch.arch import ARCHS
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.lowering import Layout, lower
+from hybrid.dispatch.options import Options
+from tests.support import output_of
+
+MI300 = replace(
+    ARCHS["sm_86"],
+    name="gfx942",
+    capability=0,
+    smem_bytes=64 * 1024,
+    platform="hip",
+    known=False,
+    warp_size=64,
+)
+SHAPES = [(8192, 8192, 8192), (256, 256, 4096), (8, 4096, 4096)]
+DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "tf32": torch.float32}
+
+MMA_SYNC = r"mma\.sync\.aligned\.\w+\.row\.col\.f32\.{0}\.{0}\.f32"
+# (GPU, operand types, which of its tilings, the instruction that multiplies)
+ALL, LARGEST = slice(None), slice(1)
+TARGETS = [
+    (ARCHS["sm_80"], ["bf16", "tf32"], ALL, MMA_SYNC),
+    (ARCHS["sm_86"], ["f16", "tf32"], ALL, MMA_SYNC),
+    (ARCHS["sm_89"], ["bf16", "tf32"], ALL, MMA_SYNC),
+    (ARCHS["sm_120"], ["bf16", "tf32"], ALL, MMA_SYNC),
+    (ARCHS["sm_121"], ["f16", "tf32"], ALL, MMA_SYNC),
+    (ARCHS["sm_87"], ["f16"], LARGEST, MMA_SYNC),
+    (ARCHS["sm_100"], ["bf16"], ALL, r"tcgen05\.mma|" + MMA_SYNC),
+    (ARCHS["sm_103"], ["f16", "tf32"], LARGEST, r"tcgen05\.mma"),
+    (ARCHS["sm_75"], ["bf16"], LARGEST, r"fma\.rn\.f32"),
+    (MI300, ["bf16"], ALL, r"v_mfma_f32"),
+]
+
+
+def plans(arch, dtype):
+    """One for each tiling, those with the most shared memory first. B takes each major in turn."""
+    found = {}
+    for (m, n, k), b_is_transposed in itertools.product(SHAPES, [False, True]):
+        a, b, out = (Layout.contiguous(DTYPES[dtype], s) for s in ((m, k), (k, n), (m, n)))
+        b = b._replace(strides=(1, k)) if b_is_transposed else b
+        problem = lower(a, b, out, tf32=dtype == "tf32")
+        for candidate in planner.candidates(FAMILIES["triton"], problem, arch, Options(split_k=1)):
+            majors = found.setdefault(candidate.choice.tiling, {})
+            majors[b_is_transposed] = planner.realise(candidate, arch)
+    tilings = sorted(found, key=lambda tiling: -tiling.smem_bytes(DTYPES[dtype].itemsize))
+    return [list(found[t].values())[i % len(found[t])] for i, t in enumerate(tilings)]
+
+
+def inspect_targets():
+    """Runs in a child, since Triton cannot compile in a process that interprets."""
+    for arch, dtypes, which, instruction in TARGETS:
+        for dtype in dtypes:
+            for plan in plans(arch, dtype)[which]:
+                files = FAMILIES["triton"].compile(plan.config, arch)
+                by_suffix = {name.rpartition(".")[2]: data for name, data in files.items()}
+                assembly = by_suffix["amdgcn" if arch.platform == "hip" else "ptx"].decode()
+                yield {
+                    "arch": arch.name,
+                    "config": str(plan.config),
+                    "is_for_arch": bool(re.search(rf"target.*{arch.name}", assembly)),
+                    "multiplies": bool(re.search(instruction.format(dtype), assembly)),
+                    "spare_smem": arch.smem_bytes - json.loads(by_suffix["json"])["shared"],
+                }
+
+
+def test_tilings_use_the_tensor_cores_and_fit_shared_memory():
+    printed = output_of("""
+        import json
+        from tests.triton_kernels.test_targets import inspect_targets
+        print(json.dumps(list(inspect_targets())))
+    """)
+    kernels = json.loads(printed.splitlines()[-1])
+    assert {kernel["arch"] for kernel in kernels} == {arch.name for arch, *_ in TARGETS}
+    faulty = [
+        k for k in kernels if not (k["is_for_arch"] and k["multiplies"] and k["spare_smem"] >= 0)
+    ]
+    assert faulty == []
