@@ -27,10 +27,12 @@ Run = Callable[[Tensor, Tensor, Tensor | None, float, float, Tensor | None], Ten
 # One torch function's own rules, applied when a call is first seen: from (a, b, addend) to the
 # view of `b` that is multiplied, or to None for arguments that the function does not take.
 Admit = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
+# Told of each new plan, and returns what to call whenever that plan runs.
+Observer = Callable[[Request, Plan], Callable[[], None]]
 
 _runs: dict[Hashable, Run] = {}
 _runs_lock = threading.Lock()
-_observers: list[Callable[[Request, Plan], None]] = []
+_observers: list[Observer] = []
 
 
 def gemm(
@@ -83,8 +85,8 @@ def forget_plans() -> None:
         _runs.clear()
 
 
-def observe(observer: Callable[[Request, Plan], None]) -> None:
-    """Call `observer` before every GEMM from now on."""
+def observe(observer: Observer) -> None:
+    """Report every GEMM from now on."""
     _observers.append(observer)
     forget_plans()
 
@@ -256,9 +258,11 @@ def _on_device(run: Run, index: int) -> Run:
 
 
 def _observed(run: Run, request: Request, plan: Plan) -> Run:
+    reports = [observer(request, plan) for observer in _observers]
+
     def observed(*arguments: Any) -> Tensor | None:
-        for observer in _observers:
-            observer(request, plan)
+        for report in reports:
+            report()
         return run(*arguments)
 
     return observed

@@ -1,8 +1,10 @@
 """What the user can choose about planning: per thread with `options`, or by environment."""
 
+import ctypes
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,7 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch._C import _current_autograd_node as running_node  # type: ignore[attr-defined]
+from torch import Tensor
 from torch._C import _is_fwd_grad_enabled as is_fwd_grad_enabled
 from torch.autograd.function import BackwardCFunction
 
@@ -91,6 +93,8 @@ def process_defaults() -> Options:
 # are its own, and are not counted again.
 TORCHS_TURN = Options(backend="none")
 
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+
 _KEY = "hybrid.options"  # in an autograd node's metadata, and in torch's thread-local state
 _scoped: ContextVar[Options | None] = ContextVar(_KEY, default=None)
 _opened_in_pass: ContextVar[int] = ContextVar("hybrid.backward_pass", default=-1)
@@ -131,7 +135,7 @@ def using(options: Options) -> Iterator[None]:
         _scoped.reset(scope)
 
 
-def in_torchs_turn(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def in_torchs_turn(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Make a call that `gemm` has left to torch."""
     scope = _scoped.set(TORCHS_TURN)
     try:
@@ -141,7 +145,7 @@ def in_torchs_turn(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
 
 
 def pin_options(node: Any) -> None:
-    """Make an autograd node run under the current block's options, whenever and wherever it runs."""
+    """Make an autograd node keep the current block's options, whenever and wherever it runs."""
     options = scoped_options()
     if options is not None and options is not TORCHS_TURN:
         node.metadata[_KEY] = options
@@ -180,7 +184,17 @@ def _shared_with_autograd() -> Options | None:
 
 
 def _share_with_autograd(options: Options | None) -> None:
-    if options is None and hasattr(torch._C, "_remove_obj_from_tls"):
-        torch._C._remove_obj_from_tls(_KEY)
-    else:
+    remove = getattr(torch._C, "_remove_obj_from_tls", None)
+    if remove is not None and options is None:
+        remove(_KEY)
+    # An entry that cannot be removed takes the GIL as its thread ends, which can abort an exit.
+    elif remove is not None or threading.current_thread() is threading.main_thread():
+        # Torch 2.11 keeps a reference that it never took. Elsewhere a spare one does no harm.
+        options = _interned(options)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(options))
         torch._C._stash_obj_in_tls(_KEY, options)
+
+
+@functools.cache
+def _interned(options: Options | None) -> Options | None:
+    return options

@@ -4,7 +4,7 @@
 """
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from .dispatch.gemm import Admit, gemm
 from .dispatch.options import in_torchs_turn, pin_options
 from .forms import batches, matrices, matrix_and_vector
-from .tracing import never_compiled
+from .internals import Library, any_requires_grad, never_compiled
 
 Kernel = Callable[..., Tensor]
 
@@ -42,7 +42,7 @@ class Overrides:
         self.only_faster = False
         self.follows_options = False
         self._devices = devices
-        self._library = torch.library.Library("aten", "IMPL")
+        self._library = Library("aten", "IMPL")
         self._kernels: dict[tuple[Any, str], Kernel] = {}
         self._handles: list[Any] = []
         for device in devices:
@@ -52,7 +52,7 @@ class Overrides:
                     self._register(op, kernel, device)
 
     def follow_options(self) -> None:
-        """Pin options to autograd's nodes from now on. That costs host time, so it waits for need."""
+        """Pin options to autograd's nodes from now on. It costs host time, so it awaits a need."""
         if self.follows_options:
             return
         self.follows_options = True
@@ -63,7 +63,7 @@ class Overrides:
                     self._register(op, kernel, f"Autograd{device}", with_keyset=True)
 
     def remove(self) -> None:
-        self._library._destroy()  # type: ignore[no-untyped-call]
+        self._library._destroy()
 
     def _register(self, op: Any, kernel: Kernel, key: str, with_keyset: bool = False) -> None:
         with warnings.catch_warnings():
@@ -73,7 +73,7 @@ class Overrides:
         self._handles.append(torch.library.get_kernel(op, key))
 
 
-def _overloads(names: Any) -> Iterator[Any]:
+def _overloads(names: Iterable[str]) -> Iterator[Any]:
     for name in names:
         packet = getattr(torch.ops.aten, name)
         yield from (getattr(packet, overload) for overload in packet.overloads())
@@ -116,7 +116,7 @@ def _kernel(switch: Overrides, op: Any, device: str) -> Kernel:
         if out is not None:
             kwargs["out"] = out
         args = args if dtype is None else (*args, dtype)
-        return in_torchs_turn(original, keys, *args, **kwargs)  # type: ignore[no-any-return]
+        return in_torchs_turn(original, keys, *args, **kwargs)
 
     return product if name in ("mm", "bmm") else sum_with_product
 
@@ -127,7 +127,6 @@ def _pinning(op: Any, device: str, kernel: Kernel | None) -> Kernel:
     original = torch.library.get_kernel(op, autograd_key).call_boxed
     plain = (DispatchKeySet(getattr(DispatchKey, device)) | DispatchKeySet(autograd_key)).raw_repr()
     shortcut = None if op._schema.is_mutable else kernel
-    any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
     @never_compiled
     def pinning(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:

@@ -5,11 +5,22 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .dispatch.options import pin_options
 
 # (a, b, alpha, out_dtype, backend) -> alpha * a @ b, itself differentiable
 Multiply = Callable[[Tensor, Tensor, float, torch.dtype | None, str | None], Tensor]
+
+
+class Settings(NamedTuple):
+    """A call besides its tensors, and how to make the products of its derivatives."""
+
+    multiply: Multiply
+    alpha: float
+    beta: float
+    out_dtype: torch.dtype | None
+    backend: str | None
 
 
 class Operand(NamedTuple):
@@ -21,9 +32,8 @@ class Operand(NamedTuple):
     @staticmethod
     def of(tensor: Tensor) -> "Operand":
         strides = tensor.stride()
-        if len(strides) > 1 and strides[-2] == 1 and strides[-1] != 1:
-            return Operand(tensor.shape, True)
-        return Operand(tensor.shape, False)
+        column_major = len(strides) > 1 and strides[-2] == 1 and strides[-1] != 1
+        return Operand(tensor.shape, bool(column_major))
 
 
 class Product(torch.autograd.function._SingleLevelFunction):
@@ -40,11 +50,11 @@ class Product(torch.autograd.function._SingleLevelFunction):
         b: Tensor,
         addend: Tensor | None,
         compute: Callable[[], Tensor],
-        settings: tuple[Multiply, float, float, torch.dtype | None, str | None],
+        settings: Settings,
     ) -> Tensor:
         needs_a, needs_b, needs_addend = ctx.needs_input_grad[:3]
         ctx.save_for_backward(a if needs_b else None, b if needs_a else None)
-        if torch.autograd.forward_ad._current_level >= 0:
+        if forward_ad._current_level >= 0:
             ctx.save_for_forward(a, b)
         ctx.set_materialize_grads(False)
         ctx.settings = settings
@@ -84,9 +94,9 @@ class Product(torch.autograd.function._SingleLevelFunction):
         a, b = ctx.saved_tensors
         of_a, of_b, of_addend = tangents[:3]
         shape, dtype = ctx.result
-        # With forward mode left off, as it is here, an outer `torch.func.jvp` would see constants.
-        a, b = (torch.autograd.forward_ad.unpack_dual(x).primal for x in (a, b))
-        with torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+        # An outer `torch.func.jvp` needs forward mode on, and this level must then see no duals.
+        a, b = (torch._unpack_dual(x, 0)[0] for x in (a, b))
+        with forward_ad._set_fwd_grad_enabled(True):
             pairs = (of_a, b), (a, of_b)
             terms = [
                 multiply(x, y, alpha, out_dtype, backend)
@@ -103,9 +113,9 @@ def record(
     b: Tensor,
     addend: Tensor | None,
     compute: Callable[[], Tensor],
-    settings: tuple[Multiply, float, float, torch.dtype | None, str | None],
+    settings: Settings,
 ) -> Tensor:
-    """`compute()`, made differentiable. `settings` ends in alpha, beta, out_dtype and backend."""
+    """`compute()`, made differentiable."""
     result: Tensor = Product.apply(a, b, addend, compute, settings)  # type: ignore[attr-defined]
     if (node := result.grad_fn) is not None:
         pin_options(node)

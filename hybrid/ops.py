@@ -17,11 +17,11 @@ from .dispatch.lowering import result_shape
 from .dispatch.options import in_torchs_turn
 from .dispatch.request import result_dtype
 from .forms import GENERAL
-from .tracing import never_compiled
+from .internals import Library, any_requires_grad, never_compiled
 
 _AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCUDA) | DispatchKeySet(DispatchKey.AutocastCPU)
 
-_library = torch.library.Library("hybrid", "DEF")
+_library = Library("hybrid", "DEF")
 _library.define(
     "gemm(Tensor a, Tensor b, Tensor? addend, float alpha, float beta, ScalarType? out_dtype, "
     "str? backend) -> Tensor",
@@ -76,7 +76,7 @@ def _differentiate(
             return gemm_op.redispatch(below, a, b, addend, *settings)  # type: ignore[no-any-return]
 
     reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-    records = reverse and torch._C._any_requires_grad(a, b, addend)  # type: ignore[attr-defined]
+    records = reverse and any_requires_grad(a, b, addend)
     if not records and forward_ad._current_level < 0:
         return below_autograd()
     if a.is_complex():
@@ -88,7 +88,7 @@ def _differentiate(
             return below_autograd()
 
     with enable_single_level_autograd_function():
-        return derivatives.record(a, b, addend, compute, (multiply, *settings))
+        return derivatives.record(a, b, addend, compute, derivatives.Settings(multiply, *settings))
 
 
 @never_compiled

@@ -22,8 +22,9 @@ from .dispatch.options import check_backend, in_torchs_turn
 from .dispatch.request import HALF_TYPES
 from .forms import GENERAL, Form
 from .ops import gemm_op
+from .scope import options
 from .subclasses import takes_our_operators
-from .tracing import never_compiled
+from .internals import never_compiled
 
 _PLAIN = frozenset({Tensor, Parameter})
 _DTYPES = *HALF_TYPES, torch.float32
@@ -70,10 +71,12 @@ def route(
 
     result = gemm(a, b, addend, alpha, beta, out, out_dtype, backend, False, form.admit)
     if result is None:
-        return in_torchs_turn(form.by_torch, a, b, addend, alpha, beta, out, out_dtype)  # type: ignore[no-any-return]
+        return in_torchs_turn(form.by_torch, a, b, addend, alpha, beta, out, out_dtype)
     if records:
-        settings = _multiply, float(alpha), float(beta), out_dtype, backend
-        return derivatives.record(a, form.admit(a, b, addend), addend, lambda: result, settings)  # type: ignore[arg-type]
+        settings = derivatives.Settings(_multiply, float(alpha), float(beta), out_dtype, backend)
+        right = form.admit(a, b, addend)
+        assert right is not None
+        return derivatives.record(a, right, addend, lambda: result, settings)
     if out is not None:
         torch._C._increment_version((out,))
     return result
@@ -125,7 +128,11 @@ def _through_operator(
         ):
             result: Tensor = gemm_op(a, right, addend, alpha, beta, out_dtype, backend)
             return result if out is None else _store(result, out)
-    return form.by_torch(a, b, addend, alpha, beta, out, out_dtype)
+    if backend is None or is_dynamo_compiling():
+        return form.by_torch(a, b, addend, alpha, beta, out, out_dtype)
+    # Under `enable`, the GEMMs that a subclass makes of this call come back to us.
+    with options(backend=backend):
+        return form.by_torch(a, b, addend, alpha, beta, out, out_dtype)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .ops import gemm_op
-from .tracing import run_while_tracing
+from .internals import run_while_tracing
 
 # These pass on any operator. They are named, as importing some of them is slow.
 _TRANSPARENT = {
@@ -29,11 +29,10 @@ def _takes_our_operators(kind: type) -> bool:
         return False
     for base in kind.__mro__[: kind.__mro__.index(Tensor)]:
         name = f"{base.__module__}.{base.__qualname__}"
+        intercepts = "__torch_function__" in vars(base) or "__torch_dispatch__" in vars(base)
         if name == _DTENSOR:
             _register_shardings()
-        elif name not in _TRANSPARENT and {"__torch_function__", "__torch_dispatch__"} & {
-            *vars(base)
-        }:
+        elif intercepts and name not in _TRANSPARENT:
             return False
     return True
 
@@ -46,7 +45,7 @@ def _register_shardings() -> None:
 
 
 def _gemm_shardings(a: Any, b: Any, addend: Any, *settings: Any) -> list[tuple[Any, Any]]:
-    """The ways to spread a product over one mesh dimension, as (result's, arguments') placements."""
+    """Each way to spread a product over a mesh dimension: result and argument placements."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     # Axes are named: batches by their distance from the end, and the others by their letter.

@@ -1,11 +1,15 @@
-"""Telling Dynamo how to treat a function, without the second that importing Dynamo takes."""
+"""Parts of torch that have no types, or whose public form costs a second to import Dynamo."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch._C._dynamo import eval_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+Library: Callable[[str, str], Any] = torch.library.Library
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 
 
 def never_compiled(function: Function) -> Function:
@@ -17,5 +21,5 @@ def never_compiled(function: Function) -> Function:
 
 def run_while_tracing(function: Function) -> Function:
     """Dynamo calls the function, and takes its result as a constant."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    vars(function)["_dynamo_marked_constant"] = True
     return function
