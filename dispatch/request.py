@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from . import tuning
 from .arch import INTERPRETER, Arch, arch_named, arch_of_device, emulate
 from .lowering import Layout, lower, result_shape
 from .options import Options, changed
 from .plan import Plan
 from .planner import make_plan, torch_plan
 from .problem import Problem, dtype_name
-from .validation import UnusableError
+from .validation import UnusableError, normalise
 
 HALF_TYPES = torch.float16, torch.bfloat16
 
@@ -95,11 +96,30 @@ class Request:
 
     def plan(self) -> Plan:
         if (arch := self.arch()) is not None:
-            return make_plan(self.problem, arch, self.options, self.allow_copies)
+            return self._plan_for(arch)
         reason = f"our kernels need a GPU, and the tensors are on {self.device}"
         if self.options.backend in (None, "torch"):
             return torch_plan(self.problem, None, reason)
         raise UnusableError(f'backend="{self.options.backend}" cannot run: {reason}')
+
+    def _plan_for(self, arch: Arch) -> Plan:
+        """The user's options come first, then their tuning, then the cost model."""
+        if tuned := tuning.tuned_plan(self.problem, arch, self.options, self.allow_copies):
+            return tuned
+        plan = make_plan(self.problem, arch, self.options, self.allow_copies)
+        may_yield = (
+            self.only_faster and plan.backend != "torch" and tuning.admits_torch(self.options)
+        )
+        if may_yield and not measured_to_win(plan):
+            rejected = {plan.kernel: "it is untuned; `hybrid tune` would time it", **plan.rejected}
+            reason = f"only_faster is set, and nothing measured says that we win on {arch.name}"
+            return torch_plan(normalise(self.problem), arch, reason, rejected)
+        return plan
+
+
+def measured_to_win(plan: Plan) -> bool:
+    """Whether our benchmarks are reason enough to take an untuned GEMM from torch."""
+    return plan.backend == "cute" and plan.arch is not None and plan.arch.name == "sm_90"
 
 
 def _interpreting() -> bool:
