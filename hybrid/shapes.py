@@ -41,6 +41,8 @@ def record(path: str | os.PathLike[str], counts: Mapping[Shape, int]) -> None:
     cannot be read raises `SheetError` and is left as it is.
     """
     path = Path(path).resolve()
+    if path.exists() and not path.is_file():
+        raise SheetError(f"{path}: it is not a regular file")
     with locked(path):
         is_new = not path.exists() or path.stat().st_size == 0
         sheet = Sheet.blank(path, COLUMNS[:6]) if is_new else Sheet.read(path, REQUIRED)

@@ -14,6 +14,8 @@ from typing import NamedTuple
 SEPARATORS = ",;\t|"
 GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,. '_])\d{3}(\1\d{3})*")
 PLAIN_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d{1,2})?")
+# A spreadsheet's error values, such as #N/A and #REF!, are bad rows and not comments.
+COMMENT = re.compile(r"```|#(?!N/A$|[A-Z/0]+[!?]$)")
 
 
 class SheetError(ValueError):
@@ -58,7 +60,7 @@ class Sheet:
         """The rows under the header, without blank ones, comments and repeats of the header."""
         for row in self.rows[self.rows.index(self.header) + 1 :]:
             cells = [_clean(cell) for cell in row.cells]
-            if not any(cell.strip("-: ") for cell in cells) or cells[0].startswith(("#", "```")):
+            if not any(cell.strip("-: ") for cell in cells) or COMMENT.match(cells[0]):
                 continue
             if any(cells[len(self.header.cells) :]):
                 counts = f"{len(cells)} values, and the header has {len(self.header.cells)}"

@@ -1,0 +1,1 @@
+"""The comparison with torch and with peers. docs/benchmarks.md gives the method."""

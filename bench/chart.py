@@ -1,0 +1,80 @@
+"""The chart of a run: `python -m bench.chart [RESULTS.json]`. Needs no GPU."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from hybrid.cli.common import run_alone
+
+from .results import RESULTS_FILE, Results
+
+OUR_COLOURS = "#0b5cad", "#4aa3df", "#2a9d8f", "#7b5ea7"
+PEER_COLOURS = "#e08a1e", "#8a8a8a"
+BAR_INCHES = 0.19
+
+
+def chart(
+    results_file: Annotated[Path, typer.Argument()] = RESULTS_FILE,
+    out: Annotated[Path | None, typer.Option(help="By default, an SVG beside the results.")] = None,
+) -> None:
+    """Draw each group's speed-up over torch."""
+    out = out or results_file.with_suffix(".svg")
+    draw(Results.read(results_file)).savefig(out, dpi=150)
+    typer.echo(out)
+
+
+def draw(results: Results) -> Figure:
+    """A bar from torch's 1.0 to each geometric mean, and a dot for each case."""
+    colours = dict(zip(results.ours, OUR_COLOURS, strict=False))
+    colours |= zip(results.peers, PEER_COLOURS, strict=False)
+    figure = Figure(layout="constrained")
+    axes = figure.subplots()
+    row, centres = 0, {}
+    for group in results.groups:
+        first = row
+        for name in (name for name in colours if results.summary(group, name)):
+            _draw_row(axes, row, results, group, name, colours[name])
+            row += 1
+        centres[group] = (first + row - 1) / 2
+        axes.axhline(row, color="#dddddd", linewidth=0.6)
+        row += 1
+
+    figure.set_size_inches(8, 1.5 + BAR_INCHES * row)
+    axes.set_ylim(row - 1, -1)
+    axes.set_yticks(list(centres.values()), list(centres))
+    axes.tick_params(axis="y", length=0)
+    _draw_scale(axes)
+    axes.set_title(f"{results.card}, torch {results.versions['torch']}", fontsize=10)
+    keys = [Line2D([], [], color=colour, linewidth=6) for colour in colours.values()]
+    figure.legend(keys, list(colours), loc="outside upper center", ncols=6, frameon=False)
+    return figure
+
+
+def _draw_row(axes: Axes, row: int, results: Results, group: str, name: str, colour: str) -> None:
+    summary = results.summary(group, name)
+    assert summary is not None
+    cases = [speedup for speedup in results.speedups(group, name) if speedup]
+    axes.barh(row, summary.mean - 1, left=1, height=0.8, color=colour, alpha=0.55)
+    axes.plot(cases, [row] * len(cases), "o", color=colour, markersize=3)
+    part = f" ({summary.timed} of {summary.cases})" if summary.timed < summary.cases else ""
+    place = axes.get_yaxis_transform()
+    axes.text(1.01, row, f"{summary.mean:.2f}{part}", transform=place, va="center", color=colour)
+
+
+def _draw_scale(axes: Axes) -> None:
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    ticks = [x for x in (0.1, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 8) if low <= x <= high]
+    axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
+    axes.minorticks_off()
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("Speed-up over torch. Bars are geometric means, and dots are cases.")
+    axes.spines[["top", "right", "left"]].set_visible(False)
+
+
+if __name__ == "__main__":
+    run_alone(chart)

@@ -1,0 +1,81 @@
+"""One run's results, as they are saved, and the figures that follow from them."""
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from hybrid.dispatch.compile_cache import write_atomically
+from hybrid.harness.contest import Outcome
+
+RESULTS_FILE = Path(__file__).with_name("results.json")
+
+
+@dataclass
+class CaseResult:
+    group: str
+    shape: str
+    note: str
+    flops: int
+    floor_us: float | None
+    outcomes: list[Outcome]  # torch's first; a peer has one for each of its configs
+
+    def best(self, name: str) -> Outcome | None:
+        """A contender's fastest outcome, or else the first that says why it has none."""
+        own = [outcome for outcome in self.outcomes if outcome.name == name]
+        return min(own, key=lambda outcome: outcome.us or float("inf"), default=None)
+
+    def speedup(self, name: str) -> float | None:
+        best = self.best(name)
+        return best.speedup_over(self.outcomes[0]) if best else None
+
+
+class Summary(NamedTuple):
+    mean: float  # geometric
+    worst: float
+    timed: int
+    cases: int
+
+
+@dataclass
+class Results:
+    card: str
+    date: str
+    versions: dict[str, str]
+    ours: list[str]
+    peers: list[str]
+    left_out: dict[str, str]  # groups and peers, with the reason
+    cases: list[CaseResult] = field(default_factory=list)
+
+    @staticmethod
+    def read(path: Path) -> "Results":
+        try:
+            saved = json.loads(path.read_text())
+            cases = [
+                CaseResult(**case | {"outcomes": [Outcome(**o) for o in case["outcomes"]]})
+                for case in saved["cases"]
+            ]
+            return Results(**saved | {"cases": cases})
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} does not hold a benchmark's results: {error}") from None
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, json.dumps(asdict(self), indent=1).encode() + b"\n")
+
+    @property
+    def contenders(self) -> list[str]:
+        return [*self.ours, *self.peers]
+
+    @property
+    def groups(self) -> list[str]:
+        return list(dict.fromkeys(case.group for case in self.cases))
+
+    def speedups(self, group: str, name: str) -> list[float | None]:
+        return [case.speedup(name) for case in self.cases if case.group == group]
+
+    def summary(self, group: str, name: str) -> Summary | None:
+        speedups = self.speedups(group, name)
+        if not (timed := [speedup for speedup in speedups if speedup]):
+            return None
+        return Summary(statistics.geometric_mean(timed), min(timed), len(timed), len(speedups))

@@ -1,0 +1,62 @@
+"""`hybrid bench`."""
+
+import statistics
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from .. import shapes
+from ..dispatch.options import changed
+from ..dispatch.shape import Shape
+from ..harness import contest
+from ..harness.compiling import compile_ahead
+from ..harness.planning import plans_for
+from .common import BackendOption, BatchInvariantOption, figure, print_table, progress, the_gpu
+
+# One of each kind: square, training, prefill, decoding, deep K, batched and unaligned.
+SAMPLES = (
+    Shape(4096, 4096, 4096),
+    Shape(8192, 8192, 2048, layout="nt"),
+    Shape(2048, 8192, 8192, layout="tn"),
+    Shape(640, 5120, 5120, layout="nt"),
+    Shape(4, 5120, 5120, layout="nt"),
+    Shape(512, 512, 32768, layout="tn"),
+    Shape(512, 512, 64, batch=128, layout="nt"),
+    Shape(2048, 30522, 1024, layout="nt"),
+)
+
+
+def bench(
+    shapes_file: Annotated[
+        Path | None, typer.Argument(metavar="[SHAPES.csv]", help="By default, a few of each kind.")
+    ] = None,
+    backend: BackendOption = None,
+    batch_invariant: BatchInvariantOption = False,
+) -> None:
+    """Time some shapes beside torch on this GPU. Exits with 1 if one of ours fails."""
+    listed = shapes.read(shapes_file) if shapes_file else SAMPLES
+    options = changed(backend=backend, batch_invariant=batch_invariant or None)
+    device = the_gpu()
+    compile_ahead(plans_for(listed, device, [options]))
+
+    rows, speedups, failed = [], [], False
+    for shape in progress(listed, "Timing"):
+        contender = contest.ours("hybrid", shape, device, options)
+        torchs, ours = contest.compare(shape, [contender], device)
+        speedup = ours.speedup_over(torchs)
+        tflops = ours.us and shape.flops / ours.us / 1e6
+        times = figure(torchs.us, ".1f"), figure(ours.us, ".1f")
+        rates = figure(speedup, ".2f"), figure(tflops, ".0f")
+        rows.append((str(shape), *times, *rates, ours.fault or ours.kernel))
+        speedups += [speedup] if speedup else []
+        failed |= ours.failed
+
+    typer.echo(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
+    print_table(("shape", ">torch us", ">hybrid us", ">speed-up", ">TFLOP/s", "kernel"), rows)
+    if speedups:
+        mean = statistics.geometric_mean(speedups)
+        typer.echo(f"Geometric mean {mean:.2f}, over the {len(speedups)} that ran on our kernels.")
+    if failed:
+        raise typer.Exit(1)

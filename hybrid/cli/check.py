@@ -1,0 +1,120 @@
+"""`hybrid check`."""
+
+import os
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+import typer
+
+from ..dispatch.arch import arch_of_device
+from ..dispatch.families.registry import FAMILIES
+from ..dispatch.options import Options
+from ..dispatch.self_check import check_device
+from ..dispatch.shape import Shape
+from ..harness import contest
+from ..harness.compiling import INTERPRET_VARIABLE, compile_ahead, workers
+from ..harness.planning import plans_for, precision_of
+from .common import figure, note, print_table, the_gpu
+
+COMPILERS = {"cute": "cutlass", "triton": "triton"}  # the module that each back end needs
+
+
+class Case(NamedTuple):
+    shape: Shape
+    options: Options = Options()
+
+
+class Finding(NamedTuple):
+    case: str
+    outcome: contest.Outcome
+
+
+# Small enough for the interpreter, and still more than one tile each.
+CASES = (
+    Case(Shape(256, 384, 320)),
+    Case(Shape(200, 264, 136, dtype="float16", layout="nt", bias=True)),
+    Case(Shape(1, 512, 1024, layout="nt")),
+    Case(Shape(72, 80, 96, batch=3, layout="tt")),
+    Case(Shape(129, 67, 203)),
+    Case(Shape(128, 128, 1024, layout="tn"), Options(split_k=4, split_k_mode="parallel")),
+    Case(Shape(128, 128, 1024, layout="tn"), Options(split_k=4, split_k_mode="serial")),
+    Case(Shape(96, 160, 128, dtype="float32")),
+    Case(Shape(96, 160, 128, dtype="tf32", layout="nt")),
+)
+GPU_CASES = (*CASES, Case(Shape(4096, 4096, 1024, layout="nt")))
+
+
+def check() -> None:
+    """Compare each back end of this machine with float64. Exits with 1 on a mismatch.
+
+    With no GPU, the Triton kernels run in Triton's interpreter.
+    """
+    if torch.cuda.is_available() and os.environ.get(INTERPRET_VARIABLE) != "1":
+        findings = _check_gpu(the_gpu())
+    else:
+        typer.echo("No GPU is in use: running the Triton kernels in Triton's interpreter.")
+        with workers(1, interpret=True) as pool:
+            findings = pool.submit(run_cases, CASES, ["triton"], torch.device("cpu")).result()
+
+    print_table(
+        ("back end", "case", "kernel", ">error", "result"),
+        (
+            (
+                o.name,
+                case,
+                o.kernel,
+                figure(o.error, ".1e"),
+                f"FAILED: {o.fault}" if o.fault else "ok",
+            )
+            for case, o in findings
+        ),
+    )
+    failures = sum(finding.outcome.failed for finding in findings)
+    if failures or not findings:
+        note(f"{failures} of {len(findings)} checks failed." if findings else "Nothing could run.")
+        raise typer.Exit(1)
+    typer.echo(f"All {len(findings)} checks passed.")
+
+
+def run_cases(
+    cases: Sequence[Case], backends: Sequence[str], device: torch.device
+) -> list[Finding]:
+    """Every case on every back end that has a kernel for it."""
+    torch.manual_seed(0)
+    findings = []
+    for shape, options in _runnable(cases, backends, device):
+        contender = contest.ours(str(options.backend), shape, device, options)
+        operands = shape.tensors(device)
+        with precision_of(shape):
+            outcome = contest.verify(contender, operands, contest.reference_for(shape, operands))
+        findings.append(Finding(str(shape), outcome))
+    return findings
+
+
+def _check_gpu(device: torch.device) -> list[Finding]:
+    arch = arch_of_device(device.index)
+    typer.echo(f"{arch.device_name} ({arch.name}), torch {torch.__version__}")
+    backends = []
+    for backend in dict.fromkeys(FAMILIES[name].backend for name in arch.families):
+        if find_spec(COMPILERS[backend]):
+            backends.append(backend)
+        else:
+            note(f"The {backend} back end is missing: `import {COMPILERS[backend]}` finds nothing.")
+
+    verdicts = check_device(device.index) if "cute" in backends else {}
+    if any(verdicts.values()):  # such kernels must stay out of this process
+        backends.remove("cute")
+    runnable = _runnable(GPU_CASES, backends, device)
+    compile_ahead(plan for s, options in runnable for plan in plans_for([s], device, [options]))
+    self_checks = (
+        Finding("self-check", contest.Outcome("cute", kind, fault=fault))
+        for kind, fault in verdicts.items()
+    )
+    return [*self_checks, *run_cases(GPU_CASES, backends, device)]
+
+
+def _runnable(cases: Sequence[Case], backends: Sequence[str], device: torch.device) -> list[Case]:
+    forced = (Case(s, options._replace(backend=name)) for name in backends for s, options in cases)
+    return [case for case in forced if any(plans_for([case.shape], device, [case.options]))]

@@ -1,0 +1,36 @@
+"""`hybrid explain`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from .. import shapes
+from ..dispatch.options import using
+from ..harness.planning import request_for
+from .common import ArchOption, BackendOption, BatchInvariantOption, planning_target
+
+Size = Annotated[str, typer.Argument(show_default=False)]
+
+
+def explain(
+    m: Size,
+    n: Size,
+    k: Size,
+    dtype: Annotated[str, typer.Option(help="bfloat16, float16, float32 or tf32.")] = "bfloat16",
+    layout: Annotated[str, typer.Option(help="A then B: n is row-major, t transposed.")] = "nn",
+    batch: Annotated[str, typer.Option(help="How many matrices.")] = "1",
+    bias: Annotated[bool, typer.Option("--bias", help="Add a bias to each row.")] = False,
+    arch: ArchOption = None,
+    backend: BackendOption = None,
+    batch_invariant: BatchInvariantOption = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+) -> None:
+    """Show how (M x K) @ (K x N) would run, and why. Needs no GPU."""
+    shape = shapes.parse(m, n, k, dtype=dtype, layout=layout, batch=batch, bias=str(bias))
+    device, options = planning_target(
+        arch=arch, backend=backend, batch_invariant=batch_invariant or None
+    )
+    with using(options):
+        plan = request_for(shape, device).plan()
+    typer.echo(json.dumps(plan.to_dict(), indent=2) if as_json else plan)

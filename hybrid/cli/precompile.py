@@ -1,0 +1,85 @@
+"""`hybrid precompile`."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator
+from concurrent.futures import as_completed
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .. import shapes
+from ..dispatch.compile_cache import cache_dir
+from ..dispatch.options import using
+from ..dispatch.shape import Shape
+from ..harness.compiling import Compiled, Kernel, start_compiling, workers
+from ..harness.planning import request_for
+from .common import ArchOption, BackendOption, BatchInvariantOption, note, planning_target, progress
+
+# The (outputs, inputs) of transformer layers, from a small model's to a large one's.
+LAYERS = (1024, 1024), (3072, 768), (2048, 8192), (4096, 4096), (16384, 4096), (8192, 28672)
+TOKENS = 1, 8, 16, 32, 64, 128, 256, 512, 768, 1024, 1536, 2048, 4096, 8192, 16384
+TRAINING_TOKENS = 1024  # the fewest for which backward passes are worth compiling
+
+
+def precompile(
+    shapes_file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[SHAPES.csv]", help="By default, common transformer layers."),
+    ] = None,
+    arch: ArchOption = None,
+    dump: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each kernel's .ptx here.")
+    ] = None,
+    dtype: Annotated[str, typer.Option(help="Of the default shapes.")] = "bfloat16",
+    backend: BackendOption = None,
+    batch_invariant: BatchInvariantOption = False,
+    jobs: Annotated[int | None, typer.Option(min=1, help="By default, one per core.")] = None,
+) -> None:
+    """Fill the disk cache with some shapes' kernels, in parallel. Needs no GPU."""
+    listed = shapes.read(shapes_file) if shapes_file else list(common_shapes(dtype))
+    device, options = planning_target(
+        arch=arch, backend=backend, batch_invariant=batch_invariant or None
+    )
+    with using(options):
+        plans = [request_for(shape, device).plan() for shape in listed]
+    if torchs := [plan for plan in plans if plan.backend == "torch"]:
+        note(f"{len(torchs)} of {len(plans)} shapes go to torch: {torchs[0].reason}")
+    if dump:
+        dump.mkdir(parents=True, exist_ok=True)
+
+    built: list[Compiled] = []
+    with workers(jobs) as pool:
+        kernels = start_compiling(pool, plans)
+        for future in progress(as_completed(kernels), "Compiling", len(kernels)):
+            if error := future.exception():
+                note(f"error: {kernels[future]} did not compile: {error}")
+                continue
+            built.append(future.result())
+            if dump:
+                _write_ptx(dump, kernels[future], built[-1])
+    cached = sum(compiled.was_cached for compiled in built)
+    typer.echo(f"{len(built) - cached} kernels compiled, {cached} already in {cache_dir()}")
+    if len(built) < len(kernels):
+        raise typer.Exit(1)
+
+
+def common_shapes(dtype: str) -> Iterator[Shape]:
+    """Linear layers from decoding to training, and plain square products."""
+    dtype = shapes.parse("1", "1", "1", dtype=dtype).dtype
+    for tokens, (outputs, inputs) in itertools.product(TOKENS, LAYERS):
+        yield Shape(tokens, outputs, inputs, dtype=dtype, layout="nt")
+        if tokens >= TRAINING_TOKENS:
+            yield Shape(tokens, inputs, outputs, dtype=dtype, layout="nn")
+            yield Shape(outputs, inputs, tokens, dtype=dtype, layout="tn")
+            yield Shape(tokens, tokens, tokens, dtype=dtype)
+
+
+def _write_ptx(folder: Path, kernel: Kernel, compiled: Compiled) -> None:
+    # Configs that differ can print alike, so a digest tells them apart.
+    digest = hashlib.sha256(repr(kernel.config).encode()).hexdigest()[:8]
+    stem = re.sub(r"\W+", "-", f"{kernel.arch.name} {kernel} {digest}")
+    for index, ptx in enumerate(compiled.ptx):
+        (folder / f"{stem}{f'-{index}' if index else ''}.ptx").write_bytes(ptx)

@@ -1,0 +1,1 @@
+"""Planning, compiling, checking and timing listed shapes: what the commands and bench/ share."""

@@ -1,0 +1,47 @@
+"""The request that a call of some shape would make, without its memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from ..dispatch.options import Options, using
+from ..dispatch.plan import Plan
+from ..dispatch.request import Request
+from ..dispatch.shape import Shape
+from ..dispatch.validation import UnusableError
+
+META = torch.device("meta")
+
+
+@contextmanager
+def precision_of(shape: Shape) -> Iterator[None]:
+    """Set torch's TF32 flag, which we follow too, as the shape's dtype says."""
+    flags = torch.backends.cuda.matmul
+    before, flags.fp32_precision = flags.fp32_precision, "tf32" if shape.dtype == "tf32" else "ieee"
+    try:
+        yield
+    finally:
+        flags.fp32_precision = before
+
+
+def request_for(shape: Shape, device: torch.device = META) -> Request:
+    """Under the current options. On the meta device their `arch` says which GPU is meant."""
+    with precision_of(shape):
+        request = Request.of(*shape.tensors(META), out_dtype=shape.result_type)
+    return replace(request, device=device)
+
+
+def plans_for(
+    shapes: Iterable[Shape], device: torch.device, variants: Sequence[Options]
+) -> Iterator[Plan]:
+    """The plan of each shape under each set of options that can run it."""
+    for shape in shapes:
+        for options in variants:
+            try:
+                with using(options):
+                    plan = request_for(shape, device).plan()
+            except UnusableError:
+                continue
+            yield plan

@@ -1,0 +1,98 @@
+"""GPU time per call, free of host time, of a warm L2 cache and of drifting clocks."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..dispatch.shape import Operands, Shape
+
+GRAPH_US = 2000
+ROTATION_BYTES = 150e6  # three times an H100's L2 cache
+MAX_INPUT_SETS = 1024  # reached only by shapes so small that launching them is all of their time
+ROUNDS = 9
+
+Call = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (a, b, bias) -> a new result
+
+
+class Schedule(NamedTuple):
+    rounds: int = ROUNDS
+    turn_us: float = 0  # replay each graph for this long at a stretch; 0 replays it once
+
+
+class Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    calls: int
+    estimate_us: float  # of one replay
+
+
+def input_sets(shape: Shape, device: torch.device) -> list[Operands]:
+    count = min(int(ROTATION_BYTES // shape.input_bytes) + 1, MAX_INPUT_SETS)
+    return [shape.tensors(device) for _ in range(count)]
+
+
+def record(call: Call, sets: Sequence[Operands], beside: Recording | None = None) -> Recording:
+    """A CUDA graph of about 2 ms that goes through all the sets a whole number of times.
+
+    Graphs that are recorded beside one another write their results to the same memory.
+    """
+    graph = _capture(call, sets, beside.graph.pool() if beside else None)
+    graph.replay()  # the first replay also uploads the graph
+    pass_us = _elapsed_us(*_enqueue(graph, 1))
+    passes = max(round(GRAPH_US / pass_us), 1)
+    if passes > 1:
+        graph = _capture(call, list(sets) * passes, graph.pool())
+    return Recording(graph, len(sets) * passes, pass_us * passes)
+
+
+def race(recordings: Sequence[Recording], schedule: Schedule) -> list[float]:
+    """Each recording's median microseconds per call, over interleaved rounds in rotating order."""
+    replays = [max(round(schedule.turn_us / r.estimate_us), 1) for r in recordings]
+    turns: list[list[tuple[Any, Any]]] = [[] for _ in recordings]
+    # Nothing waits in between, so the GPU never idles for a launch. Round 0 only warms up.
+    for first in range(schedule.rounds + 1):
+        for place in range(len(recordings)):
+            index = (first + place) % len(recordings)
+            turns[index].append(_enqueue(recordings[index].graph, replays[index]))
+    return [
+        statistics.median(_elapsed_us(*turn) for turn in own[1:]) / (count * recording.calls)
+        for own, count, recording in zip(turns, replays, recordings, strict=True)
+    ]
+
+
+def _capture(call: Call, sets: Sequence[Operands], pool: Any) -> torch.cuda.CUDAGraph:
+    """As `torch.cuda.graph`, which would also empty the allocator's cache every time."""
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(torch.cuda.current_device())
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        call(*sets[0])  # cuBLAS sets up a workspace for each stream on first use
+        stream.synchronize()
+        graph.capture_begin(pool=pool)
+        try:
+            for operands in sets:
+                call(*operands)
+        finally:
+            graph.capture_end()
+    return graph
+
+
+@functools.cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+def _enqueue(graph: torch.cuda.CUDAGraph, replays: int) -> tuple[Any, Any]:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))  # type: ignore[no-untyped-call]
+    start.record()
+    for _ in range(replays):
+        graph.replay()
+    end.record()
+    return start, end
+
+
+def _elapsed_us(start: Any, end: Any) -> float:
+    end.synchronize()
+    return float(1000 * start.elapsed_time(end))

@@ -1,0 +1,65 @@
+"""Finding the fastest plan of a shape by timing its likeliest candidates."""
+
+import functools
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from ..dispatch import executor, tuning
+from ..dispatch.arch import require_runnable
+from ..dispatch.families.registry import FAMILIES
+from ..dispatch.gemm import forget_plans
+from ..dispatch.plan import Plan
+from ..dispatch.planner import make_plan, realise
+from ..dispatch.request import Request
+from ..dispatch.shape import Shape
+from ..dispatch.validation import UnusableError
+from .contest import Contender, Outcome, compare
+from .planning import request_for
+
+CANDIDATES = 24
+
+
+def shortlist(shape: Shape, device: torch.device, limit: int = CANDIDATES) -> list[Plan]:
+    """The untuned plan, and then the others that the cost model thinks best."""
+    request = request_for(shape, device)
+    problem, arch, options = request.problem, request.arch(), request.options
+    assert arch is not None
+    require_runnable(arch)
+    ranked = sorted(tuning.all_candidates(problem, arch, options), key=attrgetter("estimate_us"))
+    plans = [make_plan(problem, arch, options), *(realise(c, arch) for c in ranked[:limit])]
+    return list({plan.label: plan for plan in plans if plan.backend != "torch"}.values())[:limit]
+
+
+def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outcome]:
+    """Time torch and the plans, store the fastest that is right, and return every outcome."""
+    request = request_for(shape, device)
+    outcomes = compare(shape, [_contender(plan, request) for plan in plans], device)
+    if best := winner(outcomes):
+        arch = request.arch()
+        assert arch is not None
+        times = {"us": best.us, "torch_us": outcomes[0].us}
+        tuning.store(arch, {shape: {"winner": best.kernel, **times}})
+        forget_plans()
+    return outcomes
+
+
+def winner(outcomes: Sequence[Outcome]) -> Outcome | None:
+    """torch wins only by being faster, and not because every plan of ours failed."""
+    timed = [outcome for outcome in outcomes if outcome.us]
+    return min(timed, key=attrgetter("us")) if len(timed) > 1 else None
+
+
+def _contender(plan: Plan, request: Request) -> Contender:
+    @functools.cache
+    def bound() -> executor.Execute:
+        if not FAMILIES[plan.kernel].admit(plan, request.device.index):
+            raise UnusableError("it did not pass its self-check")
+        return executor.bind(plan, request.result, request.device)
+
+    def call(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+        return bound()(a, b, bias, 1.0, 1.0, None)
+
+    return Contender(plan.backend, plan.label, call)
