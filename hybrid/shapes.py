@@ -15,6 +15,7 @@ __all__ = ["Shape", "SheetError", "read", "record"]
 REQUIRED = ("m", "n", "k")
 COLUMNS = (*REQUIRED, "batch", "dtype", "layout", "bias", "out_dtype", "align_a", "align_b")
 MAX_SIZE = 2**31 - 1
+MAX_BYTES = 2**48
 SPELLINGS = {
     **dict.fromkeys(("bf16", "bfloat"), "bfloat16"),
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
@@ -67,7 +68,7 @@ def parse(m: str, n: str, k: str, **optional: str) -> Shape:
     dtype = _word("dtype", optional.get("dtype") or Shape.dtype, DTYPES)
     stored = "float32" if dtype == "tf32" else dtype
     out_dtype = _word("out_dtype", optional.get("out_dtype") or stored, (stored, "float32"))
-    return Shape(
+    shape = Shape(
         _size("m", m),
         _size("n", n),
         _size("k", k),
@@ -79,6 +80,9 @@ def parse(m: str, n: str, k: str, **optional: str) -> Shape:
         _alignment("align_a", optional.get("align_a"), stored),
         _alignment("align_b", optional.get("align_b"), stored),
     )
+    if shape.input_bytes + shape.result_bytes > MAX_BYTES:
+        raise ValueError(f"{shape} is too large for any GPU's memory")
+    return shape
 
 
 def _size(name: str, text: str) -> int:

@@ -65,7 +65,7 @@ class Sheet:
             if any(cells[len(self.header.cells) :]):
                 counts = f"{len(cells)} values, and the header has {len(self.header.cells)}"
                 raise self.error(row, f"it has {counts}")
-            if list(map(_name, cells)) != self.columns:
+            if list(map(_name, cells)) != self.columns[: len(cells)]:
                 yield row
 
     def get(self, row: Row, column: str) -> str:

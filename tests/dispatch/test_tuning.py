@@ -1,0 +1,151 @@
+"""Stored winners and `only_faster`, planned for made-up cards."""
+
+import json
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import torch
+
+import hybrid
+from hybrid.dispatch import health, request, tuning
+from hybrid.dispatch.arch import ARCHS
+from hybrid.dispatch.shape import Shape
+from hybrid.harness import tuner
+from hybrid.harness.planning import request_for
+
+CARDS = [
+    replace(ARCHS[name], device_name=card, device_capability=ARCHS[name].capability)
+    for name, card in [("sm_90", "H"), ("sm_90", "another H"), ("sm_80", "A"), ("sm_120", "R")]
+]
+HOPPER, OTHER_HOPPER, AMPERE, _ = CARDS
+SHAPE = Shape(512, 1024, 4096, layout="nt")
+
+
+@pytest.fixture(autouse=True)
+def file(tmp_path, monkeypatch):
+    monkeypatch.setattr(request, "arch_of_device", CARDS.__getitem__)
+    monkeypatch.setenv("HYBRID_TUNING_FILE", str(tmp_path / "new folder" / "tuning.json"))
+    return tuning.tuning_path()
+
+
+def device_of(card):
+    return torch.device("cuda", CARDS.index(card))
+
+
+def plan(shape=SHAPE, card=HOPPER, only_faster=False, **options):
+    with hybrid.options(**options):
+        return replace(request_for(shape, device_of(card)), only_faster=only_faster).plan()
+
+
+def store(winner, shape=SHAPE, card=HOPPER):
+    tuning.store(card, {shape: {"winner": winner}})
+
+
+def runner_up(card=HOPPER):
+    return tuner.shortlist(SHAPE, device_of(card))[1].label
+
+
+@pytest.mark.parametrize("shape", [SHAPE, Shape(300, 1001, 203, bias=True), Shape(8, 512, 512, 4)])
+def test_every_shortlisted_plan_is_found_again(shape):
+    shortlist = tuner.shortlist(shape, device_of(HOPPER), limit=1000)
+    assert shortlist[0].label == plan(shape).label
+    assert {candidate.backend for candidate in shortlist} == {"cute", "triton"}
+    for candidate in shortlist:
+        store(candidate.label, shape)
+        tuned = plan(shape)
+        assert (tuned.config, tuned.choice) == (candidate.config, candidate.choice)
+        assert "hybrid tune" in str(tuned)
+
+
+def test_a_winner_holds_only_for_its_shape_and_card():
+    store("torch")
+    assert plan().backend == "torch"
+    changes = {"m": 513}, {"layout": "nn"}, {"dtype": "float16"}, {"bias": True}, {"align_a": 2}
+    others = [plan(replace(SHAPE, **change)) for change in changes]
+    others += plan(card=OTHER_HOPPER), plan(sm_count=100), plan(arch="sm_80")
+    assert "torch" not in [other.backend for other in others]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"backend": "cute"}, {"backend": "triton"}, {"split_k": 5}, {"batch_invariant": True}],
+    ids=str,
+)
+@pytest.mark.parametrize("winner", ["torch", "the other back end"])
+def test_options_win_over_tuning(options, winner):
+    expected = plan(**options)
+    other = {"cute": "triton", "triton": "cute"}[expected.backend]
+    store("torch" if winner == "torch" else plan(backend=other, split_k=1).label)
+    assert plan(**options) == expected
+
+
+def test_a_winner_on_a_dropped_back_end_is_passed_over(monkeypatch):
+    store(plan().label)
+    monkeypatch.setattr(health, "failure", {"cute": "it is broken"}.get)
+    assert plan().backend == "triton"
+
+
+def test_a_stale_entry_is_ignored_and_kept_whole(file):
+    untuned, stale = plan(), {"winner": "sm90 a retired tiling", "us": 1.5, "by": ["hand"]}
+    tuning.store(HOPPER, {SHAPE: stale})
+    store("torch", Shape(1, 2, 3))
+    store("torch", card=AMPERE)
+    assert plan() == untuned
+    assert json.loads(file.read_text())["gpus"][tuning.gpu_model(HOPPER)][str(SHAPE)] == stale
+
+
+def test_concurrent_writers_lose_nothing(file):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda m: store("torch", Shape(m, 8, 8)), range(1, 17)))
+    assert len(json.loads(file.read_text())["gpus"][tuning.gpu_model(HOPPER)]) == 16
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b'{"version": 1, "gpus": {"H', "is damaged"),
+        (b"\xff\x00\x81", "is damaged"),
+        (b"[]", "is damaged"),
+        (b'{"version": 1, "gpus": []}', "is damaged"),
+        (b'{"version": 1, "gpus": {"H": {"1x1x1": 3}}}', "names no winner"),
+        (b'{"version": 2}', "is from a newer release"),
+    ],
+)
+def test_an_unusable_file_warns_once_and_is_left_untouched(file, content, cause):
+    file.parent.mkdir()
+    file.write_bytes(content)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert plan().backend == plan().backend == "cute"
+    (warning,) = caught
+    assert cause in str(warning.message)
+    assert str(file) in str(warning.message)
+    with pytest.raises(tuning.TuningFileError, match=cause):
+        store("torch")
+    assert file.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("card", "shape", "options", "backend"),
+    [
+        (HOPPER, SHAPE, {}, "cute"),
+        (HOPPER, replace(SHAPE, dtype="float32"), {}, "torch"),
+        (AMPERE, SHAPE, {}, "torch"),
+        (CARDS[3], SHAPE, {}, "torch"),
+        (AMPERE, SHAPE, {"backend": "triton"}, "triton"),
+        (AMPERE, SHAPE, {"batch_invariant": True}, "triton"),
+    ],
+)
+def test_only_faster_needs_a_measured_reason(card, shape, options, backend):
+    chosen = plan(shape, card, only_faster=True, **options)
+    assert chosen.backend == backend
+    assert ("only_faster" in chosen.reason) == (backend == "torch")
+
+
+def test_tuning_is_a_measured_reason():
+    store(label := runner_up(AMPERE), card=AMPERE)
+    assert plan(card=AMPERE, only_faster=True).label == label
+    store("triton a retired tiling", card=AMPERE)
+    assert plan(card=AMPERE, only_faster=True).backend == "torch"

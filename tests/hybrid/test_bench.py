@@ -1,0 +1,164 @@
+"""The harness's judgement, and the benchmark's cases, figures and chart."""
+
+import json
+import math
+from concurrent.futures import Future
+
+import pytest
+import torch
+
+from bench import cases, chart, peers, report, run
+from bench.limits import DATA_SHEETS
+from bench.results import CaseResult, Results
+from hybrid.dispatch.arch import ARCHS
+from hybrid.dispatch.options import Options
+from hybrid.harness import contest, timing
+from hybrid.harness.contest import Contender, Outcome
+from hybrid.shapes import Shape
+from tests.stopwatch import interpreted_timing
+from tests.support import HAS_GPU, output_of
+
+SHAPE = Shape(512, 512, 64)
+
+
+def nudged(result, by):
+    result[3, 5] += by
+    return result
+
+
+@pytest.mark.parametrize(
+    ("call", "fault"),
+    [
+        (lambda a, b, _: (a.float() @ b.float()).bfloat16(), None),
+        (lambda a, b, _: a[:, :32] @ b[:32] + a[:, 32:] @ b[32:], "its error is"),  # rounds twice
+        (lambda a, b, _: nudged(a @ b, 1), "1 of its elements are wrong"),
+        (lambda a, b, _: nudged(a @ b, math.nan), "its error is nan"),
+        (lambda a, b, _: a.float() @ b.float(), "the result is (512, 512) torch.float32"),
+        (lambda a, b, _: b @ b, "RuntimeError"),
+    ],
+)
+def test_only_right_results_pass(call, fault):
+    operands = SHAPE.tensors("cpu")
+    reference = contest.reference_for(SHAPE, operands)
+    outcome = contest.verify(Contender("x", "x", call), operands, reference)
+    assert outcome.failed == (fault is not None)
+    assert (fault or "") in (outcome.fault or "")
+
+
+def test_a_call_that_went_to_torch_is_not_ours():
+    operands = SHAPE.tensors("cpu")
+    contender = contest.ours("hybrid", SHAPE, torch.device("cpu"), Options())
+    outcome = contest.verify(contender, operands, contest.reference_for(SHAPE, operands))
+    assert outcome == Outcome("hybrid", "torch", fault="it went to torch", declined=True)
+
+
+def test_inputs_outgrow_the_cache_in_every_case():
+    for case in cases.load()[0]:
+        sets = timing.input_sets(case.shape, torch.device("meta"))
+        assert sum(a.nbytes + b.nbytes for a, b, _ in sets) > 150e6
+
+
+def test_rounds_are_interleaved_in_rotating_order_and_the_median_counts(monkeypatch):
+    order, times = [], {"a": [99, 10, 50, 12], "b": [99, 40, 44, 1]}
+
+    def enqueue(graph, _replays):
+        order.append(graph)
+        return 0, times[graph].pop(0)
+
+    monkeypatch.setattr(timing, "_enqueue", enqueue)
+    monkeypatch.setattr(timing, "_elapsed_us", lambda start, end: end - start)
+    recordings = [timing.Recording("a", 2, 10), timing.Recording("b", 4, 40)]
+    assert timing.race(recordings, timing.Schedule(rounds=3)) == [6, 10]
+    assert "".join(order) == "abbaabba"
+
+
+def test_cases_are_chosen_by_group_and_the_rest_are_named():
+    chosen, left_out = cases.load(groups=["deep_k"])
+    assert [case.group for case in chosen] == ["deep_k"] * 4
+    assert left_out == ["fused", "fp8", "int8", "grouped"]
+    with pytest.raises(ValueError, match="--group must be one of large, medium"):
+        cases.load(groups=["fp8"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "floor_us"), [(Shape(4096, 4096, 4096), 138.97), (Shape(1, 4096, 4096), 10.02)]
+)
+def test_the_floor_is_that_of_arithmetic_or_of_memory(shape, floor_us):
+    assert DATA_SHEETS["NVIDIA H100 80GB HBM3"].floor_us(shape) == pytest.approx(floor_us, abs=0.01)
+
+
+def test_peers_enter_only_where_they_apply():
+    entered = {
+        (name, case.group)
+        for case in cases.load()[0]
+        for name, peer in peers.PEERS.items()
+        if any(peer.contenders(case.shape))
+    }
+    aligned = "large", "medium", "decode", "deep_k"
+    assert entered == {(n, g) for n in peers.PEERS for g in aligned} | {("QuACK", "batched")}
+
+
+@pytest.fixture
+def results():
+    def case(*outcomes):
+        return CaseResult("g", "s", "", 10**9, 5.0, [Outcome("torch", "torch", 20), *outcomes])
+
+    went_to_torch = Outcome("hybrid", "torch", fault="it went to torch", declined=True)
+    peer = [Outcome("P", "slow", 40), Outcome("P", "bad", fault="boom"), Outcome("P", "fast", 16)]
+    listed = [case(Outcome("hybrid", "k", 10), *peer), case(Outcome("hybrid", "k", 40))]
+    listed.append(case(went_to_torch))
+    return Results("card", "day", {"torch": "2"}, ["hybrid"], ["P"], {"fp8": "why"}, listed)
+
+
+def test_the_report_counts_only_what_was_timed(results, tmp_path, capsys):
+    results.write(tmp_path / "results.json")
+    report.report(tmp_path / "results.json")
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "g s 20.0 10.0 100 50% 2.000 1.250 k" in lines
+    assert "g 1.000 (0.500), 2 of 3 1.250 (1.250), 1 of 3" in lines
+    assert "Not counted: hybrid on s: it went to torch" in lines
+    assert "Skipped in 1 cases: P bad: boom" in lines
+    assert "Left out: fp8, as why." in lines
+
+
+def test_the_chart_has_a_bar_to_each_mean(results):
+    (axes,) = chart.draw(results).axes
+    assert [bar.get_x() + bar.get_width() for bar in axes.patches] == pytest.approx([1, 1.25])
+
+
+@pytest.fixture
+def cases_file(tmp_path):
+    rows = "one,matmul,bfloat16,nt,1,64,128,256\ntwo,scaled_row,float8_e4m3fn,nt,1,64,64,64\n"
+    (tmp_path / "cases.csv").write_text(f"group,op,dtype,layout,batch,m,n,k\n{rows}")
+    return tmp_path / "cases.csv"
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the next test runs it for real")
+def test_failing_peers_do_not_stop_a_run(cases_file, tmp_path, monkeypatch):
+    def rehearse(_pool, _names, shapes):
+        for kernel, call in {"right": torch.mm, "wrong": lambda a, b: -a @ b, "dead": None}.items():
+            finished = Future()
+            finished.set_result(None) if call else finished.set_exception(OSError("it crashed"))
+            contender = Contender("QuACK", kernel, lambda a, b, _, call=call: call(a, b))
+            yield peers.Rehearsal(shapes[0], contender, finished)
+
+    monkeypatch.setenv("HYBRID_TUNING_FILE", "")
+    monkeypatch.setattr(peers, "rehearse", lambda *args: list(rehearse(*args)))
+    monkeypatch.setattr(run, "arch_of_device", lambda _: ARCHS["sm_90"])
+    out = tmp_path / "new" / "results.json"
+    with interpreted_timing(monkeypatch, run, (8, 4, 5, 16)):
+        run.run(batch_invariant=True, cases_file=cases_file, out=out)
+    (case,) = Results.read(out).cases
+    assert [case.speedup(name) for name in ("hybrid", "invariant", "QuACK")] == [2, 1.6, 0.5]
+    assert [outcome.kernel for outcome in case.outcomes if outcome.failed] == ["wrong", "dead"]
+
+
+@pytest.mark.gpu
+def test_a_run_saves_each_variants_time(cases_file, tmp_path):
+    arguments = "--cases", cases_file, "--out", tmp_path / "results.json", "--no-peers"
+    output = output_of(["-m", "bench.run", "--backend", "triton", "--batch-invariant"], *arguments)
+    saved = json.loads((tmp_path / "results.json").read_text())
+    timed = [outcome["name"] for outcome in saved["cases"][0]["outcomes"] if outcome["us"]]
+    assert timed == ["torch", "hybrid", "triton", "invariant"]
+    assert saved["card"] == torch.cuda.get_device_name()
+    assert "Left out: two" in output

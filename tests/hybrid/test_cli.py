@@ -1,0 +1,181 @@
+"""The commands, as a user types them."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import hybrid
+from hybrid.cli import app, bench, check, precompile, tune
+from hybrid.dispatch import tuning
+from hybrid.dispatch.gemm import forget_plans
+from hybrid.dispatch.options import Options
+from hybrid.harness import compiling, contest, tuner
+from hybrid.harness.planning import META, plans_for
+from hybrid.shapes import Shape
+from tests.stopwatch import interpreted_timing
+from tests.support import DEVICE, HAS_CUTE, HAS_GPU, expect_calls, output_of, runs_triton
+
+no_gpu = pytest.mark.skipif(HAS_GPU, reason="is about machines with no GPU")
+SMALL = Shape(48, 64, 256, layout="nt")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYBRID_TUNING_FILE", str(tmp_path / "tuning.json"))
+    (tmp_path / "small.csv").write_text("m,n,k,layout\n48,64,256,nt\n")
+    (tmp_path / "bad.csv").write_text("m,n,k\n1,2,3\n4,five,6\n")
+    yield tmp_path
+    forget_plans()
+
+
+def invoke(line, status=0):
+    result = CliRunner().invoke(app, line, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+@pytest.mark.parametrize(
+    ("arch", "backend", "reason"),
+    [
+        ("sm_90", "cute", "WGMMA"),
+        ("sm_100", "cute", "self-check"),
+        *((arch, "triton", "shared memory") for arch in ("sm_80", "sm_86", "sm_89", "sm_120")),
+        ("sm_75", "torch", "no tensor-core code"),
+    ],
+)
+def test_explain_names_each_architectures_back_end(arch, backend, reason):
+    plan = json.loads(invoke(f"explain 4096 4096 4096 --arch {arch} --json").stdout)
+    assert (plan["arch"], plan["backend"]) == (arch, backend)
+    assert reason in plan["reason"]
+
+
+def test_explain_takes_the_shapes_files_words_and_restores_torchs_flags():
+    before = torch.backends.cuda.matmul.fp32_precision
+    output = invoke("explain 8 16 32 --dtype TF32 --layout tn --batch 3").stdout
+    assert "3 x (8 x 32) @ (32 x 16), tf32 tn" in output
+    assert torch.backends.cuda.matmul.fp32_precision == before
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("explain 1 2 x", "k must be a whole number, not 'x'"),
+        ("explain 0 2 3", "m must be from 1 to"),
+        ("explain 2147483647 2147483647 2147483647", "too large"),
+        ("explain 1 2 3 --dtype int4", "dtype must be one of"),
+        ("explain 1 2 3 --arch h100", "arch must be one of"),
+        ("explain 1 2 3 --arch sm_80 --backend cute", "no kernel for sm_80"),
+        ("precompile missing.csv", "missing.csv: No such file"),
+        ("precompile small.csv --arch sm_80 --dump bad.csv", "File exists"),
+        ("bench bad.csv", "bad.csv, line 3: n must be a whole number, not 'five'"),
+        ("bench --backend cublas", "backend must be one of"),
+        ("tune bad.csv", "bad.csv, line 3"),
+        ("tune .", "Is a directory"),
+        pytest.param("bench", "needs a GPU", marks=no_gpu),
+        pytest.param("tune small.csv", "needs a GPU", marks=no_gpu),
+    ],
+)
+def test_bad_input_gets_one_line(line, cause):
+    (message,) = invoke(line, status=2).output.splitlines()
+    assert cause in message
+
+
+def test_tune_refuses_a_newer_file_before_it_times_anything(folder):
+    (folder / "tuning.json").write_text('{"version": 99}')
+    assert "newer release" in invoke("tune small.csv", status=2).stderr
+    assert (folder / "tuning.json").read_text() == '{"version": 99}'
+
+
+@pytest.mark.parametrize(
+    "backends", [pytest.param({"cute", "triton"} if HAS_CUTE else {"triton"}, marks=runs_triton)]
+)
+def test_check_passes_on_each_back_end(backends):
+    rows = [line.split() for line in output_of(["-m", "hybrid", "check"]).splitlines()]
+    passed = {row[0] for row in rows if row[-1:] == ["ok"]}
+    assert passed == backends
+
+
+@no_gpu
+def test_check_exits_with_1_on_a_mismatch(monkeypatch):
+    gemm = contest.gemm
+    monkeypatch.setattr(contest, "gemm", lambda *args, **kwargs: gemm(*args, **kwargs) * 1.01)
+    monkeypatch.setattr(check, "CASES", [check.Case(SMALL)])
+    with interpreted_timing(monkeypatch, check, ()):
+        assert "FAILED: its error is" in invoke("check", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("arch", "instruction"), [("sm_100", "tcgen05.mma"), ("sm_80", "mma.sync")]
+)
+def test_precompile_dumps_ptx_and_fills_the_cache(folder, monkeypatch, arch, instruction):
+    monkeypatch.setenv("HYBRID_CACHE_DIR", str(folder / "cache"))
+    (folder / "odd.csv").write_text("m,n,k\n4096,4096,4099\n")
+    command = f"precompile odd.csv --arch {arch} --dump ptx --jobs 1"
+    assert invoke(command).stdout.startswith("2 kernels compiled, 0 already")  # one pads A
+    assert any(instruction in path.read_text() for path in folder.glob("ptx/*.ptx"))
+    assert len(list(folder.glob("ptx/*copy*.ptx"))) == 1
+    if arch == "sm_80":
+        assert invoke(command).stdout.startswith("0 kernels compiled, 2 already")
+
+
+def test_precompile_says_when_everything_goes_to_torch():
+    assert "go to torch: Triton emits no" in invoke("precompile --arch sm_75").stderr
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
+def test_the_default_shapes_need_several_kernels_but_not_too_many(arch):
+    plans = plans_for(precompile.common_shapes("bf16"), META, [Options(arch=arch)])
+    assert 6 <= len(compiling.kernels_of(plans)) <= 80
+
+
+@no_gpu
+def test_bench_prints_the_speed_up_and_the_kernel(monkeypatch):
+    with interpreted_timing(monkeypatch, bench, (30, 20)):
+        (row,) = (r for r in invoke("bench small.csv").stdout.splitlines() if str(SMALL) in r)
+    assert row.split()[3:6] == ["30.0", "20.0", "1.50"]
+    assert "triton" in row
+
+
+@no_gpu
+@pytest.mark.parametrize(("times", "place"), [((9, 8, 5, 7), 1), ((4, 8, 5, 7), None)])
+def test_tune_stores_the_fastest(folder, monkeypatch, times, place):
+    with interpreted_timing(monkeypatch, tune, times):
+        labels = [plan.label for plan in tuner.shortlist(SMALL, torch.device("cpu"), 3)]
+        invoke("tune small.csv --candidates 3")
+        used = hybrid.explain(*SMALL.tensors("cpu")[:2]).label
+    (entries,) = json.loads((folder / "tuning.json").read_text())["gpus"].values()
+    winner = labels[place] if place else "torch"
+    assert entries == {str(SMALL): {"winner": winner, "us": min(times), "torch_us": times[0]}}
+    assert used == labels[place or 0]  # a forced back end is not torch's to take
+
+
+@no_gpu
+def test_a_plan_that_writes_nothing_cannot_win(folder, monkeypatch):
+    monkeypatch.setattr(
+        tuner.executor, "bind", lambda _, result, __: lambda a, *_: a.new_empty(result.shape)
+    )
+    with interpreted_timing(monkeypatch, tune, (9, 1, 1)):
+        assert "was left out" in invoke("tune small.csv --candidates 2", status=1).stderr
+    assert not (folder / "tuning.json").exists()
+
+
+@pytest.mark.gpu
+def test_a_call_after_tuning_runs_the_winner(folder):
+    invoke("tune small.csv --candidates 3")
+    (entries,) = json.loads(tuning.tuning_path().read_text())["gpus"].values()
+    a, b, _ = SMALL.tensors(DEVICE)
+    plan = hybrid.explain(a, b)
+    assert plan.label == entries[str(SMALL)]["winner"]
+    assert "hybrid tune" in invoke("explain 48 64 256 --layout nt").stdout
+    with expect_calls(plan.backend):
+        hybrid.matmul(a, b)
+
+
+@pytest.mark.gpu
+def test_bench_times_every_kind_of_row(folder):
+    rows = "512,512,512,1,bf16,yes,fp32\n64,64,64,8,fp16,yes,\n256,256,256,1,tf32,no,\n"
+    (folder / "kinds.csv").write_text(f"m,n,k,batch,dtype,bias,out_dtype\n{rows}")
+    assert "over the 3 that ran on our kernels" in invoke("bench kinds.csv").stdout

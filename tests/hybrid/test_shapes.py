@@ -1,0 +1,148 @@
+"""Shapes, and the file that lists them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hybrid import shapes
+from hybrid.dispatch.request import Request
+from hybrid.harness.planning import request_for
+from hybrid.shapes import Shape, SheetError
+
+CLEAN = "m,n,k,dtype,layout\n4096,1024,64,bfloat16,nt\n16,50257,768,float16,nn\n"
+LISTED = [Shape(4096, 1024, 64, layout="nt"), Shape(16, 50257, 768, dtype="float16")]
+
+SAVED_AS = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "Windows code page": f"Größen\n{CLEAN}".encode("cp1252"),
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "upper case": CLEAN.upper(),
+    "blank rows": CLEAN.replace("\n", "\n\n,,,,\n  \n"),
+    "title": f"Shapes, from the March run\n\n{CLEAN}",
+    "separator hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "comment": CLEAN.replace("\n16", "\n# decoding, one user\n16"),
+    "short dtypes": CLEAN.replace("bfloat16", "bf16").replace("float16", "torch.half"),
+    "grouped digits": CLEAN.replace("4096", '"4,096"').replace("50257", "50\xa0257"),
+    "European digits": CLEAN.replace(",", ";").replace("4096", "4.096").replace("64", "64,0"),
+    "floats": CLEAN.replace("4096", "4.096E+03").replace("64", "64.0"),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "two files joined": CLEAN + CLEAN,
+    "other order, more columns": (
+        "note,K,Layout,N,M (tokens),dtype\nup,64,nt,1024,4096,\n,768,,50257,16,fp16"
+    ),
+    "Markdown": "| m | n | k | dtype | layout |\n|---|---|---|---|---|\n"
+    "| 4096 | 1024 | 64 | bf16 | nt |\n| 16 | 50257 | 768 | fp16 | nn |\n",
+}
+
+REFUSED = {
+    "m,n\n1,2\n": "no line names the columns m, n, k",
+    "": "no line names the columns m, n, k",
+    "title\nm,n,k\n": "line 2: no shapes follow the header",
+    "m,n,k\n\n1,2,x\n": "line 3: k must be a whole number, not 'x'",
+    "m,n,k\r\n1,2,3\r\n1,2\r\n": "line 3: k must be a whole number, not ''",
+    'm,n,k,note\n1,2,3,"two\nlines"\n1.5,2,3\n': "line 4: m must be a whole number, not '1.5'",
+    "m,n,k\n#N/A,2,3\n": "line 2: m must be a whole number, not '#N/A'",
+    "m,n,k\n#DIV/0!,2,3\n": "line 2: m must be a whole number",
+    "m,n,k\n0,2,3\n": "line 2: m must be from 1 to",
+    "m,n,k\n1,-2,3\n": "line 2: n must be from 1 to",
+    "m,n,k\n4,096,2,3\n": "line 2: it has 4 values, and the header has 3",
+    "m;n;k\n1.000;2;3\n": "line 2: m is '1.000', which could be 1 or 1000",
+    "m,n,k,M\n1,2,3,4\n": "line 1: the column m appears more than once",
+    "m,n,k,dtype\n1,2,3,int4\n": "line 2: dtype must be one of",
+    "m,n,k,layout\n1,2,3,row\n": "line 2: layout must be one of nn, nt, tn, tt, not 'row'",
+    "m,n,k,out_dtype\n1,2,3,fp16\n": "line 2: out_dtype must be one of bfloat16, float32",
+    "m,n,k,align_a\n1,2,3,3\n": "line 2: align_a must be one of 2, 4, 8, 16",
+    "PK\x03\x04": "save the sheet as CSV",
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "shapes.csv"
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_reads_files_as_people_save_them(path, form):
+    saved = SAVED_AS[form]
+    path.write_bytes(saved if isinstance(saved, bytes) else saved.encode())
+    assert shapes.read(path) == LISTED
+    shapes.record(path, {Shape(1, 2, 3, bias=True): 1})
+    assert shapes.read(path) == [*LISTED, Shape(1, 2, 3, bias=True)]
+
+
+@pytest.mark.parametrize(("text", "cause"), REFUSED.items())
+def test_refuses_with_the_line_and_the_cause(path, text, cause):
+    path.write_bytes(text.encode())
+    with pytest.raises(SheetError) as raised:
+        shapes.read(path)
+    assert cause in str(raised.value)
+    assert str(raised.value).startswith(str(path))
+
+
+def test_recording_adds_counts_and_keeps_what_people_wrote(path):
+    path.write_text("My shapes\nM;N;K;note\n8;16;32;first layer\n")
+    unusable = {Shape(2, 2, 2, dtype="float64"): 1, Shape(0, 2, 2): 1}
+    shapes.record(path, {Shape(8, 16, 32): 2, **unusable})
+    shapes.record(path, {Shape(8, 16, 32): 3})
+    assert path.read_text() == "My shapes\nM;N;K;note;calls\n8;16;32;first layer;5\n"
+
+
+@pytest.mark.parametrize("text", ["import torch\n", "m,n,k\n1,2,x\n", "m,n,k,calls\n1,2,3,many\n"])
+def test_recording_leaves_an_unreadable_file_alone(path, text):
+    path.write_text(text)
+    with pytest.raises(SheetError):
+        shapes.record(path, {Shape(1, 2, 3): 1})
+    assert path.read_text() == text
+
+
+def test_concurrent_recorders_lose_nothing(path):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda m: shapes.record(path, {Shape(m % 4 + 1, 2, 3): 1}), range(24)))
+    assert sorted(line.split(",")[::6] for line in path.read_text().splitlines()[1:]) == [
+        [str(m), "6"] for m in range(1, 5)
+    ]
+
+
+@st.composite
+def calls(draw):
+    """Operands that are sliced, strided, transposed and broadcast, as real programs' are."""
+    m, n, k = (draw(st.sampled_from([1, 2, 7, 8, 12, 64])) for _ in range(3))
+    dtype = draw(st.sampled_from([torch.bfloat16, torch.float32]))
+
+    def operand(rows, cols):
+        transposed = draw(st.booleans())
+        lines, line = (cols, rows) if transposed else (rows, cols)
+        batch, step = draw(st.sampled_from([(), (3,), (2, 3)])), draw(st.sampled_from([1, 1, 2]))
+        start, pad = (draw(st.sampled_from([0, 0, 1, 4, 8])) for _ in range(2))
+        whole = torch.empty(*batch, lines, start + line * step + pad, dtype=dtype, device="meta")
+        view = whole[..., start : start + line * step : step]
+        return view.mT if transposed else view
+
+    bias = torch.empty(n, dtype=dtype, device="meta") if draw(st.booleans()) else None
+    out_dtype = draw(st.sampled_from([None, torch.float32]))
+    return Request.of(operand(m, k), operand(k, n), bias, out_dtype=out_dtype)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(calls())
+def test_a_recorded_call_is_tuned_under_its_own_shape(tmp_path_factory, request_):
+    path, shape = tmp_path_factory.getbasetemp() / "one.csv", Shape.of(request_.problem)
+    path.unlink(missing_ok=True)
+    shapes.record(path, {shape: 1})
+    (listed,) = shapes.read(path)
+    assert Shape.of(request_for(listed).problem) == shape
+
+
+@pytest.mark.parametrize(
+    "shape", [Shape(64, 50257, 1003), Shape(8, 8, 8, 5, "tf32", "tt"), Shape(1, 9, 7, layout="nt")]
+)
+def test_sizes_alone_describe_tensors_of_their_own(shape):
+    assert Shape.of(request_for(shape).problem) == shape

@@ -1,0 +1,22 @@
+"""Lets the commands that time things run with no GPU, on interpreted kernels and set times."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from hybrid.dispatch import options
+from hybrid.harness import compiling, timing
+
+
+@contextlib.contextmanager
+def interpreted_timing(monkeypatch, command_module, times):
+    """The contenders that are timed take `times` in turn, torch first."""
+    monkeypatch.setattr(command_module, "the_gpu", lambda: torch.device("cpu"))
+    monkeypatch.setattr(torch.cuda, "get_device_name", str)
+    monkeypatch.setattr(compiling, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(timing, "MAX_INPUT_SETS", 1)
+    monkeypatch.setattr(timing, "record", lambda call, *_: call)
+    monkeypatch.setattr(timing, "race", lambda recordings, _: list(times[: len(recordings)]))
+    with options.using(options.changed(backend="triton")):
+        yield
