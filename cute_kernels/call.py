@@ -21,6 +21,12 @@ def global_pointer(address: Int64, dtype: type[cutlass.Numeric], alignment: int)
     return cute.make_ptr(dtype, address, cutlass.AddressSpace.gmem, assumed_align=alignment)
 
 
+def address_of(tensor: cute.Tensor, place: cute.Coord) -> cute.Pointer:
+    """An element's address as one value, which the compiler will not work out anew for each use."""
+    address = (tensor.iterator + tensor.layout(place)).toint()
+    return global_pointer(address, tensor.element_type, tensor.element_type.width // 8)
+
+
 @dataclass(frozen=True)
 class Call:
     """The arguments of every kernel's `launch`. Tensors are (rows, cols, inner, outer)."""
@@ -64,6 +70,8 @@ class Call:
             row=strides.row if epilogue.addend_along_m else 0,
             col=strides.col if epilogue.addend_along_n else 0,
         )
+        if epilogue.addend_unit_stride is not None:
+            strides = strides._replace(**{epilogue.addend_unit_stride: 1})
         return _strided(self.addend_address, epilogue.addend_dtype, self._shape, strides)
 
     @property

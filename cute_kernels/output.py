@@ -10,11 +10,14 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
-from .call import Call
+from .call import Call, address_of
 from .epilogue import Epilogue, Origin
+from .predicated import store_if
 from .scheduler import Work, Worklist, select
 from .spec import WARP_THREADS, WARPGROUP_THREADS, TileRing
 from .tma import TmaChannel, TmaMatrix
+
+LOADS_IN_FLIGHT = 8  # hides shared memory's latency, and spares the registers
 
 
 class Subtile(NamedTuple):
@@ -94,6 +97,10 @@ class SubtileWriter:
     def fragment_shape(self) -> cute.Shape:
         return self.offsets.shape
 
+    def prefetch(self, corner: Subtile, rows: int, cols: int) -> None:
+        """Fetch the epilogue's inputs for the block of results that starts at `corner`."""
+        self.output.epilogue.prefetch(self._origin(corner), rows, cols, self.thread)
+
     def write(self, sums: cute.Tensor, subtile: Subtile) -> None:
         self.stage(self.finish(sums, subtile))
         self.send(subtile)
@@ -136,26 +143,27 @@ class SubtileWriter:
         ring = self.output.ring
         return subtile.row * ring.rows, subtile.col * ring.cols, subtile.inner, subtile.outer
 
-    @cute.jit
     def _store_by_thread(self, staged: cute.Tensor, subtile: Subtile) -> None:
         """Plain stores, with neighbouring threads on neighbouring addresses."""
+        assert self.output.tensor is not None
         row, col, inner, outer = self._origin(subtile)
         out = self.output.tensor[None, None, inner, outer]
-        if cutlass.const_expr(not self.output.ring.row_major):
+        if not self.output.ring.row_major:
             staged, out, row, col = _transpose(staged), _transpose(out), col, row
         rows, cols = cute.size(staged, [0]), cute.size(staged, [1])
-        rows_per_pass = WARPGROUP_THREADS // cols
-        down, across = self.thread // cols, self.thread % cols
-        row, col = row + down, col + across
+        # Each thread takes a run of rows in one column.
+        run = rows * cols // WARPGROUP_THREADS
+        part, across = self.thread // cols, self.thread % cols
+        mine = cute.local_tile(staged, (run, 1), (part, across))
+        row, col = row + part * run, col + across
 
-        values = cute.make_rmem_tensor(rows // rows_per_pass, staged.element_type)
-        for i in cutlass.range_constexpr(cute.size(values)):
-            values[i] = staged[down + i * rows_per_pass, across]
-        mine = cute.domain_offset((row, col), out)
+        address = address_of(out, (row, col))
         rows_left = select(col < out.shape[1], out.shape[0] - row, 0)
-        for i in cutlass.range_constexpr(cute.size(values)):
-            if i * rows_per_pass < rows_left:
-                mine[i * rows_per_pass, 0] = values[i]
+        for start in range(0, run, LOADS_IN_FLIGHT):
+            batch = {i: mine[i] for i in range(start, min(start + LOADS_IN_FLIGHT, run))}
+            for i, value in batch.items():
+                store_if(rows_left > i, address, value)
+                address += out.stride[0]
 
 
 def _transpose(matrix: cute.Tensor) -> cute.Tensor:

@@ -4,8 +4,9 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
 
-from .call import Call
+from .call import Call, address_of
 from .epilogue import Epilogue
+from .predicated import store_if
 from .split_k import VECTOR
 
 THREADS = 128
@@ -54,8 +55,8 @@ def reduce_slices(
         finished = epilogue.apply(sums, (row, col, inner, outer), offsets)
         for i in cutlass.range_constexpr(VECTOR):
             down, across = offsets[i]
-            if (row + down < m) & (col + across < n):
-                out[row + down, col + across, inner, outer] = finished[i]
+            address = address_of(out, (row + down, col + across, inner, outer))
+            store_if((row + down < m) & (col + across < n), address, finished[i])
 
 
 def _split(index: Int32, extent: Int32) -> tuple[Int32, Int32]:

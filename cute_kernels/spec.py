@@ -38,6 +38,7 @@ class EpilogueSpec:
     # A bias is constant along one mode. Knowing that lets a thread load each value once.
     addend_along_m: bool = True
     addend_along_n: bool = True
+    addend_unit_stride: Literal["row", "col"] | None = None
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,12 @@ class Choice(NamedTuple):
     slices: int = 1
 
     def __str__(self) -> str:
-        split = "stream-K" if self.split == "stream" else f"{self.split} split-K x{self.slices}"
-        traits = str(self.tiling), self.swapped and "swapped", self.split and split
+        traits = (
+            str(self.tiling),
+            self.swapped and "swapped",
+            self.split == "stream" and "stream-K",
+            self.slices > 1 and f"{self.split} split-K x{self.slices}",
+        )
         return ", ".join(trait for trait in traits if trait)
 
 

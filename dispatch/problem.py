@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -32,6 +32,11 @@ class Matrix(NamedTuple):
     def T(self) -> "Matrix":
         dtype, rows, cols, row_stride, col_stride, batch_strides, alignment = self
         return Matrix(dtype, cols, rows, col_stride, row_stride, batch_strides, alignment)
+
+    @property
+    def unit_stride(self) -> Literal["row", "col"] | None:
+        """Which stride is 1, if one is."""
+        return "col" if self.col_stride == 1 else "row" if self.row_stride == 1 else None
 
     @property
     def row_major(self) -> bool:

@@ -115,7 +115,7 @@ def tma_can_store(matrix: Matrix) -> bool:
 
 def vector_width(matrix: Matrix) -> int:
     """How many neighbouring elements one access can move: a full vector's worth, or fewer."""
-    if 1 not in (matrix.row_stride, matrix.col_stride):
+    if matrix.unit_stride is None:
         return 1
     line = matrix.cols if matrix.row_major else matrix.rows
     # With a pitch of 0 no next line follows, into which a line's last vector could reach.
@@ -163,7 +163,7 @@ def _access_fault(matrix: Matrix, access: str) -> str | None:
 
 
 def _vector_fault(matrix: Matrix) -> str | None:
-    if 1 not in (matrix.row_stride, matrix.col_stride):
+    if matrix.unit_stride is None:
         return f"one stride must be 1, and they are ({matrix.row_stride}, {matrix.col_stride})"
     if matrix.alignment < VECTOR_BYTES:
         return f"its address must be 16-byte aligned, and is only {matrix.alignment}-byte aligned"

@@ -1,8 +1,8 @@
 """The Hopper kernel's compile-time choices, what follows from them, and their limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ..spec import (
     ELEMENT_BYTES,
@@ -24,10 +24,17 @@ MAX_STAGES = 16
 STAGING_DEPTH = 2
 WORKING_REGISTERS = 32  # addresses, counters and the subtile on its way out
 
-# (producer, consumer) registers per thread, by consumer count. An SM has 512 per thread of a
-# warpgroup, and a lone consumer needs none of the producer's.
-REGISTER_SPLIT = {2: (40, 232), 3: (32, 160)}
-WIDE_REGISTER_SPLIT = (24, 240)
+
+class RegisterSplit(NamedTuple):
+    """Registers per thread. An SM's 65,536 allow 512 over one thread of each warpgroup."""
+
+    producer: int
+    consumer: int
+
+
+# By consumer count. A lone consumer needs none of the producer's registers.
+REGISTER_SPLIT = {2: RegisterSplit(40, 232), 3: RegisterSplit(32, 160)}
+WIDE_REGISTER_SPLIT = RegisterSplit(24, 240)
 
 
 @dataclass(frozen=True)
@@ -101,6 +108,10 @@ class Sm90Config:
         return self.tiling.consumers * WARPGROUP_THREADS // WARP_THREADS
 
     @property
+    def producer_warp(self) -> int:
+        return self.consumer_warps
+
+    @property
     def threads(self) -> int:
         # setmaxnreg moves registers between whole warpgroups, so three more warps come along.
         producer = WARPGROUP_THREADS if self.register_split else WARP_THREADS
@@ -113,7 +124,7 @@ class Sm90Config:
         return self.tiling.consumer_rows * self.tiling.tile_n // WARPGROUP_THREADS
 
     @property
-    def register_split(self) -> tuple[int, int] | None:
+    def register_split(self) -> RegisterSplit | None:
         if self.tiling.consumers == 2 and self.accumulator_registers >= 208:
             return WIDE_REGISTER_SPLIT
         return REGISTER_SPLIT.get(self.tiling.consumers)
@@ -121,7 +132,7 @@ class Sm90Config:
     @property
     def spare_registers(self) -> int:
         lone_budget = 255 if self.tiling.ctas_per_sm == 1 else 168
-        budget = self.register_split[1] if self.register_split else lone_budget
+        budget = self.register_split.consumer if self.register_split else lone_budget
         return budget - self.accumulator_registers - WORKING_REGISTERS
 
     # Shared memory
@@ -136,6 +147,11 @@ class Sm90Config:
         widths = (64, 32, 16, 8) if self.spec.out_n_major else (64, 48, 32, 16, 8)
         cols = next(w for w in widths if w <= widest and self.tiling.tile_n % w == 0)
         return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, STAGING_DEPTH)
+
+    @property
+    def staging_ring(self) -> TileRing:
+        """Every consumer's staging buffers, one after another."""
+        return replace(self.out_ring, depth=STAGING_DEPTH * self.tiling.consumers)
 
     @property
     def a_ring(self) -> TileRing:

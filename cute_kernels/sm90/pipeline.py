@@ -54,6 +54,11 @@ class ClusterSeat:
             k=z if config.spec.split == "cluster" else Int32(0),
         )
 
+    @property
+    def worker(self) -> Int32:
+        cluster = cute.arch.block_idx()[0] // self.tiling.cluster_m
+        return cluster * cute.arch.grid_dim()[2] + self.k
+
     def tile(self, work: Work) -> tuple[Int32, Int32]:
         """This CTA's tile row and column, within the cluster's block of tiles."""
         return work.row * self.tiling.cluster_m + self.m, work.col * self.tiling.cluster_n + self.n

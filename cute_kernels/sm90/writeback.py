@@ -66,6 +66,10 @@ class Writeback:
             return corner._replace(col=corner.col + index)
         return corner._replace(row=corner.row + index // across, col=corner.col + index % across)
 
+    def prepare(self, corner: Subtile) -> None:
+        """Called before a tile's mainloop, which hides the latency of what the epilogue reads."""
+        self.writer.prefetch(corner, self.config.tiling.consumer_rows, self.config.tiling.tile_n)
+
     def write_tile(self, corner: Subtile) -> None:
         """Empty the accumulators. Nothing may still be held."""
         at_once = self.config.subtiles - len(self.held)

@@ -76,12 +76,12 @@ class CuteFamily(Family):
         tiles, slots = count_tiles(problem, tile), self.slots(choice.tiling, arch)
         # The tiles in flight read the least when they form a square.
         band = min(max(round(math.sqrt(slots * tile_n / tile_m)), 1), -(-problem.m // tile_m))
-        if choice.split is None:
-            return Partition(min(tiles, slots), band, tiles)
         if choice.split == "stream":
             # Sharing one full wave as well means that no tile is cut more than once.
             whole = (tiles // slots - 1) * slots
             return Partition(slots, band, whole, tiles - whole, slots)
+        if choice.slices == 1:
+            return Partition(min(tiles, slots), band, tiles)
         return Partition(tiles * choice.slices, band, 0, 1, choice.slices)
 
     def compile(self, config: KernelConfig, arch: Arch) -> Files:
@@ -105,10 +105,6 @@ def count_tiles(problem: Problem, tile: tuple[int, int, int]) -> int:
 
 
 def _spec(problem: Problem, choice: Choice) -> GemmSpec:
-    epilogue, addend = EpilogueSpec(problem.scaled), problem.addend
-    if addend is not None:
-        along = addend.row_stride != 0, addend.col_stride != 0
-        epilogue = EpilogueSpec(problem.scaled, dtype_name(addend.dtype), *along)
     return GemmSpec(
         dtype="tfloat32" if problem.tf32 else problem.dtype,
         out_dtype=dtype_name(problem.out.dtype),
@@ -117,9 +113,16 @@ def _spec(problem: Problem, choice: Choice) -> GemmSpec:
         out_n_major=problem.out.row_major,
         # A parallel split's reduction stores thread by thread.
         tma_store=choice.split != "parallel" and tma_can_store(problem.out),
-        epilogue=epilogue,
+        epilogue=_epilogue(problem),
         split="serial" if choice.split == "stream" else choice.split,
     )
+
+
+def _epilogue(problem: Problem) -> EpilogueSpec:
+    if (addend := problem.addend) is None:
+        return EpilogueSpec(problem.scaled)
+    along = addend.row_stride != 0, addend.col_stride != 0
+    return EpilogueSpec(problem.scaled, dtype_name(addend.dtype), *along, addend.unit_stride)
 
 
 def _partials(problem: Problem, slices: int) -> Matrix:

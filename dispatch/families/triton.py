@@ -104,12 +104,9 @@ class TritonFamily(Family):
 
 def access(matrix: Matrix) -> Access:
     """What a kernel may assume about a matrix."""
-    dtype, vector = dtype_name(matrix.dtype), vector_width(matrix)
-    if 1 not in (matrix.row_stride, matrix.col_stride):
-        return Access(dtype)
-    if matrix.row_major:
-        return Access(dtype, "col", vector, vector > 1 and matrix.cols % vector == 0)
-    return Access(dtype, "row", vector, vector > 1 and matrix.rows % vector == 0)
+    vector, line = vector_width(matrix), matrix.cols if matrix.row_major else matrix.rows
+    whole_vectors = vector > 1 and line % vector == 0
+    return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, whole_vectors)
 
 
 def strides(matrix: Matrix | None) -> Strides:

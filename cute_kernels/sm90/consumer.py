@@ -1,0 +1,159 @@
+"""The consumers: WGMMAs over the stages of each tile, and then its epilogue.
+
+Cooperative consumers each take a slab of every tile's rows, which permits the largest tiles.
+Ping-pong consumers take alternate tiles, so that one's epilogue runs under the other's WGMMAs.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from ..output import Output, Subtile
+from ..scheduler import Work, Worklist
+from ..spec import WARP_THREADS, WARPGROUP_THREADS
+from ..split_k import ClusterExchange, Relay
+from .config import WGMMA_M, Sm90Config
+from .mainloop import Mainloop
+from .pipeline import ClusterSeat, StageBarriers
+from .writeback import Writeback
+
+# Named barriers. Number 0 is `sync_threads`; the first two here have one per consumer.
+STAGING_BARRIER = 1
+TURN_BARRIER = 4
+STAGES_IDLE_BARRIER = 6
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """A warpgroup that multiplies stages and writes the result back."""
+
+    config: cutlass.Constexpr[Sm90Config]
+    seat: ClusterSeat
+    warp: Int32
+    group: Int32
+    part: Int32  # which slab of a tile's rows
+    mainloop: Mainloop
+    writeback: Writeback
+    relay: Relay | None
+    idle_stages: cute.Pointer
+
+    @staticmethod
+    def create(
+        config: Sm90Config,
+        seat: ClusterSeat,
+        barriers: StageBarriers,
+        smem_a: cute.Tensor,
+        smem_b: cute.Tensor,
+        staging: cute.Tensor,
+        output: Output,
+        relay: Relay | None,
+    ) -> "Consumer":
+        warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
+        group, ring = warp >> 2, config.out_ring
+        part = Int32(0) if config.tiling.pingpong else group
+        mainloop = Mainloop.create(config, barriers, smem_a, smem_b, part)
+        mine = cute.local_tile(staging, (ring.rows, ring.cols, ring.depth), (0, 0, group))
+        writeback = Writeback.create(config, output, mine, mainloop.acc, STAGING_BARRIER + group)
+        idle_stages = cute.recast_ptr(smem_a.iterator, dtype=Float32)  # B's stages follow A's
+        return Consumer(config, seat, warp, group, part, mainloop, writeback, relay, idle_stages)
+
+    @cute.jit
+    def run(self, worklist: Worklist) -> None:
+        cute.arch.griddepcontrol_wait()
+        if cutlass.const_expr(self.config.tiling.pingpong):
+            self.alternate(worklist)
+        else:
+            self.cooperate(worklist)
+        self.writeback.close()
+
+    @cute.jit
+    def cooperate(self, worklist: Worklist) -> None:
+        cursor = self.mainloop.barriers.consumer_start()
+        for step in cutlass.range(worklist.length, unroll=1):
+            work = worklist[step]
+            corner = self.corner(worklist, work)
+            self.writeback.prepare(corner)
+            for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
+                cursor = self.mainloop.step(cursor, k > work.k_begin)
+                self.writeback.store_one_held()
+            self.writeback.store_all_held()
+            self.mainloop.drain(cursor)
+            if cutlass.const_expr(self.config.spec.split == "serial"):
+                self.finish_in_turn(worklist, work, corner)
+            elif cutlass.const_expr(self.config.spec.split == "cluster"):
+                # One kernel serves both cases, which saves a compile.
+                if cute.arch.grid_dim()[2] > 1:
+                    self.finish_in_cluster(corner)
+                else:
+                    self.writeback.write_tile(corner)
+            else:
+                self.writeback.write_tile(corner)
+
+    @cute.jit
+    def alternate(self, worklist: Worklist) -> None:
+        k_steps, both = worklist.schedule.k_steps, 2 * WARPGROUP_THREADS
+        cursor = self.mainloop.barriers.consumer_start().skip(self.group * k_steps)
+        for step in cutlass.range(self.group, worklist.length, 2, unroll=1):
+            corner = self.corner(worklist, worklist[step])
+            self.writeback.prepare(corner)
+            # Taking turns also keeps a consumer within one lap of the ring, as phases require.
+            if step > 0:
+                cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=both)
+            for k in cutlass.range(k_steps, unroll=1):
+                cursor = self.mainloop.step(cursor, k > 0)
+            if step + 1 < worklist.length:
+                partner = TURN_BARRIER + 1 - self.group
+                cute.arch.barrier_arrive(barrier_id=partner, number_of_threads=both)
+            self.mainloop.drain(cursor)
+            self.writeback.write_tile(corner)
+            cursor = cursor.skip(k_steps)
+
+    @cute.jit
+    def finish_in_turn(self, worklist: Worklist, work: Work, corner: Subtile) -> None:
+        config = self.config
+        warp = self.seat.rank(self.seat.m, self.seat.n) * config.consumer_warps + self.warp
+        baton = self.relay.baton(work, warp, config.relay_warps, config.accumulator_registers)
+        if work.k_begin > 0:
+            baton.wait(work.k_begin)
+            for index in cutlass.range_constexpr(config.subtiles):
+                baton.add_to(self.writeback.sums(index), index)
+        if work.k_end < worklist.schedule.k_steps:
+            for index in cutlass.range_constexpr(config.subtiles):
+                baton.put(self.writeback.sums(index), index)
+            baton.pass_on(work.k_end)
+        else:
+            self.writeback.write_tile(corner)
+
+    @cute.jit
+    def finish_in_cluster(self, corner: Subtile) -> None:
+        config, seat, writer = self.config, self.seat, self.writeback.writer
+        exchange = ClusterExchange(
+            parked=self.idle_stages + self.warp * config.accumulator_registers * WARP_THREADS,
+            first_rank=seat.m + seat.n * config.tiling.cluster_m,
+            rank_step=config.tiling.cluster_ctas,
+        )
+        consumer_threads = config.consumer_warps * WARP_THREADS
+        cute.arch.barrier(barrier_id=STAGES_IDLE_BARRIER, number_of_threads=consumer_threads)
+        for index in cutlass.range_constexpr(config.subtiles):
+            exchange.park(self.writeback.sums(index), index)
+        # The producer's warps take no part: a cluster barrier does not wait for exited threads.
+        cute.arch.cluster_arrive()
+        cute.arch.cluster_wait()
+        slices = cute.arch.grid_dim()[2]
+        for mine in cutlass.range(seat.k, config.subtiles, slices, unroll=1):
+            sums = exchange.total(writer.fragment_shape, mine, slices)
+            writer.write(sums, self.writeback.place(corner, mine))
+        cute.arch.cluster_arrive_relaxed()
+        cute.arch.cluster_wait()  # peers may still be reading this CTA's sums
+
+    def corner(self, worklist: Worklist, work: Work) -> Subtile:
+        """The first of this warpgroup's subtiles."""
+        tiling, output = self.config.tiling, self.writeback.writer.output
+        row, col = self.seat.tile(work)
+        return Subtile(
+            row=(row * tiling.consumers_per_tile + self.part) * (tiling.consumer_rows // WGMMA_M),
+            col=col * (tiling.tile_n // output.ring.cols),
+            inner=work.inner,
+            outer=output.outer_batch(worklist, work),
+        )
