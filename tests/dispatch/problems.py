@@ -1,0 +1,52 @@
+"""Problems without tensors: by hand, and as a hypothesis strategy."""
+
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+
+from hybrid.dispatch.lowering import Layout, contiguous_strides, lower, result_shape
+from hybrid.dispatch.validation import normalise
+
+seeded = settings(max_examples=300, derandomize=True, deadline=None)
+
+
+def problem(m, n, k, layout="nt", dtype=torch.bfloat16, batch=(), **changes):
+    def operand(rows, cols, major):
+        strides = (cols, 1) if major == "n" else (1, rows)
+        return Layout(
+            dtype, (*batch, rows, cols), (*contiguous_strides(batch, rows * cols), *strides)
+        )
+
+    out = Layout.contiguous(dtype, (*batch, m, n))
+    return lower(operand(m, k, layout[0]), operand(k, n, layout[1]), out)._replace(**changes)
+
+
+@st.composite
+def layouts(draw, dtype, shape, may_broadcast=True):
+    """Any order of dimensions, with gaps, broadcasts and any alignment."""
+    strides, step = [0] * len(shape), draw(st.sampled_from([1, 1, 1, 1, 2]))
+    order = draw(st.one_of(st.just(range(len(shape))[::-1]), st.permutations(range(len(shape)))))
+    for axis in order:
+        if not (may_broadcast and draw(st.integers(0, 15)) == 15):
+            strides[axis] = step
+            step = step * shape[axis] + draw(st.sampled_from([0, 0, 0, 1, 4, 8]))
+    return Layout(dtype, tuple(shape), tuple(strides), draw(st.sampled_from([16, 16, 16, 8, 4])))
+
+
+@st.composite
+def operand_layouts(draw, largest=20_000, dtypes=(torch.bfloat16, torch.float16, torch.float32)):
+    """(a, b, out)"""
+    sizes = st.one_of(
+        st.integers(1, largest), st.integers(1, max(largest // 64, 1)).map(lambda n: n * 8)
+    )
+    m, n, k, dtype = draw(sizes), draw(sizes), draw(sizes), draw(st.sampled_from(dtypes))
+    batch = draw(st.lists(st.integers(1, 4), max_size=4))
+    a_shape, b_shape = (
+        (*(draw(st.sampled_from([size, size, 1])) for size in batch), *matrix)
+        for matrix in ((m, k), (k, n))
+    )
+    out = draw(layouts(dtype, result_shape(a_shape, b_shape), may_broadcast=False))
+    return draw(layouts(dtype, a_shape)), draw(layouts(dtype, b_shape)), out
+
+
+problems = operand_layouts().map(lambda operands: normalise(lower(*operands)))
