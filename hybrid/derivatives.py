@@ -1,5 +1,6 @@
 """The derivatives of alpha * a @ b + beta * addend, as further products of the same kind."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -128,9 +129,14 @@ def _gradient(
     """x @ y, summed over the batches that shared the operand, and laid out as the operand is."""
     if len(like.shape) <= 2 and x.ndim > 2:
         # The sum over batches is a longer K: one product, and one rounding.
-        x, y = x.mT.flatten(0, -2).mT, y.flatten(0, -2)
+        x, y = _stacked(x.mT).mT, _stacked(y)
     # A gradient in its parameter's layout is stored as it is, without a transposing copy.
     product = times(y.mT, x.mT).mT if like.column_major else times(x, y)
     if product.shape == like.shape:
         return product
     return product.view(like.shape) if len(like.shape) == 1 else product.sum_to_size(like.shape)
+
+
+def _stacked(batch: Tensor) -> Tensor:
+    """A batch's matrices one under another. Batched gradients have no rule for `flatten`."""
+    return batch.reshape(math.prod(batch.shape[:-1]), batch.shape[-1])

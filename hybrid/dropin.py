@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from .aten import Overrides
 from .dispatch.request import _interpreting
+from .internals import never_compiled
 
 
 @dataclass(eq=False)
@@ -49,6 +50,7 @@ class _Switch:
 _switch = _Switch()
 
 
+@never_compiled
 def enable(only_faster: bool = False) -> None:
     """Send torch's CUDA GEMMs to our kernels, in every thread, until `disable`.
 
@@ -59,6 +61,7 @@ def enable(only_faster: bool = False) -> None:
         setting.enabled, setting.only_faster = True, bool(only_faster)
 
 
+@never_compiled
 def disable() -> None:
     """Give torch its GEMMs back."""
     with _switch.changing():
@@ -71,6 +74,7 @@ def is_enabled() -> bool:
 
 
 @contextmanager
+@never_compiled
 def override(only_faster: bool = False) -> Iterator[None]:
     """`enable` for the length of a block. What held before it holds again after it."""
     setting = _Setting(True, bool(only_faster))

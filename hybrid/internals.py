@@ -10,10 +10,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 Library: Callable[[str, str], Any] = torch.library.Library
 any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
+is_jit_tracing: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
 
 
 def never_compiled(function: Function) -> Function:
-    """Dynamo offers to compile every Python frame, even a kernel's. This costs nothing per call."""
+    """`torch.compiler.disable` without its wrapper. Dynamo would take even a kernel's frame."""
+    vars(function)["_torchdynamo_disable"] = True
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
     return function

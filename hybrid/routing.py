@@ -8,7 +8,6 @@ from torch._C import (
     _are_functorch_transforms_active,
     _has_torch_function_variadic,
     _is_any_autocast_enabled,
-    _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
@@ -24,7 +23,7 @@ from .forms import GENERAL, Form
 from .ops import gemm_op
 from .scope import options
 from .subclasses import takes_our_operators
-from .internals import never_compiled
+from .internals import is_jit_tracing, never_compiled
 
 _PLAIN = frozenset({Tensor, Parameter})
 _DTYPES = *HALF_TYPES, torch.float32
@@ -53,7 +52,7 @@ def route(
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or _is_tracing()
+        or is_jit_tracing()
         or a.is_neg()
         or b.is_neg()
         or (addend is not None and (type(addend) not in _PLAIN or addend.is_neg()))

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 
 from .dispatch.options import changed, using
 from .dropin import following_options
+from .internals import never_compiled
 
 
 @contextmanager
+@never_compiled
 def options(
     *,
     backend: str | None = None,

@@ -1,0 +1,1 @@
+"""Unchanged transformers models, with `hybrid.enable()` as the only trace of this package."""
