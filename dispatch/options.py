@@ -144,11 +144,13 @@ def in_torchs_turn(function: Callable[..., Tensor], /, *args: Any, **kwargs: Any
         _scoped.reset(scope)
 
 
-def pin_options(node: Any) -> None:
-    """Make an autograd node keep the current block's options, whenever and wherever it runs."""
+def pin_options(result: Tensor) -> None:
+    """Make a result's autograd node keep the current options, whenever and wherever it runs."""
     options = scoped_options()
     if options is not None and options is not TORCHS_TURN:
-        node.metadata[_KEY] = options
+        node: Any = result.grad_fn
+        if node is not None:
+            node.metadata[_KEY] = options
 
 
 def _in_backward(threads: Options | None) -> Options | None:

@@ -33,4 +33,5 @@ def sample_tokens(model: Any, batch: int, length: int, seed: int = 0) -> torch.T
     """Text that can be learnt: each row counts upwards through 256 words of the vocabulary."""
     starts = torch.randint(256, (batch, 1), generator=torch.Generator().manual_seed(seed))
     words = (starts + torch.arange(length)) % 256
-    return (words * (model.config.vocab_size - 1) // 255).to(model.device)
+    last_word: int = model.config.vocab_size - 1
+    return (words * last_word // 255).to(model.device)

@@ -125,7 +125,7 @@ def _pinning(op: Any, device: str, kernel: Kernel | None) -> Kernel:
     """Torch's autograd kernel, and then the options on the node that it made."""
     autograd_key = getattr(DispatchKey, f"Autograd{device}")
     original = torch.library.get_kernel(op, autograd_key).call_boxed
-    plain = (DispatchKeySet(getattr(DispatchKey, device)) | DispatchKeySet(autograd_key)).raw_repr()
+    plain = DispatchKeySet(getattr(DispatchKey, device)) | DispatchKeySet(autograd_key)
     shortcut = None if op._schema.is_mutable else kernel
 
     @never_compiled
@@ -135,12 +135,11 @@ def _pinning(op: Any, device: str, kernel: Kernel | None) -> Kernel:
             shortcut is not None
             and not (is_grad_enabled() and any_requires_grad(*args))
             and forward_ad._current_level < 0
-            and keys.raw_repr() == plain
+            and keys == plain
         ):
             return shortcut(*args, **kwargs)
         result: Tensor = original(keys, *args, **kwargs)
-        if (node := result.grad_fn) is not None:
-            pin_options(node)
+        pin_options(result)
         return result
 
     return pinning

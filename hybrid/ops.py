@@ -88,7 +88,7 @@ def _differentiate(
             return below_autograd()
 
     with enable_single_level_autograd_function():
-        return derivatives.record(a, b, addend, compute, derivatives.Settings(multiply, *settings))
+        return derivatives.record(a, b, addend, compute, (multiply, *settings))
 
 
 @never_compiled

@@ -1,6 +1,6 @@
 """Which way a call of a public function goes: to a plan, through our operator, or to torch."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -17,19 +17,32 @@ from torch.nn import Parameter
 from . import autocast, derivatives
 from .dispatch.gemm import gemm
 from .dispatch.lowering import result_shape
-from .dispatch.options import check_backend, in_torchs_turn
+from .dispatch.options import check_backend, in_torchs_turn, scoped_options
 from .dispatch.request import HALF_TYPES
 from .forms import GENERAL, Form
+from .internals import is_jit_tracing, never_compiled
 from .ops import gemm_op
 from .scope import options
 from .subclasses import takes_our_operators
-from .internals import is_jit_tracing, never_compiled
 
 _PLAIN = frozenset({Tensor, Parameter})
 _DTYPES = *HALF_TYPES, torch.float32
 _DEVICE_TYPES = "cuda", "cpu", "meta"
 
 never_compiled(gemm)
+
+
+class _Call(NamedTuple):
+    """A call off the short path, which cannot afford to build one."""
+
+    form: Form
+    a: Tensor
+    b: Tensor
+    addend: Tensor | None
+    alpha: Any
+    beta: Any
+    out: Tensor | None
+    out_dtype: torch.dtype | None
 
 
 def route(
@@ -58,21 +71,25 @@ def route(
         or (addend is not None and (type(addend) not in _PLAIN or addend.is_neg()))
         or (out is not None and not _can_write(out))
     ):
-        return _through_operator(form, a, b, addend, alpha, beta, out, out_dtype, backend)
+        return _through_operator(_Call(form, a, b, addend, alpha, beta, out, out_dtype), backend)
     if _is_any_autocast_enabled() and out is None and out_dtype is None:
         a, b, addend = autocast.cast(a, b, addend)
     records = (
         a.requires_grad or b.requires_grad or (addend is not None and addend.requires_grad)
     ) and is_grad_enabled()
-    # Torch's own backward pass would not know of `backend`, and `enable` would take it over.
-    if records and (out is not None or backend == "torch"):
-        return _through_operator(form, a, b, addend, alpha, beta, out, out_dtype, backend)
+    if records and out is not None:
+        return form.by_torch(a, b, addend, alpha, beta, out, out_dtype)  # which refuses it
 
     result = gemm(a, b, addend, alpha, beta, out, out_dtype, backend, False, form.admit)
     if result is None:
-        return in_torchs_turn(form.by_torch, a, b, addend, alpha, beta, out, out_dtype)
+        call = _Call(form, a, b, addend, alpha, beta, out, out_dtype)
+        # Where torch was only the choice, the backward products have choices of their own.
+        if not (records and (a.is_cuda or backend or scoped_options()) and _covered(call)):
+            return in_torchs_turn(form.by_torch, *call[1:])
+        with torch.no_grad():
+            result = in_torchs_turn(form.by_torch, *call[1:]).detach()
     if records:
-        settings = derivatives.Settings(_multiply, float(alpha), float(beta), out_dtype, backend)
+        settings = _multiply, float(alpha), float(beta), out_dtype, backend
         right = form.admit(a, b, addend)
         assert right is not None
         return derivatives.record(a, right, addend, lambda: result, settings)
@@ -100,38 +117,40 @@ def _is_protected(out: Tensor) -> bool:
     )
 
 
-def _through_operator(
-    form: Form,
-    a: Tensor,
-    b: Tensor,
-    addend: Tensor | None,
-    alpha: Any,
-    beta: Any,
-    out: Tensor | None,
-    out_dtype: torch.dtype | None,
-    backend: str | None,
-) -> Tensor:
+def _through_operator(call: _Call, backend: str | None) -> Tensor:
     if backend is not None:
         check_backend("backend", backend)
-    inputs = [a, b] if addend is None else [a, b, addend]
-    if all(_is_dense(x) for x in (inputs if out is None else [*inputs, out])):
-        if out is None and out_dtype is None:
-            a, b, addend = autocast.cast(a, b, addend)
-        right = form.admit(a, b, addend)
-        if (
-            right is not None
-            and _has_product(a, right, addend, out, out_dtype)
-            and isinstance(alpha, int | float)
-            and isinstance(beta, int | float)
-            and not (out is not None and _refuses_out(out, inputs))
-        ):
-            result: Tensor = gemm_op(a, right, addend, alpha, beta, out_dtype, backend)
-            return result if out is None else _store(result, out)
+    form, a, b, addend, alpha, beta, out, out_dtype = call
+    if out is None and out_dtype is None and _are_dense(call):
+        a, b, addend = autocast.cast(a, b, addend)
+        call = _Call(form, a, b, addend, alpha, beta, out, out_dtype)
+    if _covered(call):
+        result: Tensor = gemm_op(
+            a, form.admit(a, b, addend), addend, alpha, beta, out_dtype, backend
+        )
+        return result if out is None else _store(result, out)
     if backend is None or is_dynamo_compiling():
-        return form.by_torch(a, b, addend, alpha, beta, out, out_dtype)
+        return form.by_torch(*call[1:])
     # Under `enable`, the GEMMs that a subclass makes of this call come back to us.
     with options(backend=backend):
-        return form.by_torch(a, b, addend, alpha, beta, out, out_dtype)
+        return form.by_torch(*call[1:])
+
+
+def _covered(call: _Call) -> bool:
+    """Whether the call is a case of our operator. Torch makes, or refuses, the others."""
+    form, a, b, addend, alpha, beta, out, out_dtype = call
+    if not (_are_dense(call) and isinstance(alpha, int | float) and isinstance(beta, int | float)):
+        return False
+    records = is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, addend))
+    if out is not None and (records or _is_protected(out)):
+        return False
+    right = form.admit(a, b, addend)
+    return right is not None and _has_product(a, right, addend, out, out_dtype)
+
+
+def _are_dense(call: _Call) -> bool:
+    optional = [x for x in (call.addend, call.out) if x is not None]
+    return all(_is_dense(x) for x in (call.a, call.b, *optional))
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -164,10 +183,6 @@ def _has_product(
         return False
     sizes = zip(addend.shape, shape[len(shape) - addend.ndim :], strict=True)
     return all(size == full or size == 1 for size, full in sizes)
-
-
-def _refuses_out(out: Tensor, inputs: list[Tensor]) -> bool:
-    return _is_protected(out) or (is_grad_enabled() and any(x.requires_grad for x in inputs))
 
 
 def _store(result: Tensor, out: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .ops import gemm_op
 from .internals import run_while_tracing
+from .ops import gemm_op
 
 # These pass on any operator. They are named, as importing some of them is slow.
 _TRANSPARENT = {

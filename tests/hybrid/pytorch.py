@@ -33,13 +33,14 @@ def through(way, backend=OUR_BACKEND):
 
 
 @contextmanager
-def expect_ours(count=None, torchs=0):
-    """Our kernels run `count` GEMMs inside, or at least one, and torch is handed `torchs`."""
+def expect_ours(count=None):
+    """Our kernels run `count` GEMMs inside, or at least one, and torch is handed none."""
     before = hybrid.stats().calls
     yield
     made = {name: n - before[name] for name, n in hybrid.stats().calls.items()}
     ours = made["cute"] + made["triton"]
-    assert (ours > 0 if count is None else ours == count) and made["torch"] == torchs, made
+    assert ours > 0 if count is None else ours == count, made
+    assert made["torch"] == 0, made
 
 
 def small(*shape, dtype=torch.bfloat16, grad=False):

@@ -12,7 +12,6 @@ import hybrid
 from hybrid.dispatch import request
 from hybrid.dispatch.gemm import forget_plans
 from tests.hybrid.pytorch import (
-    OUR_BACKEND,
     assert_all_exact,
     both_ways,
     doubled,
@@ -24,7 +23,6 @@ from tests.hybrid.pytorch import (
 from tests.support import (
     ARCH,
     DEVICE,
-    HAS_CUTE,
     HAS_GPU,
     assert_exact,
     expect_calls,
@@ -33,9 +31,8 @@ from tests.support import (
 )
 
 pytestmark = runs_triton
-# What runs with no options at all. Blocks below ask for the other of Triton and torch.
-USUAL = ("cute" if HAS_CUTE else "triton") if HAS_GPU else "torch"
-UNUSUAL = "torch" if USUAL == "triton" else "triton"
+# A back end that never runs these GEMMs without being asked, and one that may.
+UNUSUAL, USUAL = ("torch", "triton") if HAS_GPU else ("triton", "torch")
 
 
 @pytest.fixture(autouse=True)
@@ -158,6 +155,14 @@ def test_a_call_left_to_torch_is_not_taken_back_or_counted_twice(grad):
             result.sum().backward()
 
 
+def test_a_block_that_chose_torch_keeps_the_backward_pass_of_our_function():
+    a = small(16, 16, grad=True)
+    with through("enabled"), expect_calls("torch", 3):
+        with hybrid.options(backend="torch"):
+            result = hybrid.linear(a[None], a, a[0]).relu_()
+        result.sum().backward()
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(HAS_GPU and ARCH.capability < 80, reason="cannot run code for an A100")
 def test_only_faster_leaves_an_untuned_a100_to_torch():
@@ -262,7 +267,7 @@ def test_recomputation_on_autograds_thread_has_the_options_of_backward():
 
 def test_a_block_inside_a_backward_pass_comes_first():
     def multiply(a, b):
-        with hybrid.options(backend=OUR_BACKEND or "triton"):
+        with hybrid.options(backend="triton"):
             return hybrid.mm(a, b)
 
     def forward_by_torch(a, b):
@@ -277,6 +282,7 @@ def test_a_block_inside_a_backward_pass_comes_first():
 def test_options_stay_in_their_thread_while_enable_does_not():
     a = small(16, 16, grad=True)
     thread = threading.Thread(target=lambda: (a @ a).backward(small(16, 16)))
-    with hybrid.override(), hybrid.options(backend=UNUSUAL), expect_calls(USUAL, 3):
+    usual = expect_ours(3) if HAS_GPU else expect_calls("torch", 3)
+    with hybrid.override(), hybrid.options(backend=UNUSUAL), usual:
         thread.start()
         thread.join()

@@ -256,7 +256,6 @@ MISTAKES = {
     "dtypes differ": lambda f: f.mm(small(8, 8), small(8, 8, dtype=F32)),
     "the addend's dtype": lambda f: f.addmm(small(8, dtype=F32), small(8, 8), small(8, 8)),
     "the addend's shape": lambda f: f.addmm(small(7), small(8, 8), small(8, 8)),
-    "an unread addend's shape": lambda f: f.addmm(small(7), small(8, 8), small(8, 8), beta=0),
     "the addend's rank": lambda f: f.addmm(small(1, 8, 8), small(8, 8), small(8, 8)),
     "no addend": lambda f: f.addmm(None, small(8, 8), small(8, 8)),
     "baddbmm of matrices": lambda f: f.baddbmm(small(8), small(8, 8), small(8, 8)),
@@ -273,6 +272,8 @@ MISTAKES = {
 if HAS_GPU:
     MISTAKES["devices differ"] = lambda f: f.mm(small(8, 8), small(8, 8).cpu())
     MISTAKES["out's device"] = lambda f: f.mm(small(8, 8), small(8, 8), out=small(8, 8).cpu())
+else:  # torch's CUDA kernel may not look at an addend that it does not read
+    MISTAKES["an unread addend"] = lambda f: f.addmm(small(7), small(8, 8), small(8, 8), beta=0)
 
 
 @both_ways

@@ -10,7 +10,7 @@ from tests.support import DEVICE, HAS_GPU, runs_triton
 
 pytestmark = runs_triton
 NAMES = ["matmul", "mm", "bmm", "addmm", "baddbmm", "mv", "nn.functional.linear"]
-PARTS = 3 if HAS_GPU else 1  # each new layout compiles a kernel
+PARTS = 4 if HAS_GPU else 1  # each new layout compiles a kernel
 DTYPES = [torch.bfloat16, torch.float32] if HAS_GPU else [torch.float32]
 FORMS = [("contiguous", "enabled"), ("strided", "direct")]
 if HAS_GPU:

@@ -5,6 +5,7 @@ import random
 import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -133,7 +134,7 @@ def test_100_000_calls_on_eight_threads_and_streams(monkeypatch):
         with expect_ours(calls):
             assert not any(pool.map(count_mismatches, streams, [calls // THREADS] * THREADS))
         gc.collect()
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
         return torch.cuda.memory_allocated(), sys.getallocatedblocks(), resident
 
     with hybrid.override(), ThreadPoolExecutor(THREADS) as pool:

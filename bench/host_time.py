@@ -1,0 +1,128 @@
+"""Host time of a warm call, beside torch's: `python -m bench.host_time`."""
+
+import json
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import torch
+import typer
+
+import hybrid
+from hybrid.cli.common import print_table, run_alone, the_gpu
+from hybrid.dispatch.options import changed, using
+
+RESULTS_FILE = Path(__file__).with_name("host_time.json")
+SIZE = 128
+CALLS = 200  # between synchronisations: a launch queue holds about 1,000, and would then block
+ROUNDS = 51
+
+
+class Contender(NamedTuple):
+    name: str
+    statement: str
+    baseline: str  # the name of torch's equivalent
+    backend: str | None = None
+    setting: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+TORCHS = [
+    Contender(name, statement, name)
+    for name, statement in [
+        ("torch.matmul", "torch.matmul(a, b)"),
+        ("a @ b", "a @ b"),
+        ("torch.matmul, recording", "torch.matmul(a, trained)"),
+        ("F.linear", "F.linear(a, b, bias)"),
+    ]
+]
+
+
+def ours(backend: str) -> list[Contender]:
+    @contextmanager
+    def as_default() -> Iterator[None]:
+        """As on a GPU whose first choice this is."""
+        with using(changed(backend=backend)):
+            yield
+
+    @contextmanager
+    def enabled() -> Iterator[None]:
+        with hybrid.override(), as_default():
+            yield
+
+    @contextmanager
+    def in_options() -> Iterator[None]:
+        with hybrid.override(), hybrid.options(backend=backend):
+            yield
+
+    rows = [
+        ("hybrid.matmul", "hybrid.matmul(a, b)", "torch.matmul", as_default),
+        ("hybrid.matmul, recording", "hybrid.matmul(a, trained)", TORCHS[2].name, as_default),
+        ("hybrid.linear", "hybrid.linear(a, b, bias)", "F.linear", as_default),
+        ("a @ b, enabled", "a @ b", "a @ b", enabled),
+        ("a @ b, enabled, in options()", "a @ b", "a @ b", in_options),
+        ("F.linear, enabled", "F.linear(a, b, bias)", "F.linear", enabled),
+    ]
+    return [Contender(*row[:3], backend, row[3]) for row in rows]
+
+
+def round_us(contender: Contender, names: dict[str, Any]) -> float:
+    timer = timeit.Timer(contender.statement, timer=time.perf_counter, globals=names)
+    with contender.setting():
+        timer.timeit(10)
+        torch.cuda.synchronize()
+        before = hybrid.stats().calls
+        seconds = timer.timeit(CALLS)
+    torch.cuda.synchronize()
+    made = {name: n - before[name] for name, n in hybrid.stats().calls.items() if n > before[name]}
+    if made != ({contender.backend: CALLS} if contender.backend else {}):
+        raise RuntimeError(f"{contender.name} should run on {contender.backend}, and ran {made}")
+    return seconds / CALLS * 1e6
+
+
+def measure(contenders: list[Contender], names: dict[str, Any]) -> dict[Contender, float]:
+    """Medians over interleaved rounds, in rotating order."""
+    rounds: dict[Contender, list[float]] = {contender: [] for contender in contenders}
+    for index in range(ROUNDS):
+        first = index % len(contenders)
+        for contender in contenders[first:] + contenders[:first]:
+            rounds[contender].append(round_us(contender, names))
+    return {contender: statistics.median(times) for contender, times in rounds.items()}
+
+
+def host_time(
+    out: Annotated[Path, typer.Option()] = RESULTS_FILE,
+) -> None:
+    """Time the host's side of a small bfloat16 product, on each back end that this GPU has."""
+    device = the_gpu()
+    a, b, trained = (torch.randn(SIZE, SIZE, device=device).bfloat16() for _ in range(3))
+    names = {"torch": torch, "hybrid": hybrid, "F": torch.nn.functional, "a": a, "b": b}
+    names |= {"bias": b[0].clone(), "trained": trained.requires_grad_()}
+    backends = dict.fromkeys([hybrid.explain(a, b).backend, "triton"])
+    contenders = TORCHS + [c for backend in backends if backend != "torch" for c in ours(backend)]
+
+    times = measure(contenders, names)
+    torchs = {contender.name: times[contender] for contender in TORCHS}
+    rows = [
+        {
+            "call": c.name,
+            "backend": c.backend or "torch",
+            "us": us,
+            "ratio": us / torchs[c.baseline],
+        }
+        for c, us in times.items()
+    ]
+    print_table(
+        ["call", "back end", ">us", ">of torch's"],
+        ([f"{r['call']}", f"{r['backend']}", f"{r['us']:.2f}", f"{r['ratio']:.2f}"] for r in rows),
+    )
+    results = {"card": torch.cuda.get_device_name(device), "torch": torch.__version__, "rows": rows}
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    run_alone(host_time)
