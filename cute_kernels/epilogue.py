@@ -1,6 +1,5 @@
 """The arithmetic between accumulator and output: all in float32, rounded once."""
 
-import functools
 from dataclasses import dataclass
 
 import cutlass
@@ -61,16 +60,25 @@ class Epilogue:
         spec, (rows, cols, *_), strides = self.spec, self.addend.shape, self.addend.stride
         # Only a thread's first place is a run-time value. The rest are constant steps from it.
         row, col = origin[0] + offsets[0][0], origin[1] + offsets[0][1]
-        first = address_of(self.addend, (row, col, *origin[2:]))
+        address = address_of(self.addend, (row, col, *origin[2:]))
         rows_left, cols_left = Int32(rows - row), Int32(cols - col)
+        steps = [_constant_step(offsets, i) for i in range(cute.size(offsets))]
+        steps = [(d * spec.addend_along_m, a * spec.addend_along_n) for d, a in steps]
 
-        @functools.cache  # a bias has each value loaded once
-        def load(down: int, across: int) -> Float32:
-            inside = (rows_left > down) & (cols_left > across)
-            return load_if(inside, first + (down * strides[0] + across * strides[1])).to(Float32)
-
-        gathered = cute.make_rmem_tensor(cute.size(offsets), Float32)
-        for i in range(cute.size(offsets)):
-            down, across, *_ = *cute.flatten_to_tuple(offsets.layout(i)), 0
-            gathered[i] = load(down * spec.addend_along_m, across * spec.addend_along_n)
+        # A bias has each value loaded once. Walking from place to place needs few multiples of
+        # the strides, each of which would take two registers.
+        loaded, last = {}, (0, 0)
+        for down, across in sorted(set(steps)):
+            address += (down - last[0]) * strides[0] + (across - last[1]) * strides[1]
+            last = down, across
+            loaded[last] = load_if((rows_left > down) & (cols_left > across), address).to(Float32)
+        gathered = cute.make_rmem_tensor(len(steps), Float32)
+        for i, step in enumerate(steps):
+            gathered[i] = loaded[step]
         return gathered.load()
+
+
+def _constant_step(offsets: cute.Tensor, index: int) -> tuple[int, int]:
+    """Rows and columns from a thread's first value. A layout leaves out trailing zeros."""
+    down, across, *_ = *cute.flatten_to_tuple(offsets.layout(index)), 0
+    return down, across

@@ -3,11 +3,12 @@
 import functools
 import re
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 KIB = 1024
+SUSTAINED_SHARE = 0.9  # of the memory bus's peak
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,19 @@ def arch_of_device(index: int) -> Arch:
         row,
         sm_count=device.multi_processor_count,
         smem_bytes=smem_bytes or device.shared_memory_per_block,
+        memory_bandwidth=_sustained_bandwidth(device) or row.memory_bandwidth,
         device_name=device.name,
         device_capability=row.capability,
     )
+
+
+def _sustained_bandwidth(device: Any) -> float:
+    """Cards of one architecture differ here, as the H100 and the H200 do."""
+    kilohertz, bits = (
+        getattr(device, "memory_clock_rate", 0),
+        getattr(device, "memory_bus_width", 0),
+    )
+    return SUSTAINED_SHARE * 2 * kilohertz / 1000 * bits / 8
 
 
 def emulate(wanted: Arch, device: Arch) -> Arch:

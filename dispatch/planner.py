@@ -65,7 +65,7 @@ def candidates(
     """Every way for one family to run a normalised problem. Raises `UnusableError` for none."""
     found: list[Candidate] = []
     seen: list[Validated] = []
-    fault = "none of its tilings can honour these options"
+    fault = f"none of its tilings fits {arch.name}"
     for requirements in family.requirements:
         validated = validate(problem, requirements)
         if validated.repairs and not allow_copies:
@@ -82,6 +82,9 @@ def candidates(
             )
     if not found:
         raise UnusableError(fault)
+    if options.split_k is not None:  # only those that come closest to the slices asked for
+        most = max(candidate.choice.slices for candidate in found)
+        found = [candidate for candidate in found if candidate.choice.slices == most]
     return found
 
 

@@ -83,6 +83,12 @@ class Problem(NamedTuple):
         return math.prod(self.batch)
 
     @property
+    def traffic_bytes(self) -> int:
+        """What must cross the memory bus if each distinct matrix does so once."""
+        matrices = self.a, self.b, self.out
+        return sum(x.rows * x.cols * x.count(self.batch) * x.dtype.itemsize for x in matrices)
+
+    @property
     def matrices(self) -> dict[str, Matrix]:
         named = {"a": self.a, "b": self.b, "out": self.out, "addend": self.addend}
         return {name: matrix for name, matrix in named.items() if matrix is not None}

@@ -63,10 +63,14 @@ class Tiling:
         return self.tile_m // self.consumers_per_tile
 
     @property
+    def accumulator_registers(self) -> int:
+        return self.consumer_rows * self.tile_n // WARPGROUP_THREADS
+
+    @cached_property
     def cluster_ctas(self) -> int:
         return self.cluster_m * self.cluster_n
 
-    @property
+    @cached_property
     def worker_tile(self) -> tuple[int, int, int]:
         return self.tile_m * self.cluster_m, self.tile_n * self.cluster_n, self.tile_k
 
@@ -120,12 +124,8 @@ class Sm90Config:
     # Registers
 
     @property
-    def accumulator_registers(self) -> int:
-        return self.tiling.consumer_rows * self.tiling.tile_n // WARPGROUP_THREADS
-
-    @property
     def register_split(self) -> RegisterSplit | None:
-        if self.tiling.consumers == 2 and self.accumulator_registers >= 208:
+        if self.tiling.consumers == 2 and self.tiling.accumulator_registers >= 208:
             return WIDE_REGISTER_SPLIT
         return REGISTER_SPLIT.get(self.tiling.consumers)
 
@@ -133,7 +133,7 @@ class Sm90Config:
     def spare_registers(self) -> int:
         lone_budget = 255 if self.tiling.ctas_per_sm == 1 else 168
         budget = self.register_split.consumer if self.register_split else lone_budget
-        return budget - self.accumulator_registers - WORKING_REGISTERS
+        return budget - self.tiling.accumulator_registers - WORKING_REGISTERS
 
     # Shared memory
 
@@ -266,7 +266,7 @@ class Sm90Config:
         )
         require(
             self.spare_registers >= 0,
-            f"{self.accumulator_registers} accumulator registers per thread are "
+            f"{self.tiling.accumulator_registers} accumulator registers per thread are "
             f"{-self.spare_registers} too many",
         )
         require(

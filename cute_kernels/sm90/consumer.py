@@ -113,7 +113,9 @@ class Consumer:
     def finish_in_turn(self, worklist: Worklist, work: Work, corner: Subtile) -> None:
         config = self.config
         warp = self.seat.rank(self.seat.m, self.seat.n) * config.consumer_warps + self.warp
-        baton = self.relay.baton(work, warp, config.relay_warps, config.accumulator_registers)
+        baton = self.relay.baton(
+            work, warp, config.relay_warps, config.tiling.accumulator_registers
+        )
         if work.k_begin > 0:
             baton.wait(work.k_begin)
             for index in cutlass.range_constexpr(config.subtiles):
@@ -129,7 +131,8 @@ class Consumer:
     def finish_in_cluster(self, corner: Subtile) -> None:
         config, seat, writer = self.config, self.seat, self.writeback.writer
         exchange = ClusterExchange(
-            parked=self.idle_stages + self.warp * config.accumulator_registers * WARP_THREADS,
+            parked=self.idle_stages
+            + self.warp * config.tiling.accumulator_registers * WARP_THREADS,
             first_rank=seat.m + seat.n * config.tiling.cluster_m,
             rank_step=config.tiling.cluster_ctas,
         )

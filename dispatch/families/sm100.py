@@ -83,10 +83,8 @@ def _estimate_us(problem: Problem, arch: Arch, choice: Choice, steps: int) -> fl
     # A TF32 step has half the K at half the rate, so it takes as long as a 16-bit one.
     multiply_us = 2 * cta_elements * tiling.worker_tile[2] / arch.tensor_flops_per_sm
     sm_us = steps * max(multiply_us, tiling.cta_stage_bytes / SM_BYTES_PER_US)
-    matrices = problem.a, problem.b, problem.out
-    traffic = sum(x.rows * x.cols * x.count(problem.batch) * x.dtype.itemsize for x in matrices)
     # The longer of the two dominates, and the other still breaks ties.
-    main_us = math.hypot(sm_us, traffic / arch.memory_bandwidth)
+    main_us = math.hypot(sm_us, problem.traffic_bytes / arch.memory_bandwidth)
 
     # Only the last tile's epilogue has no MMAs to hide under.
     store_us = cta_elements * problem.out.dtype.itemsize / SM_BYTES_PER_US

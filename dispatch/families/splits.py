@@ -8,8 +8,8 @@ from ..workspace import FLAG_BYTES, PARTIAL_BYTES, WORKSPACE_LIMIT
 
 MIN_STEPS_PER_SLICE = 2
 MAX_SLICES = 128
-CLUSTER_SLICES = (2, 3, 4, 8)
-UNSPLIT: tuple[Split | None, int] = None, 1
+STREAM_K_BELOW_FILL = 0.92  # fuller waves gain too little to be worth a workspace
+CLUSTER_SLICES = (2, 3, 4, 6, 8)
 
 
 def split_choices(
@@ -20,37 +20,43 @@ def split_choices(
     k_steps: int,
     slots: int,
     max_cluster_slices: int = 1,
+    ctas_per_sm: int = 1,
 ) -> Iterator[tuple[Split | None, int]]:
     """(mode, slices) pairs for `tiles` tiles, of which `slots` can run at once."""
+    # A cluster-split kernel also runs unsplit, which saves compiling a second one.
+    unsplit: tuple[Split | None, int] = ("cluster", 1) if "cluster" in modes else (None, 1)
     if options.batch_invariant or options.split_k == 1:
-        yield UNSPLIT
-    elif options.split_k is not None:
-        yield from _forced(modes, options, tiles, tile_elements, k_steps)
-    else:
-        yield UNSPLIT
-        most = min(slots // tiles, k_steps // MIN_STEPS_PER_SLICE, MAX_SLICES)
-        for mode in modes:
-            if options.split_k_mode not in (None, mode):
-                continue
-            if mode == "cluster":
-                yield from ((mode, n) for n in CLUSTER_SLICES if n <= min(most, max_cluster_slices))
-            elif mode == "stream":
-                if tiles > slots and tiles % slots and k_steps >= MIN_STEPS_PER_SLICE:
-                    yield mode, 1
-            elif most > 1:
-                yield mode, most
+        yield unsplit
+        return
+    if options.split_k is not None:
+        mode: Split = "serial" if options.split_k_mode == "serial" else "parallel"
+        slices = min(options.split_k, k_steps, _room(mode, tiles, tile_elements))
+        if mode in modes and slices > 1:
+            yield mode, slices
+        else:
+            yield unsplit
+        return
 
-
-def _forced(
-    modes: Sequence[Split], options: Options, tiles: int, tile_elements: int, k_steps: int
-) -> Iterator[tuple[Split | None, int]]:
-    """As many of the slices asked for as K and the workspace limit allow."""
-    assert options.split_k is not None
-    # One flag per row of 32 accumulators is more than any kernel uses.
-    tile_bytes = tile_elements * PARTIAL_BYTES + tile_elements // 32 * FLAG_BYTES
-    copies = WORKSPACE_LIMIT // (tiles * tile_bytes)
+    yield unsplit
+    most = min(k_steps // MIN_STEPS_PER_SLICE, MAX_SLICES)
+    filling = min(slots // tiles, most)
     for mode in modes:
-        if mode == (options.split_k_mode or "parallel"):
-            room = copies if mode == "parallel" else MAX_SLICES * bool(copies)
-            slices = min(options.split_k, k_steps, MAX_SLICES, room)
-            yield (mode, slices) if slices > 1 else UNSPLIT
+        if options.split_k_mode not in (None, mode):
+            continue
+        if mode == "cluster":
+            largest = min(slots * ctas_per_sm // tiles, most, max_cluster_slices)
+            yield from ((mode, slices) for slices in CLUSTER_SLICES if slices <= largest)
+        elif mode == "stream":
+            waves = -(-tiles // slots)
+            if waves > 1 and most and tiles < STREAM_K_BELOW_FILL * waves * slots:
+                yield mode, 1
+        elif filling > 1:
+            yield mode, filling
+
+
+def _room(mode: Split, tiles: int, tile_elements: int) -> int:
+    """The most slices that the workspace limit allows."""
+    # One flag per 32 accumulators is more than any kernel uses.
+    tile_bytes = tile_elements * PARTIAL_BYTES + tile_elements // 32 * FLAG_BYTES
+    outputs = WORKSPACE_LIMIT // (tiles * tile_bytes)
+    return min(outputs if mode == "parallel" else MAX_SLICES * outputs, MAX_SLICES)

@@ -1,50 +1,68 @@
 """The Triton tilings that suit each kind of GPU, and what each would cost."""
 
 import functools
+import math
 
 from ...triton_kernels.config import Tiling
 from ..arch import Arch
 from ..plan import Choice
 from ..problem import Problem
+from ..workspace import PARTIAL_BYTES
 
-# Largest first. Each is cut down to the stages that a GPU's shared memory holds.
-TENSOR_CORE_TILINGS = (
-    Tiling(128, 256, 64, warps=8, stages=3),
-    Tiling(128, 128, 64, warps=4, stages=3),
-    Tiling(64, 128, 64, warps=4, stages=4),
-    Tiling(64, 64, 64, warps=4, stages=4),
-    Tiling(16, 64, 128, warps=4, stages=4),
-)
-FLOAT32_TILINGS = (
-    Tiling(128, 128, 16, warps=8, stages=3),
-    Tiling(64, 64, 32, warps=4, stages=3),
-    Tiling(16, 64, 32, warps=4, stages=3),
-)
+KIB = 1024
+
+# Each menu starts with its largest tile. The second is the one of batch-invariant mode.
+SMALL = Tiling(64, 128, 64, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(16, 64, 128, 4, 4)
+HOPPER = Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3), *SMALL
+LARGE_SMEM = Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3), *SMALL  # A100, B200
+SMALL_SMEM = Tiling(128, 256, 32, 8, 3), Tiling(128, 128, 32, 4, 4), *SMALL  # 99 KiB
+CONSERVATIVE = Tiling(128, 128, 32, 4, 2), Tiling(64, 64, 32, 4, 2), Tiling(16, 64, 64, 4, 2)
+FLOAT32 = Tiling(128, 128, 16, 8, 3), Tiling(64, 64, 32, 4, 3), Tiling(16, 64, 32, 4, 3)
+
+LAUNCH_US = 2.5
+SM_BYTES_PER_US = 70e3
+# Of the 16-bit tensor-core rate.
+RELATIVE_RATE = {"float16": 0.95, "bfloat16": 0.95, "tf32": 0.25, "float32": 0.055}
 
 
 def tilings_for(problem: Problem, arch: Arch, batch_invariant: bool) -> tuple[Tiling, ...]:
-    tilings = _fitting(problem.dtype, problem.a.dtype.itemsize, arch)
+    """One tiling for every M keeps one instruction, and so one rounding, for every M."""
+    tilings = _fitting(problem.a.dtype.itemsize, arch)
     return tilings[1:2] if batch_invariant else tilings
 
 
 @functools.cache
-def _fitting(dtype: str, element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
-    menu = (
-        FLOAT32_TILINGS
-        if element_bytes == 4 or not arch.has_tensor_core_code
-        else TENSOR_CORE_TILINGS
-    )
-    return tuple(t for t in menu if t.smem_bytes(element_bytes) <= arch.smem_bytes)
+def _fitting(element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
+    menu: tuple[Tiling, ...]
+    if element_bytes == 4 or not arch.has_tensor_core_code:
+        menu = FLOAT32
+    elif not arch.known:
+        menu = CONSERVATIVE
+    elif arch.capability == 90:
+        menu = HOPPER
+    else:
+        menu = LARGE_SMEM if arch.smem_bytes >= 160 * KIB else SMALL_SMEM
+    return tuple(tiling for tiling in menu if tiling.smem_bytes(element_bytes) <= arch.smem_bytes)
 
 
 def estimate_us(
     problem: Problem, arch: Arch, choice: Choice, tiles: int, vector_share: float
 ) -> float:
-    tiling = choice.tiling
-    step = (tiling.tile_m + 64) * (tiling.tile_n + 64) * tiling.tile_k / 6e6 / vector_share**0.7
-    waves = -(-tiles * choice.slices // arch.sm_count)
-    return (
-        2
-        + waves * -(-problem.k // tiling.tile_k) / choice.slices * step
-        + {None: 0, "parallel": 3, "serial": 3 + choice.slices}[choice.split]
-    )
+    """`vector_share` is the width of the narrower operand's loads, over 16 bytes."""
+    tiling, slices, size = choice.tiling, choice.slices, problem.a.dtype.itemsize
+    elements = tiling.tile_m * tiling.tile_n
+    rate = arch.tensor_flops_per_sm * RELATIVE_RATE[problem.dtype]
+    multiply = 2 * elements * tiling.tile_k / rate
+    # Narrow loads take more instructions, and below 4 bytes they cannot be asynchronous.
+    load = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * size / SM_BYTES_PER_US / vector_share
+    steps = -(-problem.k // (tiling.tile_k * slices))
+    tile_us = steps * (multiply**4 + load**4) ** 0.25 + elements * size / SM_BYTES_PER_US
+    sm_us = -(-tiles * slices // arch.sm_count) * tile_us
+
+    memory_us = problem.traffic_bytes / arch.memory_bandwidth
+    partial_us = 2 * elements * PARTIAL_BYTES / SM_BYTES_PER_US
+    if choice.split is None:
+        split_us = 0.0
+    else:
+        split_us = LAUNCH_US + partial_us * (slices if choice.split == "serial" else 1)
+    return LAUNCH_US + math.hypot(sm_us, memory_us) + split_us

@@ -29,12 +29,17 @@ class Recording(NamedTuple):
     estimate_us: float  # of one replay
 
 
-def input_sets(shape: Shape, device: torch.device) -> list[Operands]:
-    count = min(int(ROTATION_BYTES // shape.input_bytes) + 1, MAX_INPUT_SETS)
+def input_sets(shape: Shape, device: torch.device, most: int = MAX_INPUT_SETS) -> list[Operands]:
+    count = min(int(ROTATION_BYTES // shape.input_bytes) + 1, most)
     return [shape.tensors(device) for _ in range(count)]
 
 
-def record(call: Call, sets: Sequence[Operands], beside: Recording | None = None) -> Recording:
+def record(
+    call: Call,
+    sets: Sequence[Operands],
+    beside: Recording | None = None,
+    graph_us: float = GRAPH_US,
+) -> Recording:
     """A CUDA graph of about 2 ms that goes through all the sets a whole number of times.
 
     Graphs that are recorded beside one another write their results to the same memory.
@@ -42,7 +47,7 @@ def record(call: Call, sets: Sequence[Operands], beside: Recording | None = None
     graph = _capture(call, sets, beside.graph.pool() if beside else None)
     graph.replay()  # the first replay also uploads the graph
     pass_us = _elapsed_us(*_enqueue(graph, 1))
-    passes = max(round(GRAPH_US / pass_us), 1)
+    passes = max(round(graph_us / pass_us), 1)
     if passes > 1:
         graph = _capture(call, list(sets) * passes, graph.pool())
     return Recording(graph, len(sets) * passes, pass_us * passes)

@@ -16,14 +16,14 @@ from hybrid.dispatch.families.sm90 import MENU
 from tests.cute_kernels.binaries import local_memory_bytes
 
 PLAIN = GemmSpec("bfloat16", "bfloat16")
-BIAS = EpilogueSpec(True, "bfloat16", addend_along_m=False)
+BIAS = EpilogueSpec(True, "bfloat16", addend_along_m=False, addend_unit_stride="col")
 VARIANTS = [
     {},
     {"a_k_major": False, "b_k_major": False, "dtype": "float16", "out_dtype": "float16"},
     {"b_k_major": False, "out_dtype": "float32"},
     {"a_k_major": False, "epilogue": BIAS},
     {"tma_store": False},
-    {"epilogue": EpilogueSpec(True, "bfloat16")},
+    {"epilogue": EpilogueSpec(True, "bfloat16", addend_unit_stride="col")},
 ]
 
 

@@ -1,0 +1,143 @@
+"""Planning, for every GPU of the table. None is needed."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hybrid
+from hybrid.dispatch.arch import ARCHS
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.options import Options
+from hybrid.dispatch.planner import candidates, make_plan, realise
+from hybrid.dispatch.validation import UnusableError, normalise
+from hybrid.dispatch.workspace import WORKSPACE_LIMIT
+from tests.dispatch.problems import problem, problems, seeded
+
+HOPPER = ARCHS["sm_90"]
+
+archs = st.builds(
+    dataclasses.replace, st.sampled_from(list(ARCHS.values())), sm_count=st.integers(1, 200)
+)
+any_options = st.builds(
+    Options,
+    backend=st.sampled_from([None, None, "triton"]),
+    split_k=st.sampled_from([None, None, 1, 2, 7, 1000]),
+    split_k_mode=st.sampled_from([None, "serial", "parallel"]),
+    batch_invariant=st.booleans(),
+)
+
+
+def plan(*sizes, options=Options(), arch=HOPPER, **details):  # noqa: B008 (immutable)
+    return make_plan(problem(*sizes, **details), arch, options)
+
+
+@seeded
+@given(problems, archs, any_options)
+def test_every_problem_gets_a_plan_that_keeps_the_contracts(problem, arch, options):
+    chosen = make_plan(problem, arch, options)
+    assert chosen == make_plan(problem, arch, options)
+    assert (chosen.backend == "torch") == (arch.capability < 80 and options.backend is None)
+    assert chosen.workspace.bytes <= WORKSPACE_LIMIT
+    assert chosen.reason in str(chosen)
+    if chosen.choice is not None and chosen.choice.slices > 1:
+        assert not options.batch_invariant
+        assert options.split_k_mode in (None, chosen.choice.split)
+        assert chosen.choice.slices <= (options.split_k or problem.k)
+
+
+@seeded
+@given(problems.filter(lambda p: p.dtype != "float32"), st.integers(1, 132))
+def test_every_hopper_candidate_is_a_legal_kernel(problem, sm_count):
+    arch, family = dataclasses.replace(HOPPER, sm_count=sm_count), FAMILIES["sm90"]
+    for candidate in candidates(family, problem, arch, Options()):
+        chosen = realise(candidate, arch)
+        assert chosen.choice.slices <= -(-problem.k // chosen.config.worker_tile[2])
+        if chosen.choice.split == "cluster":
+            assert chosen.choice.slices * chosen.choice.tiling.cluster_ctas <= 8
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+@pytest.mark.parametrize(
+    ("n", "k"), [(4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (768, 3072), (256, 7168)]
+)
+def test_sweeping_m_compiles_at_most_16_kernels(n, k, layout):
+    ms = [*range(1, 257), *range(257, 8192, 16), 8192]
+    assert len({plan(m, n, k, layout).config for m in ms}) <= 16
+
+
+def test_a_large_aligned_gemm_needs_nothing_but_its_output():
+    chosen = plan(4096, 4096, 4096)
+    assert (chosen.backend, chosen.repairs, chosen.workspace.bytes) == ("cute", (), 0)
+    assert "triton" in chosen.rejected
+
+
+def test_few_rows_take_the_narrow_side_of_the_tile():
+    choice = plan(4, 5120, 5120).choice
+    assert choice.swapped
+    assert choice.tiling.tile_n <= 16
+
+
+def test_a_deep_narrow_product_is_split():
+    assert plan(128, 384, 50_000 * 8, "tn").choice.slices > 8
+
+
+def test_padding_is_weighed_against_loading_directly():
+    assert [repair.operand for repair in plan(3001, 3001, 3001).repairs] == ["a", "b"]
+    assert plan(17, 19, 21).repairs == ()
+    assert plan(3001, 3001, 3001, arch=ARCHS["sm_80"]).repairs
+
+
+def test_many_broadcast_matrices_are_not_copied():
+    shared = problem(64, 64, 64, batch=(500,))
+    shared = shared._replace(a=shared.a._replace(batch_strides=(0,)))
+    assert make_plan(shared, HOPPER, Options()).repairs == ()
+
+
+def test_without_copies_the_plan_has_none():
+    chosen = make_plan(problem(3001, 3001, 3001), HOPPER, Options(), allow_copies=False)
+    assert (chosen.backend, chosen.repairs) == ("triton", ())
+
+
+@pytest.mark.parametrize("backend", ["cute", "triton"])
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+def test_a_forced_split_is_cut_down_only_as_far_as_it_must_be(backend, mode):
+    options = Options(backend, split_k=8, split_k_mode=mode)
+    choice = plan(1024, 1024, 8192, options=options).choice
+    assert (choice.split, choice.slices) == (mode, 8)
+    assert plan(1024, 1024, 8, options=options).choice.slices == 1
+    assert plan(16384, 16384, 8192, options=options).choice.slices == 1
+
+
+@pytest.mark.parametrize("k", [4096, 4099])
+def test_batch_invariant_plans_keep_one_back_end_and_one_order_of_k(k):
+    plans = [plan(m, 256, k, options=Options(batch_invariant=True)) for m in (1, 9, 200, 9000)]
+    assert {(p.backend, p.choice.slices, p.workspace.bytes) for p in plans} == {("cute", 1, 0)}
+
+
+@pytest.mark.parametrize("sm_count", [1, 2, 3, 101])
+def test_a_plan_leaves_the_other_sms_free(sm_count):
+    arch = dataclasses.replace(HOPPER, sm_count=sm_count)
+    chosen = plan(8192, 8192, 1024, arch=arch)
+    seen = chosen.problem.T if chosen.choice.swapped else chosen.problem
+    workers = FAMILIES["sm90"].partition(normalise(seen), arch, chosen.choice).workers
+    assert workers * chosen.choice.tiling.cluster_ctas <= sm_count
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "cause"),
+    [("sm_90", torch.float64, "not float64"), ("sm_80", torch.float16, "no kernel for sm_80")],
+)
+def test_a_forced_back_end_raises_with_the_cause(arch, dtype, cause):
+    with pytest.raises(UnusableError, match=f'backend="cute" cannot run .*{cause}'):
+        plan(64, 64, 64, dtype=dtype, arch=ARCHS[arch], options=Options("cute"))
+
+
+def test_explain_prints_the_repairs_and_the_losers():
+    a = torch.empty(4095, 4099, dtype=torch.half, device="meta")
+    text = str(hybrid.explain(a, a.T, arch="sm_90"))
+    assert "a: padded copy" in text
+    assert "one is 8198 bytes" in text
+    assert "triton: estimated at" in text
