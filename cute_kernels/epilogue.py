@@ -80,5 +80,5 @@ class Epilogue:
 
 def _constant_step(offsets: cute.Tensor, index: int) -> tuple[int, int]:
     """Rows and columns from a thread's first value. A layout leaves out trailing zeros."""
-    down, across, *_ = *cute.flatten_to_tuple(offsets.layout(index)), 0
-    return down, across
+    step = [*cute.flatten_to_tuple(offsets.layout(index)), 0]
+    return step[0], step[1]

@@ -120,6 +120,7 @@ class SubtileWriter:
             self._meet()
             self._store_by_thread(self.staging[None, None, slot], subtile)
         else:
+            assert self.channel is not None
             # TMA reads through the async proxy, which sees plain stores only after this fence.
             cute.arch.fence_proxy("async.shared", space="cta")
             # Waiting for the next slot before the barrier lets one barrier announce both facts.

@@ -51,7 +51,7 @@ class GemmSpec:
     b_k_major: bool = True
     out_n_major: bool = True
     tma_store: bool = True
-    epilogue: EpilogueSpec = EpilogueSpec()  # noqa: RUF009 (frozen)
+    epilogue: EpilogueSpec = EpilogueSpec()
     split: SplitMode | None = None
 
     def __str__(self) -> str:

@@ -1,6 +1,7 @@
 """Binding a plan to a device: the function that a warm call runs."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,8 +92,8 @@ def _with_workspace(kernel: Kernel, plan: Plan, device: torch.device) -> Kernel:
 
 
 def _device_functions(device: torch.device) -> tuple[Callable[..., Tensor], Callable[[int], int]]:
-    """An allocator and a stream getter. The private ones, which Inductor uses, save microseconds."""
-    guards = torch._C._dynamo.guards
+    """An allocator and a stream getter. These, which Inductor uses, save microseconds."""
+    guards: Any = torch._C._dynamo.guards
     if device.type == "cpu":
         return guards._empty_strided_cpu, lambda _: 0
     return guards._empty_strided_cuda, torch._C._cuda_getCurrentRawStream

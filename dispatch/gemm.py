@@ -189,7 +189,8 @@ def _bind_first_that_builds(request: Request) -> tuple[Plan, Run]:
             with torch.cuda.device(request.device) if is_cuda else contextlib.nullcontext():
                 return plan, executor.bind(plan, request.result, request.device)
         except Exception as error:
-            if forced:
+            # A full GPU says nothing about the back end, and may pass.
+            if forced or "out of memory" in str(error):
                 raise
             health.drop(plan.backend, error)
     return plan, _leave_to_torch

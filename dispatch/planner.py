@@ -26,7 +26,7 @@ class Candidate(NamedTuple):
 
 
 def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool = True) -> Plan:
-    """The best plan that the options allow. Raises `UnusableError` if a forced back end has none."""
+    """The best plan that the options allow. A forced back end with none raises `UnusableError`."""
     problem = normalise(problem)
     if reason := _why_torch(problem, arch, options):
         return torch_plan(problem, arch, reason)
@@ -39,7 +39,8 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
             rejected[family.name] = f"{finalists[0].family.name} comes first on {arch.name}"
             continue
         try:
-            found = candidates(family, problem, arch, options, allow_copies)
+            # A later family can win only by sparing the first one's copies.
+            found = candidates(family, problem, arch, options, allow_copies and not finalists)
             finalists.append(min(found, key=attrgetter("estimate_us")))
         except UnusableError as error:
             rejected[family.name] = str(error)
@@ -67,9 +68,11 @@ def candidates(
     seen: list[Validated] = []
     fault = f"none of its tilings fits {arch.name}"
     for requirements in family.requirements:
+        if found and not allow_copies:
+            break  # stricter requirements differ only in what they would copy
         validated = validate(problem, requirements)
         if validated.repairs and not allow_copies:
-            fault = f"there is no memory for its repair ({validated.repairs[0]})"
+            fault = f"it would need a copy ({validated.repairs[0]})"
         elif validated not in seen:
             seen.append(validated)
             repair_us = sum(
@@ -120,7 +123,8 @@ def _why_torch(problem: Problem, arch: Arch, options: Options) -> str | None:
         return 'backend="torch" was asked for'
     if 0 in (problem.m, problem.n, problem.k, problem.batch_count):
         return "a dimension is empty, so there is nothing to multiply"
-    if options.backend is None and not arch.has_tensor_core_code:
+    # torch's kernel depends on M, so it cannot be batch-invariant.
+    if not (arch.has_tensor_core_code or options.backend or options.batch_invariant):
         return f"Triton emits no tensor-core code for {arch.name}"
     return None
 

@@ -87,7 +87,7 @@ class Request:
             free = arch.sm_count - (torch._C._get_sm_carveout_experimental() or 0)
         elif self.device.type == "meta" and wanted:
             arch, free = wanted, wanted.sm_count
-        elif self.device.type == "cpu" and self.options.backend == "triton" and _interpreting():
+        elif self.device.type == "cpu" and self.options.backend == "triton" and interpreting():
             arch, free = INTERPRETER, INTERPRETER.sm_count
         else:
             return None
@@ -122,7 +122,7 @@ def measured_to_win(plan: Plan) -> bool:
     return plan.backend == "cute" and plan.arch is not None and plan.arch.name == "sm_90"
 
 
-def _interpreting() -> bool:
+def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .aten import Overrides
-from .dispatch.request import _interpreting
+from .dispatch.request import interpreting
 from .internals import never_compiled
 
 
@@ -38,7 +38,7 @@ class _Switch:
     def _apply(self, setting: _Setting) -> None:
         if setting.enabled:
             if self.overrides is None:
-                self.overrides = Overrides(["CUDA", "CPU"] if _interpreting() else ["CUDA"])
+                self.overrides = Overrides(["CUDA", "CPU"] if interpreting() else ["CUDA"])
             self.overrides.only_faster = setting.only_faster
             if self.options_blocks:
                 self.overrides.follow_options()

@@ -111,6 +111,7 @@ class Consumer:
 
     @cute.jit
     def finish_in_turn(self, worklist: Worklist, work: Work, corner: Subtile) -> None:
+        assert self.relay is not None
         config = self.config
         warp = self.seat.rank(self.seat.m, self.seat.n) * config.consumer_warps + self.warp
         baton = self.relay.baton(

@@ -60,7 +60,7 @@ class Mainloop:
 
     @cute.jit
     def step(self, cursor: Cursor, accumulate: Boolean) -> Cursor:
-        """Start one stage's WGMMAs, and release the stage before. A tile's first step overwrites."""
+        """Start a stage's WGMMAs, and release the stage before. A tile's first step overwrites."""
         self.barriers.wait_full(cursor)
         self._issue(cursor.stage, accumulate)
         # Leaving the newest group in flight keeps the tensor cores fed during the release.

@@ -42,7 +42,7 @@ class Producer:
 
     @cute.jit
     def warm_l2(self, work: Work) -> None:
-        """Fetch the first stages while the previous kernel ends. L2 is coherent, so this is safe."""
+        """Fetch the first stages while the previous kernel ends. L2 is never stale."""
         a_tiles, b_tiles = self.operands(work)
         k_end = cutlass.min(work.k_begin + self.config.tiling.prefetch, work.k_end)
         for k in cutlass.range(work.k_begin, k_end, unroll=1):

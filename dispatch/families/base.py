@@ -21,7 +21,7 @@ class Family(ABC):
 
     name: str
     backend: str
-    # Each entry is a way to feed the kernel, and the planner weighs them all.
+    # Each entry is a way to feed the kernel, and the planner weighs them all. Laxest first.
     requirements: tuple[Requirements, ...]
 
     @abstractmethod

@@ -90,7 +90,8 @@ class CuteFamily(Family):
     def bind(self, plan: Plan, device: int) -> Kernel:
         from ...cute_kernels.build import pack
 
-        assert plan.arch is not None and plan.choice is not None
+        assert plan.arch is not None
+        assert plan.choice is not None
         entry = _load(plan.config, self.target(plan.arch))
         problem = plan.problem.T if plan.choice.swapped else plan.problem
         partition = self.partition(problem, plan.arch, plan.choice)

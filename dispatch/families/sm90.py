@@ -14,6 +14,8 @@ from .cute import MAX_EXTENT, CuteFamily, MenuEntry
 from .sm90_cost import Workload, estimate_us
 from .splits import split_choices
 
+NARROWEST = 16
+
 
 def _narrow(tile_n: int) -> Tiling:
     """For few rows. Half an SM each, so that the next kernel starts while this one ends."""
@@ -66,6 +68,8 @@ class HopperFamily(CuteFamily):
         }
         gathers = problem.addend is not None and problem.addend.unit_stride is None
         for tiling, swapped, modes in self.menu:
+            if not _worth_costing(tiling.tile_n if swapped else tiling.tile_m, straight.m):
+                continue
             work, b_k_major = views[swapped]
             if tiling.cluster_ctas > sm_count or not _suits(tiling, b_k_major, gathers):
                 continue
@@ -82,6 +86,11 @@ class HopperFamily(CuteFamily):
             ):
                 cost = estimate_us(work, tiling, split, slices, sm_count)
                 yield cost, Choice(tiling, swapped, split, slices)
+
+
+def _worth_costing(tile_rows: int, m: int) -> bool:
+    """Not if half of the tile would be padding, or if a narrow one would read B over and over."""
+    return tile_rows < 2 * max(m, NARROWEST) and (tile_rows >= 64 or m <= 16 * tile_rows)
 
 
 def _suits(tiling: Tiling, b_k_major: bool, gathers_addend: bool) -> bool:

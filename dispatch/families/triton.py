@@ -18,13 +18,13 @@ from .. import compile_cache
 from ..arch import Arch
 from ..compile_cache import Files
 from ..options import Options
-from ..plan import Choice, Plan
+from ..plan import Choice, Plan, Split
 from ..problem import VECTOR_BYTES, Matrix, Problem, dtype_name, two_level
 from ..validation import Requirements, needs_wide_offsets, vector_width
 from ..workspace import Workspace
 from .base import Family, Kernel
 from .splits import split_choices
-from .triton_tilings import estimate_us, tilings_for
+from .triton_tilings import estimator, tilings_for
 
 if TYPE_CHECKING:
     from ...triton_kernels.runtime import Launcher
@@ -45,16 +45,16 @@ class TritonFamily(Family):
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
         vectors = min(vector_width(problem.a), vector_width(problem.b))
-        vector_share = vectors * problem.a.dtype.itemsize / VECTOR_BYTES
+        estimate_us = estimator(problem, arch, vectors * problem.a.dtype.itemsize / VECTOR_BYTES)
         for tiling in tilings_for(problem, arch, options.batch_invariant):
             tiles, k_steps = _count_tiles(problem, tiling), -(-problem.k // tiling.tile_k)
             elements = tiling.tile_m * tiling.tile_n
-            modes = () if tiling.persistent else ("parallel", "serial")
+            modes: tuple[Split, ...] = () if tiling.persistent else ("parallel", "serial")
             for split, slices in split_choices(
                 modes, options, tiles, elements, k_steps, arch.sm_count
             ):
                 choice = Choice(tiling, False, split, slices)
-                yield estimate_us(problem, arch, choice, tiles, vector_share), choice
+                yield estimate_us(choice, tiles), choice
 
     def configure(
         self, problem: Problem, arch: Arch, choice: Choice
@@ -88,7 +88,8 @@ class TritonFamily(Family):
     def bind(self, plan: Plan, device: int) -> Kernel:
         from ...triton_kernels.launch import bind_gemm
 
-        assert plan.arch is not None and plan.choice is not None
+        assert plan.arch is not None
+        assert plan.choice is not None
         problem = plan.problem
         geometry = Geometry(
             problem.m,

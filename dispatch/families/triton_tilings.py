@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from ...triton_kernels.config import Tiling
 from ..arch import Arch
@@ -45,24 +46,28 @@ def _fitting(element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
     return tuple(tiling for tiling in menu if tiling.smem_bytes(element_bytes) <= arch.smem_bytes)
 
 
-def estimate_us(
-    problem: Problem, arch: Arch, choice: Choice, tiles: int, vector_share: float
-) -> float:
-    """`vector_share` is the width of the narrower operand's loads, over 16 bytes."""
-    tiling, slices, size = choice.tiling, choice.slices, problem.a.dtype.itemsize
-    elements = tiling.tile_m * tiling.tile_n
-    rate = arch.tensor_flops_per_sm * RELATIVE_RATE[problem.dtype]
-    multiply = 2 * elements * tiling.tile_k / rate
-    # Narrow loads take more instructions, and below 4 bytes they cannot be asynchronous.
-    load = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * size / SM_BYTES_PER_US / vector_share
-    steps = -(-problem.k // (tiling.tile_k * slices))
-    tile_us = steps * (multiply**4 + load**4) ** 0.25 + elements * size / SM_BYTES_PER_US
-    sm_us = -(-tiles * slices // arch.sm_count) * tile_us
+def estimator(problem: Problem, arch: Arch, vector_share: float) -> Callable[[Choice, int], float]:
+    """From a choice and its tile count to microseconds.
 
+    `vector_share` is the width of the narrower operand's loads, over 16 bytes.
+    """
+    k, size, sm_count = problem.k, problem.a.dtype.itemsize, arch.sm_count
+    flops_per_us = arch.tensor_flops_per_sm * RELATIVE_RATE[problem.dtype]
+    # Narrow loads take more instructions, and below 4 bytes they cannot be asynchronous.
+    elements_per_us = SM_BYTES_PER_US * vector_share / size
     memory_us = problem.traffic_bytes / arch.memory_bandwidth
-    partial_us = 2 * elements * PARTIAL_BYTES / SM_BYTES_PER_US
-    if choice.split is None:
-        split_us = 0.0
-    else:
-        split_us = LAUNCH_US + partial_us * (slices if choice.split == "serial" else 1)
-    return LAUNCH_US + math.hypot(sm_us, memory_us) + split_us
+
+    def estimate_us(choice: Choice, tiles: int) -> float:
+        tiling, _, split, slices = choice
+        elements = tiling.tile_m * tiling.tile_n
+        multiply = 2 * elements * tiling.tile_k / flops_per_us
+        load = (tiling.tile_m + tiling.tile_n) * tiling.tile_k / elements_per_us
+        steps = -(-k // (tiling.tile_k * slices))
+        tile_us = steps * (multiply**4 + load**4) ** 0.25 + elements * size / SM_BYTES_PER_US
+        total = LAUNCH_US + math.hypot(-(-tiles * slices // sm_count) * tile_us, memory_us)
+        if split is not None:
+            partial_us = 2 * elements * PARTIAL_BYTES / SM_BYTES_PER_US
+            total += LAUNCH_US + partial_us * (slices if split == "serial" else 1)
+        return total
+
+    return estimate_us

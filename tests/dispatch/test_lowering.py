@@ -18,7 +18,7 @@ def test_shapes_and_their_errors_are_torchs(a, b):
     try:
         expected = torch.matmul(torch.empty(a), torch.empty(b)).shape
     except RuntimeError:
-        with pytest.raises(RuntimeError, match="a and b|of a"):
+        with pytest.raises(RuntimeError, match=r"a and b|of a"):
             result_shape(a, b)
     else:
         assert result_shape(a, b) == expected

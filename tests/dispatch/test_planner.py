@@ -39,7 +39,8 @@ def plan(*sizes, options=Options(), arch=HOPPER, **details):  # noqa: B008 (immu
 def test_every_problem_gets_a_plan_that_keeps_the_contracts(problem, arch, options):
     chosen = make_plan(problem, arch, options)
     assert chosen == make_plan(problem, arch, options)
-    assert (chosen.backend == "torch") == (arch.capability < 80 and options.backend is None)
+    needs_ours = options.backend is not None or options.batch_invariant
+    assert (chosen.backend == "torch") == (arch.capability < 80 and not needs_ours)
     assert chosen.workspace.bytes <= WORKSPACE_LIMIT
     assert chosen.reason in str(chosen)
     if chosen.choice is not None and chosen.choice.slices > 1:
