@@ -123,7 +123,8 @@ class Worklist:
 
     The share is walked backwards. So a worker first computes the head of a tile, which the next
     worker waits for, and last the tail, for which it waits on the worker before. Waits only ever
-    point to lower block numbers, which the GPU starts first: no wait needs a free SM.
+    point to lower block numbers, so no wait needs a free SM. That rests on blocks starting in
+    order, which CUDA does not promise, but which every GPU does and CUB's scans also rely on.
     """
 
     schedule: Schedule

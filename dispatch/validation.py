@@ -16,6 +16,8 @@ TMA_STRIDE_LIMIT = 2**40  # bytes
 PADDED_PITCH = 128  # bytes: a padded row starts a cache line, so each TMA row touches only one
 KERNEL_BATCH_DIMS = 2
 INDEX_LIMIT = 2**31
+SMALLEST_TILE = 16
+MAX_TILES = 2**30  # kernels number their tiles in 32 bits
 TILE_OVERHANG = 1024  # how far past an edge a kernel may form a masked index
 
 
@@ -154,6 +156,9 @@ def _require_supported(problem: Problem, requirements: Requirements) -> None:
     for name, extent in zip("MNK", (problem.m, problem.n, problem.k), strict=True):
         if extent > requirements.max_extent:
             raise UnusableError(f"{name} must be at most {requirements.max_extent}, not {extent}")
+    tiles = problem.batch_count * -(-problem.m // SMALLEST_TILE) * -(-problem.n // SMALLEST_TILE)
+    if tiles > MAX_TILES:
+        raise UnusableError(f"out: it may have at most 2^30 blocks of 16 x 16, not {tiles}")
 
 
 def _access_fault(matrix: Matrix, access: str) -> str | None:

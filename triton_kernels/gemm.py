@@ -162,7 +162,7 @@ def _relay(
 ) -> tl.tensor:
     """The serial split: add the running sum of the slices before, and pass it on.
 
-    A slice waits only on the program before it, which the GPU started first.
+    A slice waits only on the program before it. That rests on GPUs starting blocks in order.
     """
     if k_slice > 0:
         while tl.atomic_add(flag, 0, sem="acquire") != k_slice:

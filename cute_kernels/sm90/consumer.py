@@ -148,8 +148,10 @@ class Consumer:
         for mine in cutlass.range(seat.k, config.subtiles, slices, unroll=1):
             sums = exchange.total(writer.fragment_shape, mine, slices)
             writer.write(sums, self.writeback.place(corner, mine))
+        # Peers may still be reading this CTA's sums. Ours of theirs are already stored, so the
+        # arrival needs no ordering.
         cute.arch.cluster_arrive_relaxed()
-        cute.arch.cluster_wait()  # peers may still be reading this CTA's sums
+        cute.arch.cluster_wait()
 
     def corner(self, worklist: Worklist, work: Work) -> Subtile:
         """The first of this warpgroup's subtiles."""

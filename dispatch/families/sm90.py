@@ -8,8 +8,9 @@ from ...cute_kernels.spec import MAX_CLUSTER_CTAS, GemmSpec
 from ..arch import Arch
 from ..options import Options
 from ..plan import Choice
-from ..problem import Problem
-from ..validation import Requirements
+from ..problem import Problem, round_up
+from ..validation import PADDED_PITCH, Requirements
+from ..workspace import PARTIAL_BYTES
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry
 from .sm90_cost import Workload, estimate_us
 from .splits import split_choices
@@ -78,7 +79,7 @@ class HopperFamily(CuteFamily):
                 modes,
                 options,
                 tiles=-(-work.m // tile_m) * -(-work.n // tile_n) * work.batch,
-                tile_elements=tile_m * tile_n,
+                tile_elements=tile_m * round_up(tile_n, PADDED_PITCH // PARTIAL_BYTES),
                 k_steps=-(-work.k // tile_k),
                 slots=self.slots(tiling, arch),
                 max_cluster_slices=MAX_CLUSTER_CTAS // tiling.cluster_ctas,

@@ -12,6 +12,7 @@ from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.planner import candidates, make_plan, realise
+from hybrid.dispatch.problem import Matrix
 from hybrid.dispatch.validation import UnusableError, normalise
 from hybrid.dispatch.workspace import WORKSPACE_LIMIT
 from tests.dispatch.problems import problem, problems, seeded
@@ -110,6 +111,14 @@ def test_a_forced_split_is_cut_down_only_as_far_as_it_must_be(backend, mode):
     assert (choice.split, choice.slices) == (mode, 8)
     assert plan(1024, 1024, 8, options=options).choice.slices == 1
     assert plan(16384, 16384, 8192, options=options).choice.slices == 1
+
+
+@pytest.mark.parametrize("m", [16, 33, 72])
+def test_the_padding_of_partial_sums_counts_towards_the_limit(m):
+    by_columns = Matrix(torch.bfloat16, m, 32768, 1, m)
+    chosen = plan(m, 32768, 4096, out=by_columns, options=Options(split_k=32))
+    assert chosen.choice.slices > 1
+    assert chosen.workspace.bytes <= WORKSPACE_LIMIT
 
 
 @pytest.mark.parametrize("k", [4096, 4099])

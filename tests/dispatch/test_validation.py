@@ -55,6 +55,7 @@ def test_forced_onto_tma_unrepaired_it_names_the_rule(a, rule):
     ("unusable", "requirements", "rule"),
     [
         (problem(8, 8, 8, dtype=torch.float64), ANY, "not float64"),
+        (problem(1, 1, 8, batch=(2**31,)), ANY, r"at most 2\^30 blocks"),
         (problem(8, 8, 2**20), TMA._replace(max_extent=2**19), "K must be at most 524288"),
         (problem(8, 8, 8, a=Matrix(BF16, 8, 8, 8, 1, alignment=1)), ANY, "a: its address"),
     ],
