@@ -56,5 +56,7 @@ def test_no_errors(tool, workload, backend):
     finished = subprocess.run(
         command, env=os.environ | variables, cwd=support.ROOT, capture_output=True, text=True
     )
+    if "Device not supported" in finished.stdout + finished.stderr:  # as under gVisor
+        pytest.skip("compute-sanitizer refuses this device")
     assert finished.returncode == 0, finished.stdout[-4000:] + finished.stderr[-2000:]
     assert "SUMMARY: 0 " in finished.stdout
