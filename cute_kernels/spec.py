@@ -53,6 +53,8 @@ class GemmSpec:
     tma_store: bool = True
     epilogue: EpilogueSpec = EpilogueSpec()
     split: SplitMode | None = None
+    # Tensor cores truncate their sums. If set, they restart after this much K.
+    promote_every: int | None = None
 
     def __str__(self) -> str:
         majors = "mk"[self.a_k_major] + "nk"[self.b_k_major] + "mn"[self.out_n_major]
@@ -62,6 +64,7 @@ class GemmSpec:
             f"major_{majors}",
             self.epilogue.scaled and "scaled",
             self.epilogue.addend_dtype and "addend",
+            self.promote_every and "promoted",
             not self.tma_store and "direct_store",
             self.split and f"{self.split}_split",
         )

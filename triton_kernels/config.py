@@ -44,7 +44,6 @@ class Tiling:
     tile_k: int
     warps: int
     stages: int
-    persistent: bool = False
 
     def __post_init__(self) -> None:
         for name in ("tile_m", "tile_n", "tile_k"):
@@ -53,8 +52,7 @@ class Tiling:
                 raise ValueError(f"{name} must be a power of two of at least 16, not {extent}")
 
     def __str__(self) -> str:
-        shape = f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps{self.warps} stages{self.stages}"
-        return f"{shape} persistent" if self.persistent else shape
+        return f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps{self.warps} stages{self.stages}"
 
     def smem_bytes(self, element_bytes: int) -> int:
         """An upper bound: every stage of both operands."""
@@ -74,6 +72,7 @@ class GemmConfig:
     masks_last_step: bool = True  # some tile of the last K step reaches outside an operand
     wide_offsets: bool = False  # some offset needs 64 bits
     split: Literal["serial", "parallel"] | None = None
+    promote_every: int | None = None  # how much K the tensor cores sum at a stretch
 
     def __str__(self) -> str:
         traits = (
@@ -83,6 +82,7 @@ class GemmConfig:
             f"vectors{self.a.vector}x{self.b.vector}x{self.out.vector}",
             self.scaled and "scaled",
             self.addend and "addend",
+            self.promote_every and "promoted",
             self.wide_offsets and "int64",
             self.split and f"{self.split}_split",
         )
@@ -119,7 +119,6 @@ class Geometry(NamedTuple):
     inner: int
     outer: int
     slices: int
-    sm_count: int
     a: Strides
     b: Strides
     out: Strides

@@ -15,12 +15,12 @@ BAND = tl.constexpr(8)  # tile rows that are walked together, to share operands 
 def portable_gemm(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, addend: tl.tensor,
     partials: tl.tensor, flags: tl.tensor, alpha: float, beta: float,
-    m: int, n: int, k: int, inners: int, outers: int, slices: int,
+    m: int, n: int, k: int, inners: int, slices: int,
     a_row: int, a_col: int, a_inner: int, a_outer: int,
     b_row: int, b_col: int, b_inner: int, b_outer: int,
     out_row: int, out_col: int, out_inner: int, out_outer: int,
     addend_row: int, addend_col: int, addend_inner: int, addend_outer: int,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, PERSISTENT: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, MASK_LAST: tl.constexpr, INDEX: tl.constexpr,
     SCALED: tl.constexpr, ADDEND: tl.constexpr, SPLIT: tl.constexpr,
     TF32: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
@@ -29,49 +29,50 @@ def portable_gemm(
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
-    units = tl.cdiv(m, TILE_M) * tl.cdiv(n, TILE_N) * inners * outers * slices
-    k_steps = tl.cdiv(k, TILE_K)
-    for unit in loop(tl.program_id(0), units, tl.num_programs(0), flatten=PERSISTENT):
-        tile, k_slice = unit // slices, unit % slices
-        row, col, inner, outer = _locate(tile, m, n, inners, TILE_M, TILE_N, INDEX)
-        rows, cols = row + tl.arange(0, TILE_M), col + tl.arange(0, TILE_N)
-        k_begin, k_end = _k_range(k_steps, k_slice, slices, SPLIT)
+    unit, k_steps = tl.program_id(0), tl.cdiv(k, TILE_K)
+    tile, k_slice = unit // slices, unit % slices
+    row, col, inner, outer = _locate(tile, m, n, inners, TILE_M, TILE_N, INDEX)
+    rows, cols = row + tl.arange(0, TILE_M), col + tl.arange(0, TILE_N)
+    k_begin, k_end = _k_range(k_steps, k_slice, slices, SPLIT)
 
-        a_rows = a + inner * a_inner + outer * a_outer + rows[:, None] * a_row
-        b_cols = b + inner * b_inner + outer * b_outer + cols[None, :] * b_col
+    a_rows = a + inner * a_inner + outer * a_outer + _wrap(rows, m, VECTOR_M)[:, None] * a_row
+    b_cols = b + inner * b_inner + outer * b_outer + _wrap(cols, n, VECTOR_N)[None, :] * b_col
+    k_stop = k_end - MASK_LAST
+    if RUN is None:
+        acc = _mainloop(
+            a_rows, b_cols, a_col, b_row, k_begin, k_stop, TILE_K, INDEX, TF32, SOFT_BFLOAT16
+        )
+    else:
+        # Tensor cores truncate their sums, so they restart every RUN steps.
         acc = tl.zeros((TILE_M, TILE_N), tl.float32)
-        # Masks of whole vectors keep the loads wide. What they let past the edge lies before the
-        # next line of the same operand, and feeds only results that are never stored.
-        rows_near = (rows < tl.cdiv(m, VECTOR_M) * VECTOR_M)[:, None]
-        cols_near = (cols < tl.cdiv(n, VECTOR_N) * VECTOR_N)[None, :]
-        for step in loop(k_begin, k_end - MASK_LAST):
-            ks = (step * TILE_K + tl.arange(0, TILE_K)).to(INDEX)
-            a_tile = tl.load(a_rows + ks[None, :] * a_col, rows_near)
-            b_tile = tl.load(b_cols + ks[:, None] * b_row, cols_near)
-            acc = _multiply_add(a_tile, b_tile, acc, TF32, SOFT_BFLOAT16)
-        if MASK_LAST:
-            ks = ((k_end - 1) * TILE_K + tl.arange(0, TILE_K)).to(INDEX)
-            a_inside = (rows < m)[:, None] & (ks < k)[None, :]
-            b_inside = (ks < k)[:, None] & (cols < n)[None, :]
-            a_tile = tl.load(a_rows + ks[None, :] * a_col, a_inside, other=0.0)
-            b_tile = tl.load(b_cols + ks[:, None] * b_row, b_inside, other=0.0)
-            acc = _multiply_add(a_tile, b_tile, acc, TF32, SOFT_BFLOAT16)
+        for start in loop(k_begin, k_stop, RUN):
+            stop = tl.minimum(start + RUN, k_stop)
+            acc += _mainloop(
+                a_rows, b_cols, a_col, b_row, start, stop, TILE_K, INDEX, TF32, SOFT_BFLOAT16
+            )
+    if MASK_LAST:
+        ks = ((k_end - 1) * TILE_K + tl.arange(0, TILE_K)).to(INDEX)
+        a_inside = (rows < m)[:, None] & (ks < k)[None, :]
+        b_inside = (ks < k)[:, None] & (cols < n)[None, :]
+        a_tile = tl.load(a_rows + ks[None, :] * a_col, a_inside, other=0.0)
+        b_tile = tl.load(b_cols + ks[:, None] * b_row, b_inside, other=0.0)
+        acc = _multiply_add(a_tile, b_tile, acc, TF32, SOFT_BFLOAT16)
 
-        if SPLIT == "parallel":
-            tl.store(_partial_tile(partials, unit, TILE_M, TILE_N), acc)
-        else:
-            if SPLIT == "serial":
-                running = _partial_tile(partials, tile, TILE_M, TILE_N)
-                acc = _relay(acc, running, flags + tile, k_slice, slices)
-            if SPLIT is None or k_slice == slices - 1:
-                # fmt: off
-                _finish(
-                    acc, rows, cols, m, n, alpha, beta,
-                    out + inner * out_inner + outer * out_outer, out_row, out_col,
-                    addend + inner * addend_inner + outer * addend_outer, addend_row, addend_col,
-                    SCALED, ADDEND, SOFT_BFLOAT16,
-                )
-                # fmt: on
+    if SPLIT == "parallel":
+        tl.store(_partial_tile(partials, unit, TILE_M, TILE_N), acc)
+    else:
+        if SPLIT == "serial":
+            running = _partial_tile(partials, tile, TILE_M, TILE_N)
+            acc = _relay(acc, running, flags + tile, k_slice, slices)
+        if SPLIT is None or k_slice == slices - 1:
+            # fmt: off
+            _finish(
+                acc, rows, cols, m, n, alpha, beta,
+                out + inner * out_inner + outer * out_outer, out_row, out_col,
+                addend + inner * addend_inner + outer * addend_outer, addend_row, addend_col,
+                SCALED, ADDEND, SOFT_BFLOAT16,
+            )
+            # fmt: on
 
 
 # fmt: off
@@ -125,6 +126,16 @@ def _locate(
 
 
 @triton.jit
+def _wrap(indices: tl.tensor, extent: int, VECTOR: tl.constexpr) -> tl.tensor:
+    """Send indices past the edge back to the start, which spares the mainloop its masks.
+
+    Their results are never stored. Wrapping whole vectors keeps the loads wide: the rest of a
+    line's last vector lies before the next line, and the last line is read under a mask.
+    """
+    return indices % (tl.cdiv(extent, VECTOR) * VECTOR)
+
+
+@triton.jit
 def _k_range(k_steps: int, k_slice: int, slices: int, SPLIT: tl.constexpr) -> tuple[int, int]:
     if SPLIT is None:
         k_begin, k_end = 0, k_steps
@@ -133,6 +144,22 @@ def _k_range(k_steps: int, k_slice: int, slices: int, SPLIT: tl.constexpr) -> tu
         k_begin = k_slice * each + tl.minimum(k_slice, longer)
         k_end = k_begin + each + (k_slice < longer)
     return k_begin, k_end
+
+
+# fmt: off
+@triton.jit
+def _mainloop(
+    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, k_begin: int, k_end: int,
+    TILE_K: tl.constexpr, INDEX: tl.constexpr, TF32: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+) -> tl.tensor:
+    # fmt: on
+    acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), tl.float32)
+    for step in loop(k_begin, k_end):
+        ks = (step * TILE_K + tl.arange(0, TILE_K)).to(INDEX)
+        a_tile = tl.load(a_rows + ks[None, :] * a_col)
+        b_tile = tl.load(b_cols + ks[:, None] * b_row)
+        acc = _multiply_add(a_tile, b_tile, acc, TF32, SOFT_BFLOAT16)
+    return acc
 
 
 @triton.jit

@@ -32,15 +32,14 @@ def specialise(config: GemmConfig | CopyConfig, target: Target) -> list[Speciali
 
 def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher]) -> GemmLaunch:
     tiling, multiply = config.tiling, kernels[0]
-    m, n, k, inners, outers, slices, sm_count = geometry[:7]
+    m, n, k, inners, outers, slices = geometry[:6]
     tiles = -(-m // tiling.tile_m) * -(-n // tiling.tile_n) * inners * outers
-    programs = min(tiles, sm_count) if tiling.persistent else tiles * slices
     out_strides = *geometry.out, *geometry.addend
-    integers = m, n, k, inners, outers, slices, *geometry.a, *geometry.b, *out_strides
+    integers = m, n, k, inners, slices, *geometry.a, *geometry.b, *out_strides
     strips = tiles * tiling.tile_m // _strip_rows(config)
 
     def launch(*arguments: Any) -> None:
-        multiply(programs, arguments[-1], *arguments[:-1], *integers)
+        multiply(tiles * slices, arguments[-1], *arguments[:-1], *integers)
 
     def launch_and_reduce(*arguments: Any) -> None:
         launch(*arguments)
@@ -70,7 +69,7 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
     gemm.add_pointer("flags", "int32", 4)
     gemm.constants |= {
         "TILE_K": tiling.tile_k,
-        "PERSISTENT": tiling.persistent,
+        "RUN": config.promote_every and config.promote_every // tiling.tile_k,
         "VECTOR_M": config.a.vector if config.a.unit_stride == "row" else 1,
         "VECTOR_N": config.b.vector if config.b.unit_stride == "col" else 1,
         "MASK_LAST": int(config.masks_last_step),

@@ -18,11 +18,12 @@ from ..spec import (
 )
 
 WGMMA_M = 64
-SMEM_PER_SM = 228 * 1024
-SMEM_RESERVED_PER_CTA = 1024  # taken by the driver
+SMEM_PER_CTA = 227 * 1024
+MAX_REGISTERS = 255
 MAX_STAGES = 16
 STAGING_DEPTH = 2
 WORKING_REGISTERS = 32  # addresses, counters and the subtile on its way out
+ACCESS_REGISTERS = 32  # for an epilogue whose threads read or write global memory themselves
 
 
 class RegisterSplit(NamedTuple):
@@ -48,11 +49,8 @@ class Tiling:
     pingpong: bool = False  # consumers take alternate tiles, instead of a slab of each
     cluster_m: int = 1
     cluster_n: int = 1
-    ctas_per_sm: int = 1
     stages: int | None = None  # None: as many as fit
-    held: int | None = None
-    prefetch: int = 0
-    early: bool = False
+    prefetch: int = 0  # K steps fetched into L2 while the previous kernel ends
 
     @property
     def consumers_per_tile(self) -> int:
@@ -77,8 +75,7 @@ class Tiling:
     def __str__(self) -> str:
         schedule = "pingpong" if self.pingpong else f"coop{self.consumers}"
         cluster = f" cluster{self.cluster_m}x{self.cluster_n}" if self.cluster_ctas > 1 else ""
-        shared_sm = f" occupancy{self.ctas_per_sm}" if self.ctas_per_sm > 1 else ""
-        return f"{self.tile_m}x{self.tile_n}x{self.tile_k} {schedule}{cluster}{shared_sm}"
+        return f"{self.tile_m}x{self.tile_n}x{self.tile_k} {schedule}{cluster}"
 
 
 @dataclass(frozen=True)
@@ -125,15 +122,15 @@ class Sm90Config:
 
     @property
     def register_split(self) -> RegisterSplit | None:
-        if self.tiling.consumers == 2 and self.tiling.accumulator_registers >= 208:
+        if self.tiling.consumers == 2 and self.tiling.accumulator_registers >= 192:
             return WIDE_REGISTER_SPLIT
         return REGISTER_SPLIT.get(self.tiling.consumers)
 
     @property
     def spare_registers(self) -> int:
-        lone_budget = 255 if self.tiling.ctas_per_sm == 1 else 168
-        budget = self.register_split.consumer if self.register_split else lone_budget
-        return budget - self.tiling.accumulator_registers - WORKING_REGISTERS
+        budget = self.register_split.consumer if self.register_split else MAX_REGISTERS
+        copies = 2 if self.spec.promote_every else 1
+        return budget - copies * self.tiling.accumulator_registers - WORKING_REGISTERS
 
     # Shared memory
 
@@ -169,10 +166,6 @@ class Sm90Config:
         tiling = self.tiling
         return (tiling.tile_m + tiling.tile_n) * tiling.tile_k * ELEMENT_BYTES[self.spec.dtype]
 
-    @property
-    def smem_limit(self) -> int:
-        return SMEM_PER_SM // self.tiling.ctas_per_sm - SMEM_RESERVED_PER_CTA
-
     def _smem_bytes(self, stages: int) -> int:
         staging = self.out_ring.bytes * self.tiling.consumers
         return stages * (self.stage_bytes + 2 * MBARRIER_BYTES) + staging
@@ -185,7 +178,7 @@ class Sm90Config:
     def stages(self) -> int:
         if self.tiling.stages is not None:
             return self.tiling.stages
-        fitting = (s for s in range(MAX_STAGES, 2, -1) if self._smem_bytes(s) <= self.smem_limit)
+        fitting = (s for s in range(MAX_STAGES, 2, -1) if self._smem_bytes(s) <= SMEM_PER_CTA)
         return next(fitting, 2)
 
     # Barriers
@@ -207,13 +200,20 @@ class Sm90Config:
     @property
     def held_subtiles(self) -> int:
         """How many of them wait in registers, to be stored under the next tile's MMAs."""
-        if self.tiling.pingpong or self.spec.split in ("parallel", "cluster"):
+        tiling, spec = self.tiling, self.spec
+        has_next_tile = spec.split not in ("parallel", "cluster")
+        # Ping-pong hides its stores anyway, and the others have no registers left.
+        if (
+            tiling.pingpong
+            or tiling.consumer_rows > WGMMA_M
+            or spec.promote_every
+            or not has_next_tile
+        ):
             return 0
-        if self.tiling.held is not None:
-            return self.tiling.held
+        by_thread = spec.epilogue.addend_dtype or spec.split == "serial" or not spec.tma_store
+        room = self.spare_registers - (ACCESS_REGISTERS if by_thread else 0)
         registers_each = self.out_ring.tile_bytes // 4 // WARPGROUP_THREADS
-        room = max(self.spare_registers - 32, 0) // registers_each
-        return max(min(self.subtiles - STAGING_DEPTH, room), 0)
+        return min(self.subtiles, max(room, 0) // registers_each)
 
     def _check_shape(self) -> None:
         tiling, spec = self.tiling, self.spec
@@ -253,6 +253,7 @@ class Sm90Config:
             f"multicast splits B into whole 8-row swizzle atoms, and tile_n = {tiling.tile_n} "
             f"has none for each of {tiling.cluster_m} CTAs",
         )
+        require(not (tiling.pingpong and spec.promote_every), "ping-pong does not promote its sums")
         require(
             not (tiling.pingpong and spec.split),
             f"ping-pong needs equal K for every tile, which a {spec.split} split does not give",
@@ -260,10 +261,6 @@ class Sm90Config:
 
     def _check_resources(self) -> None:
         tiling = self.tiling
-        require(
-            tiling.ctas_per_sm == 1 or (tiling.ctas_per_sm == 2 and tiling.consumers == 1),
-            f"{tiling.ctas_per_sm} CTAs of {tiling.consumers} consumers exceed an SM's registers",
-        )
         require(
             self.spare_registers >= 0,
             f"{self.tiling.accumulator_registers} accumulator registers per thread are "
@@ -275,9 +272,9 @@ class Sm90Config:
         )
         require(self.stages >= 2, f"the pipeline needs at least 2 stages, not {self.stages}")
         require(
-            self.smem_bytes <= self.smem_limit,
+            self.smem_bytes <= SMEM_PER_CTA,
             f"{self.stages} stages need {self.smem_bytes} bytes of shared memory, "
-            f"and a CTA has {self.smem_limit}",
+            f"and a CTA has {SMEM_PER_CTA}",
         )
         partial_bytes = tiling.tile_m * tiling.tile_n * 4
         require(

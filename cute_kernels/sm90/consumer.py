@@ -7,7 +7,7 @@ Ping-pong consumers take alternate tiles, so that one's epilogue runs under the 
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from ..output import Output, Subtile
 from ..scheduler import Work, Worklist
@@ -65,7 +65,7 @@ class Consumer:
             self.alternate(worklist)
         else:
             self.cooperate(worklist)
-        self.writeback.close()
+        self.writeback.writer.close()
 
     @cute.jit
     def cooperate(self, worklist: Worklist) -> None:
@@ -74,13 +74,18 @@ class Consumer:
             work = worklist[step]
             corner = self.corner(worklist, work)
             self.writeback.prepare(corner)
-            for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
-                cursor = self.mainloop.step(cursor, k > work.k_begin)
-                self.writeback.store_one_held()
-            self.writeback.store_all_held()
-            self.mainloop.drain(cursor)
+            if cutlass.const_expr(self.config.spec.promote_every):
+                cursor = self.mainloop.multiply_promoted(cursor, work.k_end - work.k_begin)
+            else:
+                for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
+                    cursor = self.mainloop.step(cursor, k > work.k_begin)
+                    self.writeback.store_one_held()
+                self.writeback.store_all_held()
+                self.mainloop.drain(cursor)
+            more_to_come = step + 1 < worklist.length
             if cutlass.const_expr(self.config.spec.split == "serial"):
-                self.finish_in_turn(worklist, work, corner)
+                if self.relay_sums(work, worklist.schedule.k_steps):
+                    self.writeback.write_or_hold(corner, more_to_come)
             elif cutlass.const_expr(self.config.spec.split == "cluster"):
                 # One kernel serves both cases, which saves a compile.
                 if cute.arch.grid_dim()[2] > 1:
@@ -88,7 +93,7 @@ class Consumer:
                 else:
                     self.writeback.write_tile(corner)
             else:
-                self.writeback.write_tile(corner)
+                self.writeback.write_or_hold(corner, more_to_come)
 
     @cute.jit
     def alternate(self, worklist: Worklist) -> None:
@@ -110,7 +115,8 @@ class Consumer:
             cursor = cursor.skip(k_steps)
 
     @cute.jit
-    def finish_in_turn(self, worklist: Worklist, work: Work, corner: Subtile) -> None:
+    def relay_sums(self, work: Work, k_steps: Int32) -> Boolean:
+        """Take this slice's turn in a serial split. True if the accumulators now hold all of K."""
         assert self.relay is not None
         config = self.config
         warp = self.seat.rank(self.seat.m, self.seat.n) * config.consumer_warps + self.warp
@@ -121,12 +127,11 @@ class Consumer:
             baton.wait(work.k_begin)
             for index in cutlass.range_constexpr(config.subtiles):
                 baton.add_to(self.writeback.sums(index), index)
-        if work.k_end < worklist.schedule.k_steps:
+        if work.k_end < k_steps:
             for index in cutlass.range_constexpr(config.subtiles):
                 baton.put(self.writeback.sums(index), index)
             baton.pass_on(work.k_end)
-        else:
-            self.writeback.write_tile(corner)
+        return work.k_end == k_steps
 
     @cute.jit
     def finish_in_cluster(self, corner: Subtile) -> None:

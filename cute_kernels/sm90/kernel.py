@@ -40,7 +40,7 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
         cluster=(tiling.cluster_m, tiling.cluster_n, cluster_k) if clustered else None,
         block=(config.threads, 1, 1),
         smem=config.smem_bytes,
-        min_blocks_per_mp=tiling.ctas_per_sm,
+        min_blocks_per_mp=1,
         preferred_smem_carveout=100,
         stream=stream,
         use_pdl=True,

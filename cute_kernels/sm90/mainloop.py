@@ -74,6 +74,21 @@ class Mainloop:
         warpgroup.wait_group(0)
         self.barriers.release(cursor.previous_stage)
 
+    @cute.jit
+    def multiply_promoted(self, cursor: Cursor, k_steps: Int32) -> Cursor:
+        """A whole tile, drained, in short runs whose sums are added with proper rounding."""
+        assert self.config.spec.promote_every is not None
+        run = self.config.spec.promote_every // self.config.tiling.tile_k
+        total = cute.make_rmem_tensor(self.acc.shape, Float32)
+        total.fill(0.0)
+        for done in cutlass.range(0, k_steps, run, unroll=1):
+            for k in cutlass.range(cutlass.min(k_steps - done, run), unroll=1):
+                cursor = self.step(cursor, k > 0)
+            self.drain(cursor)
+            total.store(total.load() + self.acc.load())
+        self.acc.store(total.load())
+        return cursor
+
     def _issue(self, stage: Int32, accumulate: Boolean) -> None:
         wgmma = make_wgmma(self.config.spec, self.config.tiling.tile_n)
         warpgroup.fence()

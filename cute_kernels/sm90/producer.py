@@ -26,8 +26,6 @@ class Producer:
         if cutlass.const_expr(self.config.tiling.prefetch):
             self.warm_l2(worklist[Int32(0)])
         cute.arch.griddepcontrol_wait()
-        if cutlass.const_expr(self.config.tiling.early):
-            cute.arch.griddepcontrol_launch_dependents()
         cursor = self.barriers.producer_start()
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]

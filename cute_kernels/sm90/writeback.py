@@ -1,14 +1,14 @@
 """Taking a warpgroup's accumulator registers out, one subtile at a time.
 
 Every SM finishes its tile at about the same moment, and L2 cannot absorb them all at once. Waiting
-for it would idle the tensor cores. So the subtiles that do not fit the staging ring are rounded,
-held in spare registers, and stored one per K step under the next tile's WGMMAs.
+for it would idle the tensor cores. So as many subtiles as fit are rounded and held in spare
+registers, and then stored one per K step under the next tile's WGMMAs.
 """
 
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Boolean, Int32, cute
 from cutlass.cute.nvgpu import warp
 
 from ..call import DTYPES
@@ -71,7 +71,20 @@ class Writeback:
         self.writer.prefetch(corner, self.config.tiling.consumer_rows, self.config.tiling.tile_n)
 
     def write_tile(self, corner: Subtile) -> None:
-        """Empty the accumulators. Nothing may still be held."""
+        for index in range(self.config.subtiles):
+            self.writer.write(self.sums(index), self.place(corner, index))
+
+    @cute.jit
+    def write_or_hold(self, corner: Subtile, more_to_come: Boolean) -> None:
+        """Empty the accumulators, holding back what the next tile can hide. None is held yet."""
+        if cutlass.const_expr(len(self.held) == 0):
+            self.write_tile(corner)
+        elif more_to_come:
+            self._hold(corner)
+        else:
+            self.write_tile(corner)
+
+    def _hold(self, corner: Subtile) -> None:
         at_once = self.config.subtiles - len(self.held)
         for index in range(at_once):
             self.writer.write(self.sums(index), self.place(corner, index))
@@ -102,7 +115,3 @@ class Writeback:
         corner = Subtile(*(self.held_corner[axis] for axis in range(4)))
         self.writer.send(self.place(corner, self.config.subtiles - len(self.held) + turn))
         self.next_held[0] = turn + 1
-
-    def close(self) -> None:
-        self.store_all_held()
-        self.writer.close()

@@ -23,9 +23,11 @@ from ..arch import Arch
 from ..compile_cache import Files
 from ..plan import Choice, Plan, Split
 from ..problem import Matrix, Problem, dtype_name, two_level
-from ..validation import padded, tma_can_store
+from ..validation import UnusableError, padded, tma_can_store
 from ..workspace import Workspace
+from .accuracy import promotion_run
 from .base import Family, Kernel
+from .splits import require_cuttable
 
 if TYPE_CHECKING:
     from ...cute_kernels.build import Entry
@@ -45,6 +47,7 @@ class MenuEntry(NamedTuple):
 class CuteFamily(Family):
     backend = "cute"
     menu: tuple[MenuEntry, ...]
+    promotes = False  # whether the kernel honours `GemmSpec.promote_every`
 
     @abstractmethod
     def target(self, arch: Arch) -> str:
@@ -59,7 +62,9 @@ class CuteFamily(Family):
 
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
         problem = problem.T if choice.swapped else problem
-        config = self.make_config(_spec(problem, choice), choice.tiling)
+        run = promotion_run(problem) if self.promotes else None
+        config = self.make_config(_spec(problem, choice, run), choice.tiling)
+        require_cuttable(choice, k_steps=-(-problem.k // config.worker_tile[2]))
         if config.spec.split == "parallel":
             partials = _partials(problem, choice.slices)
             return config, Workspace(partials=partials.batch_strides[0] * choice.slices)
@@ -78,6 +83,8 @@ class CuteFamily(Family):
         band = min(max(round(math.sqrt(slots * tile_n / tile_m)), 1), -(-problem.m // tile_m))
         if choice.split == "stream":
             # Sharing one full wave as well means that no tile is cut more than once.
+            if tiles < slots:
+                raise UnusableError(f"stream-K needs a full wave of {slots} tiles, not {tiles}")
             whole = (tiles // slots - 1) * slots
             return Partition(slots, band, whole, tiles - whole, slots)
         if choice.slices == 1:
@@ -105,7 +112,7 @@ def count_tiles(problem: Problem, tile: tuple[int, int, int]) -> int:
     return -(-problem.m // tile[0]) * -(-problem.n // tile[1]) * problem.batch_count
 
 
-def _spec(problem: Problem, choice: Choice) -> GemmSpec:
+def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSpec:
     return GemmSpec(
         dtype="tfloat32" if problem.tf32 else problem.dtype,
         out_dtype=dtype_name(problem.out.dtype),
@@ -116,6 +123,7 @@ def _spec(problem: Problem, choice: Choice) -> GemmSpec:
         tma_store=choice.split != "parallel" and tma_can_store(problem.out),
         epilogue=_epilogue(problem),
         split="serial" if choice.split == "stream" else choice.split,
+        promote_every=promote_every,
     )
 
 

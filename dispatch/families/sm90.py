@@ -1,7 +1,7 @@
 """The adapter of the Hopper kernel."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...cute_kernels.sm90.config import Sm90Config, Tiling
 from ...cute_kernels.spec import MAX_CLUSTER_CTAS, GemmSpec
@@ -9,34 +9,39 @@ from ..arch import Arch
 from ..options import Options
 from ..plan import Choice
 from ..problem import Problem, round_up
-from ..validation import PADDED_PITCH, Requirements
+from ..validation import PADDED_PITCH, Requirements, tma_can_store
 from ..workspace import PARTIAL_BYTES
+from .accuracy import promotion_run
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry
 from .sm90_cost import Workload, estimate_us
 from .splits import split_choices
 
-NARROWEST = 16
+NARROWEST = 8
 
 
 def _narrow(tile_n: int) -> Tiling:
-    """For few rows. Half an SM each, so that the next kernel starts while this one ends."""
-    return Tiling(64, tile_n, 128, consumers=1, ctas_per_sm=2, prefetch=6)
+    """For few rows, where what counts is how many bytes each SM has in flight."""
+    return Tiling(64, tile_n, 128, consumers=1, prefetch=6)
 
 
 MENU = (
-    MenuEntry(Tiling(128, 256, cluster_m=2, prefetch=4), splits=("stream", "parallel", "serial")),
-    MenuEntry(Tiling(128, 192, pingpong=True, cluster_m=2, prefetch=4)),
-    MenuEntry(Tiling(128, 192, cluster_m=2, prefetch=4), splits=("cluster",)),
+    MenuEntry(Tiling(128, 256, cluster_m=2), splits=("stream", "parallel", "serial")),
+    MenuEntry(Tiling(256, 192, cluster_n=2)),
+    MenuEntry(Tiling(128, 192, pingpong=True, cluster_m=2)),
+    MenuEntry(Tiling(128, 128, pingpong=True, cluster_m=2)),
+    MenuEntry(Tiling(64, 64, pingpong=True)),
+    MenuEntry(Tiling(128, 192, prefetch=4), splits=("cluster",)),
     MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=("cluster", "parallel", "serial")),
+    MenuEntry(Tiling(128, 128, prefetch=4), splits=("cluster", "parallel")),
     MenuEntry(Tiling(128, 96, cluster_m=2, prefetch=4), splits=("cluster",)),
     MenuEntry(Tiling(128, 64, prefetch=4), splits=("cluster",)),
-    MenuEntry(Tiling(128, 128, pingpong=True, prefetch=4)),
-    MenuEntry(Tiling(64, 64, pingpong=True, prefetch=4)),
     MenuEntry(Tiling(256, 144, cluster_n=2, prefetch=4), swapped=True),
-    MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), swapped=True, splits=("cluster",)),
-    MenuEntry(_narrow(64), swapped=True, splits=("cluster",)),
+    MenuEntry(Tiling(128, 96, cluster_m=2, prefetch=4), swapped=True, splits=("cluster",)),
+    MenuEntry(_narrow(128), swapped=True, splits=("cluster",)),
+    MenuEntry(_narrow(64), swapped=True, splits=("cluster", "parallel")),
     MenuEntry(_narrow(32), swapped=True, splits=("cluster",)),
-    MenuEntry(_narrow(16), swapped=True, splits=("cluster", "parallel", "serial")),
+    MenuEntry(_narrow(16), swapped=True, splits=("cluster", "parallel")),
+    MenuEntry(_narrow(8), swapped=True, splits=("cluster", "parallel", "serial")),
 )
 
 _checked_config = functools.cache(Sm90Config)
@@ -44,6 +49,7 @@ _checked_config = functools.cache(Sm90Config)
 
 class HopperFamily(CuteFamily):
     name = "sm90"
+    promotes = True
     menu: tuple[MenuEntry, ...] = MENU
     requirements = (Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT),)
 
@@ -63,17 +69,15 @@ class HopperFamily(CuteFamily):
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
         straight, sm_count = Workload.of(problem, arch), arch.sm_count
-        views = {
-            False: (straight, not problem.b.row_major),
-            True: (straight.T, problem.a.row_major),
-        }
-        gathers = problem.addend is not None and problem.addend.unit_stride is None
+        views, is_suited = (straight, straight.T), suits(problem)
         for tiling, swapped, modes in self.menu:
-            if not _worth_costing(tiling.tile_n if swapped else tiling.tile_m, straight.m):
+            if not (
+                _worth_costing(tiling.tile_n if swapped else tiling.tile_m, straight.m)
+                and tiling.cluster_ctas <= sm_count
+                and is_suited(tiling, swapped)
+            ):
                 continue
-            work, b_k_major = views[swapped]
-            if tiling.cluster_ctas > sm_count or not _suits(tiling, b_k_major, gathers):
-                continue
+            work = views[swapped]
             tile_m, tile_n, tile_k = tiling.worker_tile
             for split, slices in split_choices(
                 modes,
@@ -83,7 +87,6 @@ class HopperFamily(CuteFamily):
                 k_steps=-(-work.k // tile_k),
                 slots=self.slots(tiling, arch),
                 max_cluster_slices=MAX_CLUSTER_CTAS // tiling.cluster_ctas,
-                ctas_per_sm=tiling.ctas_per_sm,
             ):
                 cost = estimate_us(work, tiling, split, slices, sm_count)
                 yield cost, Choice(tiling, swapped, split, slices)
@@ -94,8 +97,24 @@ def _worth_costing(tile_rows: int, m: int) -> bool:
     return tile_rows < 2 * max(m, NARROWEST) and (tile_rows >= 64 or m <= 16 * tile_rows)
 
 
-def _suits(tiling: Tiling, b_k_major: bool, gathers_addend: bool) -> bool:
-    if gathers_addend and tiling.accumulator_registers >= 192:
-        return False  # no registers are left for an address per value
-    # An N-major B moves in boxes as wide as its swizzle, and a wide tile of thin boxes is slow.
-    return b_k_major or tiling.tile_n % 64 == 0 or tiling.tile_n <= 32
+def suits(problem: Problem) -> Callable[[Tiling, bool], bool]:
+    """Tells whether a tiling, swapped or not, can take this problem's layouts and epilogue."""
+    most_accumulators, promoted = _most_accumulators(problem), promotion_run(problem) is not None
+    b_k_major = not problem.b.row_major, problem.a.row_major
+
+    def is_suited(tiling: Tiling, swapped: bool) -> bool:
+        if tiling.accumulator_registers > most_accumulators or (promoted and tiling.pingpong):
+            return False
+        # An N-major B moves in boxes as wide as its swizzle, and a wide tile of thin ones is slow.
+        return b_k_major[swapped] or tiling.tile_n % 64 == 0 or tiling.tile_n <= 32
+
+    return is_suited
+
+
+def _most_accumulators(problem: Problem) -> int:
+    """The accumulator registers that leave enough for the rest of this problem's work."""
+    if promotion_run(problem) is not None:
+        return 96  # it needs two sets
+    addend = problem.addend
+    is_light = addend is None or {addend.row_stride, addend.col_stride} <= {0, 1}  # a bias
+    return 192 if is_light and tma_can_store(problem.out) else 144

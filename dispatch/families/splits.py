@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ..options import Options
-from ..plan import Split
+from ..plan import Choice, Split
+from ..validation import UnusableError
 from ..workspace import FLAG_BYTES, PARTIAL_BYTES, WORKSPACE_LIMIT
 
 MIN_STEPS_PER_SLICE = 2
@@ -20,7 +21,6 @@ def split_choices(
     k_steps: int,
     slots: int,
     max_cluster_slices: int = 1,
-    ctas_per_sm: int = 1,
 ) -> Iterator[tuple[Split | None, int]]:
     """(mode, slices) pairs for `tiles` tiles, of which `slots` can run at once."""
     # A cluster-split kernel also runs unsplit, which saves compiling a second one.
@@ -44,7 +44,7 @@ def split_choices(
         if options.split_k_mode not in (None, mode):
             continue
         if mode == "cluster":
-            largest = min(slots * ctas_per_sm // tiles, most, max_cluster_slices)
+            largest = min(filling, max_cluster_slices)
             yield from ((mode, slices) for slices in CLUSTER_SLICES if slices <= largest)
         elif mode == "stream":
             waves = -(-tiles // slots)
@@ -52,6 +52,11 @@ def split_choices(
                 yield mode, 1
         elif filling > 1:
             yield mode, filling
+
+
+def require_cuttable(choice: Choice, k_steps: int) -> None:
+    if not 1 <= choice.slices <= k_steps:
+        raise UnusableError(f"K has {k_steps} steps, which do not make {choice.slices} slices")
 
 
 def _room(mode: Split, tiles: int, tile_elements: int) -> int:

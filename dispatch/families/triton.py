@@ -22,14 +22,16 @@ from ..plan import Choice, Plan, Split
 from ..problem import VECTOR_BYTES, Matrix, Problem, dtype_name, two_level
 from ..validation import Requirements, needs_wide_offsets, vector_width
 from ..workspace import Workspace
+from .accuracy import promotion_run
 from .base import Family, Kernel
-from .splits import split_choices
+from .splits import require_cuttable, split_choices
 from .triton_tilings import estimator, tilings_for
 
 if TYPE_CHECKING:
     from ...triton_kernels.runtime import Launcher
 
 DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32"})
+SPLITS: tuple[Split, ...] = "parallel", "serial"
 
 
 class TritonFamily(Family):
@@ -49,9 +51,8 @@ class TritonFamily(Family):
         for tiling in tilings_for(problem, arch, options.batch_invariant):
             tiles, k_steps = _count_tiles(problem, tiling), -(-problem.k // tiling.tile_k)
             elements = tiling.tile_m * tiling.tile_n
-            modes: tuple[Split, ...] = () if tiling.persistent else ("parallel", "serial")
             for split, slices in split_choices(
-                modes, options, tiles, elements, k_steps, arch.sm_count
+                SPLITS, options, tiles, elements, k_steps, arch.sm_count
             ):
                 choice = Choice(tiling, False, split, slices)
                 yield estimate_us(choice, tiles), choice
@@ -60,6 +61,7 @@ class TritonFamily(Family):
         self, problem: Problem, arch: Arch, choice: Choice
     ) -> tuple[GemmConfig, Workspace]:
         tiling, addend = choice.tiling, problem.addend
+        require_cuttable(choice, k_steps=-(-problem.k // tiling.tile_k))
         a, b = access(problem.a), access(problem.b)
         config = GemmConfig(
             tiling,
@@ -74,6 +76,7 @@ class TritonFamily(Family):
             or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
             wide_offsets=needs_wide_offsets(problem.batch, *problem.matrices.values()),
             split=cast("Literal['serial', 'parallel'] | None", choice.split),
+            promote_every=promotion_run(problem),
         )
         tiles = _count_tiles(problem, tiling)
         elements = tiles * tiling.tile_m * tiling.tile_n
@@ -97,7 +100,6 @@ class TritonFamily(Family):
             problem.k,
             *two_level(problem.batch, 1),
             plan.choice.slices,
-            plan.arch.sm_count,
             *map(strides, (problem.a, problem.b, problem.out, problem.addend)),
         )
         return bind_gemm(plan.config, geometry, load(plan.config, target_of(plan.arch), device))

@@ -9,16 +9,16 @@ from ..arch import Arch
 from ..plan import Choice
 from ..problem import Problem
 from ..workspace import PARTIAL_BYTES
+from .accuracy import promotion_run
 
 KIB = 1024
 
 # Each menu starts with its largest tile. The second is the one of batch-invariant mode.
 SMALL = Tiling(64, 128, 64, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(16, 64, 128, 4, 4)
-HOPPER = Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3), *SMALL
-LARGE_SMEM = Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3), *SMALL  # A100, B200
-SMALL_SMEM = Tiling(128, 256, 32, 8, 3), Tiling(128, 128, 32, 4, 4), *SMALL  # 99 KiB
+LARGE_SMEM = Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3), *SMALL  # A100 and up
+SMALL_SMEM = Tiling(128, 256, 32, 8, 3), Tiling(128, 128, 32, 8, 4), *SMALL  # 99 KiB
 CONSERVATIVE = Tiling(128, 128, 32, 4, 2), Tiling(64, 64, 32, 4, 2), Tiling(16, 64, 64, 4, 2)
-FLOAT32 = Tiling(128, 128, 16, 8, 3), Tiling(64, 64, 32, 4, 3), Tiling(16, 64, 32, 4, 3)
+FLOAT32 = Tiling(128, 128, 32, 8, 3), Tiling(64, 64, 32, 4, 3), Tiling(16, 64, 32, 4, 3)
 
 LAUNCH_US = 2.5
 SM_BYTES_PER_US = 70e3
@@ -29,7 +29,10 @@ RELATIVE_RATE = {"float16": 0.95, "bfloat16": 0.95, "tf32": 0.25, "float32": 0.0
 def tilings_for(problem: Problem, arch: Arch, batch_invariant: bool) -> tuple[Tiling, ...]:
     """One tiling for every M keeps one instruction, and so one rounding, for every M."""
     tilings = _fitting(problem.a.dtype.itemsize, arch)
-    return tilings[1:2] if batch_invariant else tilings
+    if batch_invariant:
+        return tilings[1:2]
+    # The largest tile leaves no registers for a second accumulator.
+    return tilings[1:] if promotion_run(problem) else tilings
 
 
 @functools.cache
@@ -39,8 +42,6 @@ def _fitting(element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
         menu = FLOAT32
     elif not arch.known:
         menu = CONSERVATIVE
-    elif arch.capability == 90:
-        menu = HOPPER
     else:
         menu = LARGE_SMEM if arch.smem_bytes >= 160 * KIB else SMALL_SMEM
     return tuple(tiling for tiling in menu if tiling.smem_bytes(element_bytes) <= arch.smem_bytes)

@@ -24,7 +24,7 @@ pytestmark = support.needs_cute
 FAMILY = FAMILIES[support.ARCH.families[0] if support.HAS_CUTE else "sm90"]
 LAYOUTS = "nt", "nn", "tn", "tt"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-FEW_SMS = 6  # so that each worker takes several tiles, and laps the ring many times
+FEW_SMS = 8  # so that each worker takes several tiles, and laps the ring many times
 
 UNSPLIT = [Choice(entry.tiling, entry.swapped) for entry in FAMILY.menu]
 SPLIT = [
@@ -69,7 +69,7 @@ def test_every_tiling_in_every_layout(choice, layout):
 @pytest.mark.parametrize(("choice", "layout"), list(zip(SPLIT, itertools.cycle(LAYOUTS))), ids=str)
 def test_every_split(choice, layout):
     for slices in (1,) if choice.split == "stream" else (2, 3, 4):
-        for k_steps in 4, 19:
+        for k_steps in 4, 5, 19:
             check(choice._replace(slices=slices), layout, k_steps=k_steps, batch=(2,), pad=8)
 
 
@@ -87,6 +87,14 @@ def test_every_split(choice, layout):
 def test_other_types_and_outputs(choice, variant):
     plan = check(choice, **variant)
     assert not ("pad" in variant and plan.config.spec.tma_store)
+
+
+@pytest.mark.parametrize("choice", [c for c in KINDS if FAMILY.promotes], ids=str)
+def test_promoted_sums(choice):
+    tiling = next(e.tiling for e in reversed(FAMILY.menu) if e.swapped == choice.swapped)
+    assert check(
+        choice._replace(tiling=tiling), out_dtype=FP32, k_steps=67
+    ).config.spec.promote_every
 
 
 @pytest.mark.parametrize("choice", UNSPLIT, ids=str)

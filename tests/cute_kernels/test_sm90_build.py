@@ -5,39 +5,49 @@ import re
 
 import cutlass
 import pytest
+import torch
 from cutlass import cute
 
 from hybrid.cute_kernels.build import build
 from hybrid.cute_kernels.sm90.config import Sm90Config, Tiling
 from hybrid.cute_kernels.sm90.mainloop import Mainloop
-from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec
+from hybrid.cute_kernels.spec import ConfigError, GemmSpec
 from hybrid.cute_kernels.tma import ring_layout
-from hybrid.dispatch.families.sm90 import MENU
+from hybrid.dispatch.arch import ARCHS
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.families.sm90 import suits
+from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.problem import Matrix
 from tests.cute_kernels.binaries import local_memory_bytes
+from tests.dispatch.problems import problem
 
 PLAIN = GemmSpec("bfloat16", "bfloat16")
-BIAS = EpilogueSpec(True, "bfloat16", addend_along_m=False, addend_unit_stride="col")
+HOPPER = FAMILIES["sm90"]
+M, N, K = 1024, 2048, 2048
+BF16, FP32 = torch.bfloat16, torch.float32
 VARIANTS = [
-    {},
-    {"a_k_major": False, "b_k_major": False, "dtype": "float16", "out_dtype": "float16"},
-    {"b_k_major": False, "out_dtype": "float32"},
-    {"a_k_major": False, "epilogue": BIAS},
-    {"tma_store": False},
-    {"epilogue": EpilogueSpec(True, "bfloat16", addend_unit_stride="col")},
+    problem(M, N, K),
+    problem(M, N, K, "tn", torch.float16),
+    problem(M, N, K, "nn", out=Matrix(FP32, M, N, N, 1)),
+    problem(M, N, K, "tt", addend=Matrix(BF16, M, N, 0, 1)),
+    problem(M, N - 1, K),
+    problem(M, N, K, addend=Matrix(BF16, M, N, N, 1), scaled=True),
+    problem(M, N, 2 * K, out=Matrix(FP32, M, N, N, 1)),
 ]
 
 
-def configs(variants):
-    """Every tiling and split of the menu, each with the next of the variants."""
-    for entry in MENU:
-        for split in dict.fromkeys(
-            (None, *("serial" if s == "stream" else s for s in entry.splits))
-        ):
-            fields = {**vars(PLAIN), "out_n_major": not entry.swapped, "split": split}
-            yield Sm90Config(GemmSpec(**fields | next(variants)), entry.tiling)
+def configs():
+    """Every tiling and split of the menu, each with the next variant that it can be picked for."""
+    variants = itertools.cycle(VARIANTS)
+    for tiling, swapped, splits in HOPPER.menu:
+        unsplit = () if "cluster" in splits else (None,)
+        for split in *unsplit, *(split for split in splits if split != "stream"):
+            variant = next(variant for variant in variants if suits(variant)(tiling, swapped))
+            choice = Choice(tiling, swapped, split, 2 if split else 1)
+            yield HOPPER.configure(variant, ARCHS["sm_90"], choice)[0]
 
 
-@pytest.mark.parametrize("config", list(configs(itertools.cycle(VARIANTS))), ids=str)
+@pytest.mark.parametrize("config", list(configs()), ids=str)
 def test_compiles_to_wgmma_and_tma_without_spills(config):
     built = build(config, "sm_90a")
     tiling, ptx = config.tiling, built.ptx
@@ -66,7 +76,8 @@ def test_compiles_to_wgmma_and_tma_without_spills(config):
         ({}, Tiling(128, 128, cluster_m=3), "not 3x1"),
         ({}, Tiling(128, 8, cluster_m=2), "8-row swizzle atoms"),
         ({}, Tiling(128, 128, consumers=3, pingpong=True), "ping-pong has 2"),
-        ({}, Tiling(128, 64, ctas_per_sm=2), "exceed an SM's registers"),
+        ({"promote_every": 1024}, Tiling(128, 256), "128 accumulator registers"),
+        ({"promote_every": 1024}, Tiling(64, 64, pingpong=True), "does not promote"),
         ({"split": "serial"}, Tiling(128, 128, pingpong=True), "equal K"),
         ({"split": "cluster"}, Tiling(128, 256, stages=2), "partial sums in the stages"),
         ({"dtype": "float32"}, Tiling(128, 128), "float16 or bfloat16, not float32"),

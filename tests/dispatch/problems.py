@@ -46,6 +46,7 @@ def operand_layouts(draw, largest=20_000, dtypes=(torch.bfloat16, torch.float16,
         for matrix in ((m, k), (k, n))
     )
     out = draw(layouts(dtype, result_shape(a_shape, b_shape), may_broadcast=False))
+    out = out._replace(dtype=draw(st.sampled_from([dtype, dtype, torch.float32])))
     return draw(layouts(dtype, a_shape)), draw(layouts(dtype, b_shape)), out
 
 

@@ -131,9 +131,9 @@ def test_only_a_workspaces_flags_are_zeroed(monkeypatch):
     assert Workspace(partials=8).allocate("cpu").tolist() == [1] * 32
 
 
-@pytest.mark.parametrize("layout", ["nt", "nn"])
-def test_a_row_has_the_same_bits_whatever_m_is(backend, layout):
-    ms, n, k = ((1, 7, 64, 129, 1000, 4096), 1024, 4096) if support.HAS_GPU else ((1, 70), 40, 512)
+@pytest.mark.parametrize(("layout", "k"), [("nt", 2048), ("nn", 2048), ("nt", 4096)])
+def test_a_row_has_the_same_bits_whatever_m_is(backend, layout, k):
+    ms, n = ((1, 12, 64, 129, 1000, 4096), 1024) if support.HAS_GPU else ((1, 70), 40)
     a, b = normal((ms[-1], k), BF16), normal((k, n), BF16, layout[1])
     with hybrid.options(batch_invariant=True):
         whole = hybrid.matmul(a, b, out_dtype=FP32)
@@ -168,7 +168,9 @@ def test_more_batches_than_a_grid_dimension_holds(backend):
 @gpu
 @pytest.mark.parametrize("out_dtype", [None, FP32], ids=str)
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-@pytest.mark.parametrize("shape", [(2048, 2048, 2048), (16, 4096, 4096)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(2048, 2048, 2048), (16, 4096, 4096), (1024, 1024, 32768)], ids=str
+)
 def test_as_accurate_as_torch(backend, shape, dtype, out_dtype):
     m, n, k = shape
     a, b = normal((m, k), dtype), normal((k, n), dtype, "t")

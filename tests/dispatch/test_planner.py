@@ -113,6 +113,34 @@ def test_a_forced_split_is_cut_down_only_as_far_as_it_must_be(backend, mode):
     assert plan(16384, 16384, 8192, options=options).choice.slices == 1
 
 
+@pytest.mark.parametrize(
+    ("backend", "split", "slices", "rule"),
+    [
+        ("cute", "serial", 4, "K has 2 steps, which do not make 4 slices"),
+        ("triton", "parallel", 4, "K has 2 steps, which do not make 4 slices"),
+        ("cute", "stream", 1, "stream-K needs a full wave"),
+    ],
+)
+def test_a_split_that_would_leave_a_worker_empty_is_refused(backend, split, slices, rule):
+    small = problem(2048, 2048, 128)
+    family = FAMILIES[make_plan(small, HOPPER, Options(backend)).kernel]
+    candidate = candidates(family, small, HOPPER, Options())[0]
+    choice = candidate.choice._replace(split=split, slices=slices)
+    with pytest.raises(UnusableError, match=rule):
+        realise(candidate._replace(choice=choice), HOPPER)
+
+
+@pytest.mark.parametrize("backend", ["cute", "triton"])
+def test_long_sums_into_float32_are_promoted(backend):
+    def promoted(k, out_dtype):
+        out = Matrix(out_dtype, 4096, 4096, 4096, 1)
+        return "promoted" in str(plan(4096, 4096, k, out=out, options=Options(backend)).config)
+
+    assert promoted(4096, torch.float32)
+    assert not promoted(2048, torch.float32)
+    assert not promoted(4096, torch.bfloat16)
+
+
 @pytest.mark.parametrize("m", [16, 33, 72])
 def test_the_padding_of_partial_sums_counts_towards_the_limit(m):
     by_columns = Matrix(torch.bfloat16, m, 32768, 1, m)

@@ -106,6 +106,13 @@ def test_accuracy(dtype, out_dtype):
     assert_accurate(hybrid.matmul(a, b, out_dtype=out_dtype), a, b, a @ b)
 
 
+@pytest.mark.parametrize("split", [None, "serial"])
+def test_promoted_sums(split):
+    a, b = integers((40, 4200), BF16), integers((4200, 72), BF16, "t")
+    choice = Choice(tilings(BF16)[-1], False, split, 2 if split else 1)
+    assert check(choice, a, b, embedded((40, 72), FP32)).config.promote_every
+
+
 def test_tf32_rounds_to_nearest():
     a, b = normal((96, 256), FP32), normal((256, 80), FP32, "t")
     rounded = [((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(FP32).double() for x in (a, b)]
