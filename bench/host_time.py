@@ -15,11 +15,16 @@ import typer
 import hybrid
 from hybrid.cli.common import print_table, run_alone, the_gpu
 from hybrid.dispatch.options import changed, using
+from hybrid.dispatch.request import Request
+from hybrid.dispatch.shape import Shape
+
+from .model_shapes import draw
 
 RESULTS_FILE = Path(__file__).with_name("host_time.json")
 SIZE = 128
 CALLS = 200  # between synchronisations: a launch queue holds about 1,000, and would then block
 ROUNDS = 51
+PLANNED_SHAPES = 300
 
 
 class Contender(NamedTuple):
@@ -93,6 +98,17 @@ def measure(contenders: list[Contender], names: dict[str, Any]) -> dict[Contende
     return {contender: statistics.median(times) for contender, times in rounds.items()}
 
 
+def planning_us(device: torch.device) -> list[float]:
+    """How long each of some unseen shapes takes from its tensors to its plan."""
+    times = []
+    for layout, m, n, k, batch in draw(PLANNED_SHAPES, seed=0):
+        a, b, _ = Shape(m, n, k, batch, layout=layout).tensors(device)
+        start = time.perf_counter()
+        Request.of(a, b).plan()
+        times.append((time.perf_counter() - start) * 1e6)
+    return times
+
+
 def host_time(
     out: Annotated[Path, typer.Option()] = RESULTS_FILE,
 ) -> None:
@@ -119,7 +135,16 @@ def host_time(
         ["call", "back end", ">us", ">of torch's"],
         ([f"{r['call']}", f"{r['backend']}", f"{r['us']:.2f}", f"{r['ratio']:.2f}"] for r in rows),
     )
-    results = {"card": torch.cuda.get_device_name(device), "torch": torch.__version__, "rows": rows}
+    deciles = statistics.quantiles(planning_us(device), n=10)
+    print(
+        f"Planning an unseen shape: median {deciles[4]:.0f} us, 9 in 10 under {deciles[8]:.0f} us"
+    )
+    results: dict[str, Any] = {
+        "card": torch.cuda.get_device_name(device),
+        "torch": torch.__version__,
+        "rows": rows,
+    }
+    results["planning_us"] = {"median": deciles[4], "ninth_decile": deciles[8]}
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(json.dumps(results, indent=1) + "\n")
 

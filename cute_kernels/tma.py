@@ -7,6 +7,7 @@ from cutlass import Int16, Int32, cute
 from cutlass.cute.nvgpu import cpasync, tcgen05
 
 from .call import DTYPES
+from .scheduler import select
 from .spec import SWIZZLE_ALIGNMENT, TileRing, require
 
 
@@ -104,6 +105,9 @@ class TmaChannel:
 
     def tile_row(self, row: Int32, inner: Int32, outer: Int32) -> cute.Tensor:
         """One row of tiles, as (tile, K). A broadcast batch mode has only entry 0."""
+        # A cluster can overhang the edge by whole tiles, whose results are never stored. TMA fills
+        # zeros far more slowly than it loads, so those read row 0 instead.
+        row = select(row < self.tiles.shape[1], row, 0)
         inner = cutlass.min(inner, self.tiles.shape[3] - 1)
         outer = cutlass.min(outer, self.tiles.shape[4] - 1)
         return self.tiles[None, row, None, inner, outer]

@@ -13,7 +13,7 @@ from .options import Options, changed
 from .plan import Plan
 from .planner import make_plan, torch_plan
 from .problem import Problem, dtype_name
-from .validation import UnusableError, normalise
+from .validation import UnusableError, normalise, tma_can_store
 
 HALF_TYPES = torch.float16, torch.bfloat16
 
@@ -119,7 +119,13 @@ class Request:
 
 def measured_to_win(plan: Plan) -> bool:
     """Whether our benchmarks are reason enough to take an untuned GEMM from torch."""
-    return plan.backend == "cute" and plan.arch is not None and plan.arch.name == "sm_90"
+    if plan.backend != "cute" or plan.arch is None or plan.arch.name != "sm_90":
+        return False
+    # In between these, cuBLAS is ahead as often as we are.
+    problem = plan.problem
+    is_unaligned = bool(plan.repairs) or not tma_can_store(problem.out)
+    is_large = min(problem.m, problem.n) >= 1024 and (plan.estimate_us or 0) >= 100
+    return problem.m <= 64 or problem.batch_count > 1 or is_unaligned or is_large
 
 
 def interpreting() -> bool:

@@ -92,7 +92,7 @@ def estimate_us(
     sm_us = mainloop + store + (waves - 1) * (max(mainloop, hidden) + store - hidden)
 
     # TMA zero-fills rows past the edge far more slowly than it loads real ones.
-    missing_rows = (rows * block_m - m) * columns + (columns * block_n - n) * rows
+    missing_rows = -m % tile_m * columns + -n % tile_n * rows
     fill_us = missing_rows * batch * k * ELEMENT_BYTES / rates.edge_fill
 
     total = rates.launch + _slowest(sm_us, memory_us / rates.memory_share, fill_us)

@@ -130,7 +130,11 @@ def test_an_unusable_file_warns_once_and_is_left_untouched(file, content, cause)
 @pytest.mark.parametrize(
     ("card", "shape", "options", "backend"),
     [
-        (HOPPER, SHAPE, {}, "cute"),
+        (HOPPER, Shape(8, 5120, 5120), {}, "cute"),
+        (HOPPER, Shape(512, 512, 128, batch=32), {}, "cute"),
+        (HOPPER, Shape(1000, 1001, 1003), {}, "cute"),
+        (HOPPER, Shape(8192, 5120, 5120), {}, "cute"),
+        (HOPPER, Shape(320, 5120, 2048), {}, "torch"),
         (HOPPER, replace(SHAPE, dtype="float32"), {}, "torch"),
         (AMPERE, SHAPE, {}, "torch"),
         (CARDS[3], SHAPE, {}, "torch"),
