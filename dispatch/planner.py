@@ -85,9 +85,6 @@ def candidates(
             )
     if not found:
         raise UnusableError(fault)
-    if options.split_k is not None:  # only those that come closest to the slices asked for
-        most = max(candidate.choice.slices for candidate in found)
-        found = [candidate for candidate in found if candidate.choice.slices == most]
     return found
 
 

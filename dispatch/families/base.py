@@ -29,10 +29,21 @@ class Family(ABC):
         """What the kernel is, for `explain`."""
 
     @abstractmethod
+    def estimates(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """Each tiling's choices under the options, with their estimated microseconds."""
+
     def candidates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        """Every choice that the options allow, each with its estimated microseconds."""
+        """The estimates that may be picked. Under `split_k`, those that get the most slices."""
+        estimates = self.estimates(problem, arch, options)
+        if options.split_k is None:
+            return estimates
+        listed = list(estimates)
+        most = max((choice.slices for _, choice in listed), default=1)
+        return (pair for pair in listed if pair[1].slices == most)
 
     @abstractmethod
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:

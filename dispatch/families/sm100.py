@@ -55,13 +55,13 @@ class BlackwellFamily(CuteFamily):
     def candidates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        costed = self._costed(problem, arch, options)
+        costed = super().candidates(problem, arch, options)
         return costed if options.backend else iter(self_check.screen(costed, problem, arch))
 
     def admit(self, plan: Plan, device: int) -> bool:
         return self_check.admit(plan, device)
 
-    def _costed(
+    def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
         for tiling, swapped, modes in BATCH_INVARIANT_MENU if options.batch_invariant else MENU:

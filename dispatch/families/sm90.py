@@ -65,7 +65,7 @@ class HopperFamily(CuteFamily):
     def slots(self, tiling: Tiling, arch: Arch) -> int:
         return max(arch.sm_count // tiling.cluster_ctas, 1)
 
-    def candidates(
+    def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
         straight, sm_count = Workload.of(problem, arch), arch.sm_count

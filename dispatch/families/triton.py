@@ -43,7 +43,7 @@ class TritonFamily(Family):
         size = "sized" if arch.known else "conservatively sized"
         return f"the portable kernel, {size} to {arch.smem_bytes // 1024} KiB of shared memory"
 
-    def candidates(
+    def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
         vectors = min(vector_width(problem.a), vector_width(problem.b))
