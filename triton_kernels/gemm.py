@@ -154,11 +154,14 @@ def _mainloop(
 ) -> tl.tensor:
     # fmt: on
     acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), tl.float32)
-    for step in loop(k_begin, k_end):
-        ks = (step * TILE_K + tl.arange(0, TILE_K)).to(INDEX)
-        a_tile = tl.load(a_rows + ks[None, :] * a_col)
-        b_tile = tl.load(b_cols + ks[:, None] * b_row)
-        acc = _multiply_add(a_tile, b_tile, acc, TF32, SOFT_BFLOAT16)
+    # Without this test, an empty loop's zeros join the accumulator before the wait for the last
+    # WGMMA. ptxas then waits after every one of them, which costs an eighth of the speed.
+    if k_begin < k_end:
+        for step in loop(k_begin, k_end):
+            ks = (step * TILE_K + tl.arange(0, TILE_K)).to(INDEX)
+            a_tile = tl.load(a_rows + ks[None, :] * a_col)
+            b_tile = tl.load(b_cols + ks[:, None] * b_row)
+            acc = _multiply_add(a_tile, b_tile, acc, TF32, SOFT_BFLOAT16)
     return acc
 
 

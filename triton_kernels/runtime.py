@@ -90,6 +90,7 @@ def build(specialisation: Specialisation, target: Target) -> Files:
     options: dict[str, Any] = {
         "num_warps": specialisation.warps,
         "num_stages": specialisation.stages,
+        "enable_fp_fusion": True,  # Triton is about to change the default, and warns
     }
     if target.platform == "cuda":
         options |= {"arch": f"sm{target.instructions}", "launch_pdl": target.has_dependent_launch}

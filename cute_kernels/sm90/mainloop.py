@@ -82,7 +82,9 @@ class Mainloop:
         total = cute.make_rmem_tensor(self.acc.shape, Float32)
         total.fill(0.0)
         for done in cutlass.range(0, k_steps, run, unroll=1):
-            for k in cutlass.range(cutlass.min(k_steps - done, run), unroll=1):
+            # The compiler must see that a run is never empty. If `acc` could skip the loop,
+            # ptxas would wait for every WGMMA in turn.
+            for k in cutlass.range(cutlass.max(cutlass.min(k_steps - done, run), 1), unroll=1):
                 cursor = self.step(cursor, k > 0)
             self.drain(cursor)
             total.store(total.load() + self.acc.load())

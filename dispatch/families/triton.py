@@ -62,7 +62,7 @@ class TritonFamily(Family):
     ) -> tuple[GemmConfig, Workspace]:
         tiling, addend = choice.tiling, problem.addend
         require_cuttable(choice, k_steps=-(-problem.k // tiling.tile_k))
-        a, b = access(problem.a), access(problem.b)
+        a, b, run = access(problem.a), access(problem.b), promotion_run(problem)
         config = GemmConfig(
             tiling,
             a,
@@ -72,11 +72,13 @@ class TritonFamily(Family):
             addend_is_row=addend is not None and addend.row_stride == 0,
             scaled=problem.scaled,
             tf32=problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code,
+            # A masked step is summed apart from the runs, so under promotion it always is.
             masks_last_step=problem.k % tiling.tile_k != 0
+            or run is not None
             or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
             wide_offsets=needs_wide_offsets(problem.batch, *problem.matrices.values()),
             split=cast("Literal['serial', 'parallel'] | None", choice.split),
-            promote_every=promotion_run(problem),
+            promote_every=run,
         )
         tiles = _count_tiles(problem, tiling)
         elements = tiles * tiling.tile_m * tiling.tile_n

@@ -21,3 +21,9 @@ def local_memory_bytes(cubin):
     usage = re.findall(r"STACK:(\d+) .*?LOCAL:(\d+)", cuobjdump(cubin, "-res-usage"))
     assert usage, "the cubin holds no kernel"
     return sum(int(stack) + int(local) for stack, local in usage)
+
+
+def overlaps_wgmmas(cubin):
+    """False if ptxas gave up on the pipeline, and waits for each WGMMA before the next."""
+    wgmmas = re.findall(r"HGMMA.*;", cuobjdump(cubin, "-sass"))
+    return any("gsb0" not in wgmma for wgmma in wgmmas)

@@ -18,7 +18,7 @@ from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.families.sm90 import suits
 from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.problem import Matrix
-from tests.cute_kernels.binaries import local_memory_bytes
+from tests.cute_kernels.binaries import local_memory_bytes, overlaps_wgmmas
 from tests.dispatch.problems import problem
 
 PLAIN = GemmSpec("bfloat16", "bfloat16")
@@ -59,6 +59,7 @@ def test_compiles_to_wgmma_and_tma_without_spills(config):
     assert ("stmatrix" in ptx) == (config.spec.stored_dtype != "float32")
     assert "griddepcontrol.wait" in ptx
     assert local_memory_bytes(built.cubin) == 0
+    assert overlaps_wgmmas(built.cubin)
 
 
 @pytest.mark.parametrize(

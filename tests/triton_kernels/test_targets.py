@@ -86,3 +86,19 @@ def test_tilings_use_the_tensor_cores_and_fit_shared_memory():
         k for k in kernels if not (k["is_for_arch"] and k["multiplies"] and k["spare_smem"] >= 0)
     ]
     assert faulty == []
+
+
+def test_hoppers_wgmmas_overlap():
+    output_of("""
+        from hybrid.dispatch.arch import ARCHS
+        from hybrid.dispatch.families.registry import FAMILIES
+        from hybrid.dispatch.options import Options
+        from hybrid.dispatch.planner import make_plan
+        from tests.cute_kernels.binaries import overlaps_wgmmas
+        from tests.dispatch.problems import problem
+
+        for layout, k in ("nt", 8192), ("nn", 8200):
+            plan = make_plan(problem(8192, 8192, k, layout), ARCHS["sm_90"], Options("triton"))
+            files = FAMILIES["triton"].compile(plan.config, plan.arch)
+            assert overlaps_wgmmas(files["portable_gemm.cubin"]), plan.config
+    """)
