@@ -50,12 +50,12 @@ def run(
     if record is not None:
         record = record.resolve()  # the script may change directory
         _require_recordable(record)
-    Session(record, only_faster)
+    Recorder(record, only_faster)
     sys.argv[:] = command
     sys.exit(_execute(target, module))
 
 
-class Session:
+class Recorder:
     """Turns the drop-in on, counts this process's GEMMs, and reports them when it exits."""
 
     def __init__(self, record: Path | None, only_faster: bool) -> None:
@@ -66,12 +66,12 @@ class Session:
         observe(self._counter_for)
         # Waiting for the exit takes in the script's threads and its own exit handlers.
         atexit.register(self._report, os.getpid())
-        # Every process that multiprocessing spawns unpickles this, and so starts its own session.
+        # Every process that multiprocessing spawns unpickles this, and so starts its own.
         process: Any = multiprocessing.current_process()
-        process._config["hybrid.session"] = self
+        process._config["hybrid.recorder"] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Session, self._arguments, {"_is_worker": True}
+        return Recorder, self._arguments, {"_is_worker": True}
 
     def _counter_for(self, request: Request, plan: Plan) -> Callable[[], None]:
         return self._calls[Shape.of(request.problem), plan.label].add
