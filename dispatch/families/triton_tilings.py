@@ -24,6 +24,9 @@ LAUNCH_US = 2.5
 SM_BYTES_PER_US = 70e3
 # Of the 16-bit tensor-core rate.
 RELATIVE_RATE = {"float16": 0.95, "bfloat16": 0.95, "tf32": 0.25, "float32": 0.055}
+# A smaller tile reads more shared memory for each product. This is the pace at 64 x 64, where that
+# of 128 x 256 is 1. It is an estimate, which keeps a slightly fuller wave from outweighing size.
+SMALL_TILE_PACE = 1.25
 
 
 def tilings_for(problem: Problem, arch: Arch, batch_invariant: bool) -> tuple[Tiling, ...]:
@@ -61,7 +64,7 @@ def estimator(problem: Problem, arch: Arch, vector_share: float) -> Callable[[Ch
     def estimate_us(choice: Choice, tiles: int) -> float:
         tiling, _, split, slices = choice
         elements = tiling.tile_m * tiling.tile_n
-        multiply = 2 * elements * tiling.tile_k / flops_per_us
+        multiply = 2 * elements * tiling.tile_k / flops_per_us * _pace(tiling)
         load = (tiling.tile_m + tiling.tile_n) * tiling.tile_k / elements_per_us
         steps = -(-k // (tiling.tile_k * slices))
         tile_us = steps * (multiply**4 + load**4) ** 0.25 + elements * size / SM_BYTES_PER_US
@@ -72,3 +75,9 @@ def estimator(problem: Problem, arch: Arch, vector_share: float) -> Callable[[Ch
         return total
 
     return estimate_us
+
+
+def _pace(tiling: Tiling) -> float:
+    large, small = 1 / 128 + 1 / 256, 2 / 64
+    reads = 1 / tiling.tile_m + 1 / tiling.tile_n
+    return 1 + (SMALL_TILE_PACE - 1) * (reads - large) / (small - large)

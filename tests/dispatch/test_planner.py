@@ -179,3 +179,9 @@ def test_explain_prints_the_repairs_and_the_losers():
     assert "a: padded copy" in text
     assert "one is 8198 bytes" in text
     assert "triton: estimated at" in text
+
+
+@pytest.mark.parametrize("name", [name for name in ARCHS if ARCHS[name].has_tensor_core_code])
+def test_a_large_product_gets_large_triton_tiles(name):
+    tiling = plan(4096, 4096, 4096, options=Options("triton"), arch=ARCHS[name]).choice.tiling
+    assert min(tiling.tile_m, tiling.tile_n) >= 128
