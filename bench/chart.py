@@ -68,7 +68,7 @@ def _draw_row(axes: Axes, row: int, results: Results, group: str, name: str, col
 def _draw_scale(axes: Axes) -> None:
     axes.set_xscale("log")
     low, high = axes.get_xlim()
-    ticks = [x for x in (0.1, 0.25, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 4, 6, 8) if low <= x <= high]
+    ticks = [x for x in (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8) if low <= x <= high]
     axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
