@@ -37,7 +37,8 @@ INPUT_SETS = 48
 HOPELESS = 2.0  # candidates estimated at over this many times the best are not timed
 # Ranking a shape's candidates matters more than predicting their common level.
 LEVEL_WEIGHT = 0.3
-PRIOR_WEIGHT = 0.1  # keeps a rate that the data does not constrain where it is
+CONTENDER_POWER = 4  # an error counts for (best time / this candidate's time) to this power
+PRIOR_WEIGHT = 0.03  # keeps a rate that the data does not constrain where it is
 
 app = typer.Typer(add_completion=False)
 
@@ -45,9 +46,11 @@ app = typer.Typer(add_completion=False)
 class Sample(NamedTuple):
     """One shape's timed candidates."""
 
+    gemm: Gemm
     work: Workload
     choices: list[Choice]
     us: list[float]
+    torch_us: float
 
 
 @app.command()
@@ -68,9 +71,19 @@ def measure(out: Path, count: int = 300, seed: int = 1) -> None:
 
 
 @app.command()
-def judge(timings: Path) -> None:
+def judge(
+    timings: Path,
+    seen: Annotated[
+        Path | None, typer.Option("--except", help="Leave out the shapes of these timings.")
+    ] = None,
+) -> None:
     """How far the committed model's picks are from the best candidates."""
     arch, samples = load(timings)
+    if seen is not None:
+        known = {sample.gemm for sample in load(seen)[1]}
+        samples = [sample for sample in samples if sample.gemm not in known]
+        if not samples:
+            raise typer.BadParameter(f"it has every shape of {timings}", param_hint="--except")
     _report("committed rates", samples, arch, Rates())
 
 
@@ -93,10 +106,12 @@ def load(path: Path) -> tuple[Arch, list[Sample]]:
     arch = replace(ARCHS["sm_90"], sm_count=stored["sms"], memory_bandwidth=stored["bandwidth"])
     samples = []
     for row in stored["rows"]:
-        a, b, _ = _shape(Gemm(*row["gemm"])).tensors("meta")
+        gemm = Gemm(*row["gemm"])
+        a, b, _ = _shape(gemm).tensors("meta")
         problem, times = normalise(Request.of(a, b).problem), row["us"]
         timed = [c for _, c in HOPPER.candidates(problem, arch, Options()) if str(c) in times]
-        samples.append(Sample(Workload.of(problem, arch), timed, [times[str(c)] for c in timed]))
+        us = [times[str(choice)] for choice in timed]
+        samples.append(Sample(gemm, Workload.of(problem, arch), timed, us, times["torch"]))
     return arch, [sample for sample in samples if sample.choices]
 
 
@@ -110,26 +125,34 @@ def estimates(sample: Sample, arch: Arch, rates: Rates) -> list[float]:
 
 def fit_rates(samples: Sequence[Sample], arch: Arch) -> Rates:
     start = np.log(Rates())
+    weights = [np.divide(min(s.us), s.us) ** CONTENDER_POWER for s in samples]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         rates = Rates(*np.exp(logs).tolist())
         errors = (np.log(np.divide(estimates(s, arch, rates), s.us)) for s in samples)
-        ranking = [error - (1 - LEVEL_WEIGHT) * error.mean() for error in errors]
+        ranking = [
+            weight * (error - (1 - LEVEL_WEIGHT) * (weight @ error) / weight.sum())
+            for error, weight in zip(errors, weights, strict=True)
+        ]
         return np.concatenate([*ranking, PRIOR_WEIGHT * (logs - start)])
 
     best = least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=25)
     return Rates(*np.exp(best.x).tolist())
 
 
-def regrets(samples: Sequence[Sample], arch: Arch, rates: Rates) -> list[float]:
-    """For each shape, how much longer the pick takes than the best candidate."""
-    return [s.us[int(np.argmin(estimates(s, arch, rates)))] / min(s.us) - 1 for s in samples]
+def picked_us(sample: Sample, arch: Arch, rates: Rates) -> float:
+    """The measured time of the candidate that the model would choose."""
+    return sample.us[int(np.argmin(estimates(sample, arch, rates)))]
 
 
 def _report(title: str, samples: Sequence[Sample], arch: Arch, rates: Rates) -> None:
-    lost = regrets(samples, arch, rates)
-    mean, worst = statistics.mean(lost), max(lost)
-    print(f"{title}: {len(lost)} picks, {mean:.1%} from the best on average, {worst:.0%} at worst")
+    picks = [(sample, picked_us(sample, arch, rates)) for sample in samples]
+    lost = [us / min(sample.us) - 1 for sample, us in picks]
+    speed_up = statistics.geometric_mean(sample.torch_us / us for sample, us in picks)
+    print(
+        f"{title}: {len(lost)} picks, {statistics.mean(lost):.1%} from the best on average, "
+        f"{max(lost):.0%} at worst, {speed_up:.3f} times as fast as torch"
+    )
 
 
 def _shape(gemm: Gemm) -> Shape:

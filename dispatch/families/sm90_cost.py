@@ -6,6 +6,7 @@
 from typing import NamedTuple
 
 from ...cute_kernels.sm90.config import WGMMA_M, Tiling
+from ...cute_kernels.spec import MAX_CLUSTER_CTAS
 from ..arch import Arch
 from ..plan import Split
 from ..problem import Problem
@@ -15,33 +16,43 @@ from ..workspace import PARTIAL_BYTES
 ELEMENT_BYTES = 2
 PEAK_FLOPS_PER_SM = 4096 * 1980  # per microsecond, at the highest clock
 DIRECT_STORE_SLOWDOWN = 2.0
-# A cluster must fit one GPC. Pairs always do; larger ones leave each GPC's odd SMs out.
-GPC_SMS = 16
-LARGE_CLUSTER_REACH = 120 / 132
+# How many SMs of a full card clusters of each size can use. Pairs fit anywhere, but larger ones
+# must fit a GPC. These GPCs reproduce the CTA counts at which an H200 needs a second wave.
+CARD_SMS = 132
+GPC_SMS = 18, 18, 16, 16, 16, 16, 16, 8
+CLUSTER_REACH = {
+    size: CARD_SMS if size <= 2 else sum(sms - sms % size for sms in GPC_SMS)
+    for size in range(1, MAX_CLUSTER_CTAS + 1)
+}
 
 
 class Rates(NamedTuple):
     """Times are in microseconds, and rates in bytes per microsecond."""
 
-    launch: float = 1.46
-    multicast_launch: float = 0.273
-    multiply: float = 1.1  # of the time at peak
-    throttle: float = 0.0615  # what a fully busy GPU adds to it, by lowering the clock
-    smem_energy: float = 0.256  # what narrow WGMMAs add to that, by reading A more often
-    lone_consumer: float = 0.13  # what it adds to have no second warpgroup to fill the gaps
-    sm_load: float = 2.93e5
-    l2_load: float = 1.05e7
-    edge_fill: float = 1.52e6  # rows past a matrix's edge, over the whole GPU
-    memory_share: float = 0.939  # of the GPU's bandwidth
-    sm_store: float = 4.32e4
-    exposed_store: float = 0.569  # the part of a cooperative tile's store that nothing hides
-    cluster: float = 0.14
-    cluster_placement: float = 0.41  # per slice, when clusters fill the GPU
-    cluster_exchange: float = 2.4e4
-    reduction: float = 1.78
-    reduction_traffic: float = 5.72e6
-    relay: float = 2.9
-    relay_traffic: float = 2.68e4
+    launch: float = 1.24
+    multiply: float = 1.11  # of the time at peak
+    sm_load: float = 1.52e5
+    sm_store: float = 4.14e4
+    exposed_store: float = 0.424  # the part of a store that the next tile's steps do not hide
+    memory_share: float = 1.07  # of the GPU's sustained bandwidth, which is below its peak
+    l2_load: float = 1.36e7
+    edge_fill: float = 3.92e6  # rows past a matrix's edge, over the whole GPU
+    large_a: float = 0.399  # what reads of A cost more, times A's share of the input
+    shared_b: float = 0.771  # what a read of B costs when the neighbouring SMs make it too
+    pingpong_load: float = 0.825  # what reads cost under a ping-pong schedule
+    prefetch_load: float = 4.2e7
+    prefetch_fill: float = 4.84e6
+    cold_share: float = 0.395  # of the memory time, lost if nothing was fetched ahead
+    cold_start: float = 0.694  # the most that is lost so
+    cluster: float = 0.203
+    cluster_slice: float = 0.0669
+    cluster_exchange: float = 9.21e4
+    cluster_placement: float = 0.338  # when the previous kernel's CTAs leave no room
+    reduction: float = 0.892
+    reduction_slice: float = 0.0852
+    reduction_traffic: float = 5.77e6
+    relay: float = 1.33
+    relay_traffic: float = 2.33e4
 
 
 class Workload(NamedTuple):
@@ -77,58 +88,62 @@ def estimate_us(
     m, n, k, batch, memory_us, store_bytes = work
     tile_m, tile_n = tiling.tile_m, tiling.tile_n
     block_m, block_n, tile_k = tiling.worker_tile
-    rows, columns = -(-m // block_m), -(-n // block_n)
-
-    # Wave fill: how many tiles the busiest SM computes, and how busy the GPU is meanwhile.
-    ctas = rows * columns * batch * tiling.cluster_ctas * slices
-    usable = _usable_sms(tiling.cluster_ctas * (slices if split == "cluster" else 1), sm_count)
-    waves = ctas / usable if split == "stream" else -(-ctas // usable)
-    busy_sms = ctas / waves
-
-    mainloop = -(-k // (tile_k * slices)) * _step_us(tiling, busy_sms, sm_count, rates)
-    elements = min(tile_m, m) * min(tile_n, n)
-    store = elements * store_bytes / rates.sm_store
-    hidden = store if tiling.pingpong else store * (1 - rates.exposed_store)
-    sm_us = mainloop + store + (waves - 1) * (max(mainloop, hidden) + store - hidden)
-
-    # TMA zero-fills rows past the edge far more slowly than it loads real ones.
-    missing_rows = -m % tile_m * columns + -n % tile_n * rows
-    fill_us = missing_rows * batch * k * ELEMENT_BYTES / rates.edge_fill
-
-    total = rates.launch + _slowest(sm_us, memory_us / rates.memory_share, fill_us)
-    if tiling.cluster_ctas > 1:
-        total += rates.multicast_launch
-    partial_bytes = tile_m * tile_n * PARTIAL_BYTES
-    if split == "cluster" and slices > 1:
-        total += waves * (rates.cluster + partial_bytes / rates.cluster_exchange)
-        total += rates.cluster_placement * slices * busy_sms / sm_count
-    elif split == "parallel":
-        total += rates.reduction + 2 * ctas * elements * PARTIAL_BYTES / rates.reduction_traffic
-    elif split in ("serial", "stream"):
-        total += max(slices - 1, 1) * (rates.relay + partial_bytes / rates.relay_traffic)
-    return total
-
-
-def _usable_sms(cluster_ctas: int, sm_count: int) -> int:
-    reach = 1 if cluster_ctas <= 2 else LARGE_CLUSTER_REACH * (1 - GPC_SMS % cluster_ctas / GPC_SMS)
-    return max(int(sm_count * reach) // cluster_ctas, 1) * cluster_ctas
-
-
-def _step_us(tiling: Tiling, busy_sms: float, sm_count: int, rates: Rates) -> float:
-    """One K step waits for the slowest of the tensor cores, the SM's port and L2."""
-    tile_m, tile_n, tile_k = tiling.tile_m, tiling.tile_n, tiling.tile_k
-    width = max(tile_n, (tile_n + WGMMA_M) / 2)  # a narrow WGMMA waits for its read of A
-    pace = rates.multiply + (rates.lone_consumer if tiling.consumers == 1 else 0)
-    pace += (rates.throttle + rates.smem_energy * WGMMA_M / width) * busy_sms / sm_count
+    rows, columns, steps = -(-m // block_m), -(-n // block_n), -(-k // (tile_k * slices))
+    elements = (tile_m if tile_m < m else m) * (tile_n if tile_n < n else n)  # faster than min()
     row_bytes = tile_k * ELEMENT_BYTES
-    rows_from_l2 = tile_m / tiling.cluster_n + tile_n / tiling.cluster_m
-    return _slowest(
-        2 * tile_m * width * tile_k / PEAK_FLOPS_PER_SM * pace,
-        (tile_m + tile_n) * row_bytes / rates.sm_load,
-        rows_from_l2 * row_bytes * busy_sms / rates.l2_load,
-    )
+    stage_bytes = (tile_m + tile_n) * row_bytes
 
+    # Wave fill: how many tiles the busiest SM computes.
+    ctas = rows * columns * batch * tiling.cluster_ctas * slices
+    cluster = tiling.cluster_ctas * (slices if split == "cluster" else 1)
+    usable = (sm_count * CLUSTER_REACH[cluster] // (CARD_SMS * cluster) or 1) * cluster
+    waves = ctas / usable if split == "stream" else -(-ctas // usable)
 
-def _slowest(x: float, y: float, z: float) -> float:
-    """A soft maximum: things that overlap never do so perfectly."""
-    return float((x**4 + y**4 + z**4) ** 0.25)
+    # That SM: a K step waits for the tensor cores or for the SM's port.
+    width = tile_n if tile_n >= WGMMA_M else (tile_n + WGMMA_M) / 2  # narrow WGMMAs wait for A
+    multiply = 2 * tile_m * width * tile_k / PEAK_FLOPS_PER_SM * rates.multiply
+    mainloop = steps * max(multiply, stage_bytes / rates.sm_load)
+    store = elements * store_bytes / rates.sm_store
+    sm_us = mainloop + store
+    if waves > 1:
+        # A cooperative consumer of two slabs has no registers in which to hold its results.
+        stalls = not tiling.pingpong and tile_m > WGMMA_M * tiling.consumers
+        exposed = store if stalls else store * rates.exposed_store
+        sm_us += (waves - 1) * max(mainloop + exposed, store)
+
+    # L2. Tiles run down a column, so neighbouring SMs read the same B, but not the same A.
+    a_rows = tile_m / tiling.cluster_n * (1 + rates.large_a * m / (m + n))
+    b_rows = tile_n / tiling.cluster_m
+    if tiling.cluster_ctas == slices == 1 and rows > 1:
+        b_rows *= rates.shared_b
+    l2_us = (a_rows + b_rows) * row_bytes * steps * ctas / rates.l2_load
+    if tiling.pingpong:
+        l2_us *= rates.pingpong_load
+    # TMA zero-fills rows past the edge far more slowly than it loads real ones.
+    missing_bytes = (-m % tile_m * columns + -n % tile_n * rows) * batch * k * ELEMENT_BYTES
+    l2_us += missing_bytes / rates.edge_fill
+
+    # A soft maximum: things that overlap never do so perfectly.
+    cubes = sm_us**3 + l2_us**3 + (memory_us / rates.memory_share) ** 3
+    total: float = rates.launch + cubes ** (1 / 3)
+
+    # A prefetch asks for its steps twice, and is early only on SMs that the last kernel left free.
+    ahead = min(tiling.prefetch, steps) / waves
+    total += ahead * ctas * stage_bytes / rates.prefetch_load
+    total += ahead / steps * missing_bytes / rates.prefetch_fill
+    crowded = 2 * ctas > usable
+    if crowded or not ahead:
+        total += min(memory_us * rates.cold_share, rates.cold_start)
+
+    if slices == 1 and split != "stream":
+        return total
+    partial_bytes = tile_m * tile_n * PARTIAL_BYTES
+    if split == "cluster":
+        exchange = slices * (rates.cluster_slice + partial_bytes / rates.cluster_exchange)
+        # These CTAs are not persistent, so each further wave is launched anew.
+        launches = (waves - 1) * rates.launch + crowded * rates.cluster_placement
+        return total + launches + waves * (rates.cluster + exchange)
+    if split == "parallel":
+        traffic = 2 * ctas * elements * PARTIAL_BYTES / rates.reduction_traffic
+        return total + rates.reduction + slices * rates.reduction_slice + traffic
+    return total + max(slices - 1, 1) * (rates.relay + partial_bytes / rates.relay_traffic)
