@@ -21,6 +21,7 @@ class Arch:
     smem_bytes: int  # the most that one block can have
     families: tuple[str, ...]  # kernel families, first choice first
     tensor_flops_per_sm: float  # dense 16-bit FLOP per microsecond, sustained
+    fma_flops_per_sm: float  # float32 without the tensor cores, likewise
     memory_bandwidth: float  # bytes per microsecond, sustained
     platform: Literal["cuda", "hip", "interpreter"] = "cuda"
     known: bool = True  # False: only the reported limits are known, so plans are conservative
@@ -36,12 +37,20 @@ class Arch:
         """Whether Triton uses the tensor cores here. On Volta and Turing it does not."""
         return self.platform != "cuda" or self.capability >= 80
 
+    @property
+    def multiplies_from_smem(self) -> bool:
+        """Whether the tensor cores read shared memory themselves, as WGMMA and tcgen05 do."""
+        return self.capability in range(90, 120)
 
-def _row(capability: int, sms: int, smem_kib: int, tflops: float, tb_s: float, *cute: str) -> Arch:
+
+def _row(
+    capability: int, sms: int, smem_kib: int, tflops: tuple[float, float], tb_s: float, *cute: str
+) -> Arch:
+    """`tflops` are those of the tensor cores and of FMA."""
+    tensor, fma = (rate * 1e6 / sms for rate in tflops)
     families = *cute, "triton"
-    flops_per_sm = tflops * 1e6 / sms
     return Arch(
-        f"sm_{capability}", capability, sms, smem_kib * KIB, families, flops_per_sm, tb_s * 1e6
+        f"sm_{capability}", capability, sms, smem_kib * KIB, families, tensor, fma, tb_s * 1e6
     )
 
 
@@ -49,17 +58,17 @@ def _row(capability: int, sms: int, smem_kib: int, tflops: float, tb_s: float, *
 ARCHS = {
     arch.name: arch
     for arch in (
-        _row(70, 80, 96, 14, 0.8),  # V100, without its tensor cores
-        _row(75, 40, 64, 7, 0.27),  # T4, likewise
-        _row(80, 108, 163, 270, 1.7),  # A100
-        _row(86, 84, 99, 120, 0.6),  # A40, RTX 30
-        _row(87, 16, 163, 35, 0.17),  # Jetson Orin
-        _row(89, 142, 99, 250, 0.75),  # L40S, RTX 40
-        _row(90, 132, 227, 830, 3.0, "sm90"),  # H100, H200
-        replace(_row(100, 148, 227, 1600, 6.5, "sm100"), unproven_family="sm100"),  # B200
-        replace(_row(103, 148, 227, 1600, 6.5, "sm100"), unproven_family="sm100"),  # B300
-        _row(120, 170, 99, 200, 1.5),  # RTX 50
-        _row(121, 48, 99, 90, 0.23),  # DGX Spark
+        _row(70, 80, 96, (14, 12), 0.8),  # V100, without its tensor cores
+        _row(75, 40, 64, (7, 6), 0.27),  # T4, likewise
+        _row(80, 108, 163, (270, 16), 1.7),  # A100
+        _row(86, 84, 99, (120, 22), 0.6),  # A40, RTX 30
+        _row(87, 16, 163, (35, 3.5), 0.17),  # Jetson Orin
+        _row(89, 142, 99, (250, 52), 0.75),  # L40S, RTX 40
+        _row(90, 132, 227, (830, 45), 3.0, "sm90"),  # H100, H200
+        replace(_row(100, 148, 227, (1600, 55), 6.5, "sm100"), unproven_family="sm100"),  # B200
+        replace(_row(103, 148, 227, (1600, 55), 6.5, "sm100"), unproven_family="sm100"),  # B300
+        _row(120, 170, 99, (200, 65), 1.5),  # RTX 50
+        _row(121, 48, 99, (90, 19), 0.23),  # DGX Spark
     )
 }
 

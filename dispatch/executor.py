@@ -1,20 +1,30 @@
 """Binding a plan to a device: the function that a warm call runs."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import repairs
-from .families.base import Kernel
+from . import health, parts, repairs
 from .families.registry import FAMILIES
 from .lowering import Layout
 from .plan import Plan
 from .stats import CALLS
 
-# (a, b, addend, alpha, beta, out) -> out, which is allocated if None. The plan's device is current.
-Execute = Callable[[Tensor, Tensor, Tensor | None, float, float, Tensor | None], Tensor]
+
+class Extras(NamedTuple):
+    """The further tensors of a fused call."""
+
+    residual: Tensor | None = None
+    slopes: Tensor | None = None
+    row_sums: Tensor | None = None
+
+
+# (a, b, addend, alpha, beta, out, extras=None) -> out, which is allocated if None. The plan's
+# device is current.
+Execute = Callable[..., Tensor]
+Launch = Callable[..., None]  # as a family's `Kernel`, but given the `Extras` themselves
 
 
 class RepairMemoryError(torch.OutOfMemoryError):
@@ -23,54 +33,45 @@ class RepairMemoryError(torch.OutOfMemoryError):
 
 def bind(plan: Plan, result: Layout, device: torch.device) -> Execute:
     """Compile and load what the plan needs. `result` is the layout of an output to allocate."""
-    assert plan.arch is not None
-    index = device.index or 0
-    kernel = FAMILIES[plan.kernel].bind(plan, index)
-    if plan.workspace.bytes:
-        kernel = _with_workspace(kernel, plan, device)
+    launch, index = _bind_launch(plan, device), device.index or 0
     allocate, stream_of = _device_functions(device)
     shape, strides, dtype = result.shape, result.strides, result.dtype
     count = CALLS[plan.backend].add
 
     def execute(
-        a: Tensor, b: Tensor, addend: Tensor | None, alpha: float, beta: float, out: Tensor | None
+        a: Tensor,
+        b: Tensor,
+        addend: Tensor | None,
+        alpha: float,
+        beta: float,
+        out: Tensor | None,
+        extras: Extras | None = None,
     ) -> Tensor:
         if out is None:
             out = allocate(shape, strides, dtype)
-        bias = 0 if addend is None else addend.data_ptr()
-        kernel(
-            a.data_ptr(), b.data_ptr(), out.data_ptr(), bias, 0, 0, alpha, beta, stream_of(index)
-        )
+        bias, stream = 0 if addend is None else addend.data_ptr(), stream_of(index)
+        launch(a.data_ptr(), b.data_ptr(), out.data_ptr(), bias, 0, 0, alpha, beta, stream, extras)
         count()
         return out
 
-    if not plan.repairs:
-        return execute
-    copies = {repair.operand: repairs.bind(repair, plan.arch, index) for repair in plan.repairs}
-
-    def repair_and_execute(
-        a: Tensor, b: Tensor, addend: Tensor | None, alpha: float, beta: float, out: Tensor | None
-    ) -> Tensor:
-        if out is None:
-            out = allocate(shape, strides, dtype)
-        try:
-            buffers = {repair.operand: repairs.allocate(repair, device) for repair in plan.repairs}
-        except torch.OutOfMemoryError as error:
-            raise RepairMemoryError(str(error)) from error
-        stream = stream_of(index)
-        for name, tensor in ("a", a), ("b", b), ("addend", addend):
-            if tensor is not None and name in copies:
-                copies[name](tensor, buffers[name], stream)
-        a, b, addend = buffers.get("a", a), buffers.get("b", b), buffers.get("addend", addend)
-        execute(a, b, addend, alpha, beta, buffers.get("out", out))
-        if "out" in copies:
-            copies["out"](out, buffers["out"], stream)
-        return out
-
-    return repair_and_execute
+    return _with_repairs(execute, plan, result, device) if plan.repairs else execute
 
 
-def _with_workspace(kernel: Kernel, plan: Plan, device: torch.device) -> Kernel:
+def _bind_launch(plan: Plan, device: torch.device) -> Launch:
+    launch: Launch = FAMILIES[plan.kernel].bind(plan, device.index or 0)
+    if plan.problem.is_fused:
+        launch = _with_addresses(launch)
+    return _with_workspace(launch, plan, device) if plan.workspace.bytes else launch
+
+
+def _with_addresses(kernel: Launch) -> Launch:
+    def launch(*arguments: Any) -> None:
+        kernel(*arguments[:-1], tuple(map(_address, arguments[-1])))
+
+    return launch
+
+
+def _with_workspace(kernel: Launch, plan: Plan, device: torch.device) -> Launch:
     workspace, flag_bytes = plan.workspace, plan.workspace.flag_bytes
 
     def launch(
@@ -83,12 +84,67 @@ def _with_workspace(kernel: Kernel, plan: Plan, device: torch.device) -> Kernel:
         alpha: float,
         beta: float,
         stream: int,
+        extras: Any,
     ) -> None:
         buffer = workspace.allocate(device)
         flags = buffer.data_ptr()
-        kernel(a, b, out, addend, flags + flag_bytes, flags, alpha, beta, stream)
+        if workspace.row_sums:
+            totals = extras.row_sums
+            extras = extras._replace(row_sums=workspace.row_sums_in(buffer))
+        kernel(a, b, out, addend, flags + flag_bytes, flags, alpha, beta, stream, extras)
+        if workspace.row_sums:
+            torch.sum(extras.row_sums.view(*totals.shape, -1), -1, out=totals)
 
     return launch
+
+
+def _with_repairs(execute: Execute, plan: Plan, result: Layout, device: torch.device) -> Execute:
+    assert plan.arch is not None
+    index, (allocate, stream_of) = device.index or 0, _device_functions(device)
+    copies = {repair.operand: repairs.bind(repair, plan.arch, index) for repair in plan.repairs}
+    with health.blaming("triton"):
+        standby = plan.standby and _bind_launch(plan.standby, device)
+    descaling = parts.descaling(plan.problem) if standby else 1.0
+
+    def repair_and_execute(
+        a: Tensor,
+        b: Tensor,
+        addend: Tensor | None,
+        alpha: float,
+        beta: float,
+        out: Tensor | None,
+        extras: Extras | None = None,
+    ) -> Tensor:
+        if out is None:
+            out = allocate(result.shape, result.strides, result.dtype)
+        try:
+            buffers = {repair.operand: repairs.allocate(repair, device) for repair in plan.repairs}
+        except torch.OutOfMemoryError as error:
+            raise RepairMemoryError(str(error)) from error
+        flag_buffer = parts.new_flag(alpha, device) if standby else None
+        stream, flag = stream_of(index), _address(flag_buffer)
+
+        def repaired(name: str, tensor: Tensor | None) -> Tensor | None:
+            if tensor is None or name not in copies:
+                return tensor
+            copies[name](tensor, buffers[name], stream, flag)
+            return buffers[name]
+
+        inputs = repaired("a", a), repaired("b", b), repaired("addend", addend)
+        fused = extras and extras._replace(residual=repaired("residual", extras.residual))
+        execute(*inputs, alpha * descaling, beta, buffers.get("out", out), fused)
+        if "out" in copies:
+            copies["out"](out, buffers["out"], stream, flag)
+        if standby:
+            bias = _address(addend)
+            standby(*map(_address, (a, b, out)), bias, 0, flag, alpha, beta, stream, extras)
+        return out
+
+    return repair_and_execute
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def _device_functions(device: torch.device) -> tuple[Callable[..., Tensor], Callable[[int], int]]:

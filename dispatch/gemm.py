@@ -1,38 +1,30 @@
 """The one way in: plain tensors to a cached, bound plan."""
 
-import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, float32
 from torch._C import _get_sm_carveout_experimental as sm_carveout
 
-from . import executor, health
-from .arch import require_runnable
-from .families.registry import FAMILIES
+from .binding import OBSERVERS, Observer, Run, leave_to_torch, prepare
+from .executor import Extras
 from .lowering import result_shape
 from .options import TORCHS_TURN, scoped_options
-from .plan import Plan
+from .problem import Fusion
 from .request import Request, tf32_allowed
 from .stats import CALLS
 
 CACHED_PLANS = 4096
 
-# As `executor.Execute`, on any current device. None means that the call is torch's to make.
-Run = Callable[[Tensor, Tensor, Tensor | None, float, float, Tensor | None], Tensor | None]
 # One torch function's own rules, applied when a call is first seen: from (a, b, addend) to the
 # view of `b` that is multiplied, or to None for arguments that the function does not take.
 Admit = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
-# Told of each new plan, and returns what to call whenever that plan runs.
-Observer = Callable[[Request, Plan], Callable[[], None]]
 
 _runs: dict[Hashable, Run] = {}
 _runs_lock = threading.Lock()
-_observers: list[Observer] = []
 
 
 def gemm(
@@ -79,6 +71,32 @@ def gemm(
     return run(a, b, addend, alpha, beta, out)
 
 
+def fused_gemm(
+    a: Tensor,
+    b: Tensor,
+    fusion: Fusion,
+    addend: Tensor | None = None,
+    residual: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor | None] | None:
+    """activation(a @ b + addend) + residual, and the slopes or row sums that `fusion` asks for.
+
+    As `gemm`, for dense tensors whose shapes the caller has checked. Slopes have the shape of
+    a @ b, and row sums that shape without N.
+    """
+    options = scoped_options()
+    if options is TORCHS_TURN:
+        return None
+    tensors = a, b, addend, residual
+    tf32 = b.dtype is float32 and tf32_allowed()
+    key = *map(_describe, tensors), fusion, out_dtype, backend, options, sm_carveout(), tf32
+    run = _runs.get(key)
+    if run is None:
+        run = _remember(key, _first_fused_sight(*tensors, fusion, out_dtype, backend))
+    return run(*tensors)  # type: ignore[return-value]
+
+
 def forget_plans() -> None:
     """Make every call plan again, because something that plans depend on has changed."""
     with _runs_lock:
@@ -87,7 +105,7 @@ def forget_plans() -> None:
 
 def observe(observer: Observer) -> None:
     """Report every GEMM from now on."""
-    _observers.append(observer)
+    OBSERVERS.append(observer)
     forget_plans()
 
 
@@ -117,13 +135,11 @@ def _first_sight(
     *choices: Any,
 ) -> Run:
     out_dtype, backend, only_faster, admit = choices
-    tensors = [x for x in (a, b, addend, out) if x is not None]
-    # Meta tensors and autograd's symbolic zeros have elements but no memory.
-    if any(x.is_meta or (x.numel() and not x.data_ptr()) for x in tensors):
-        return _leave_uncounted if a.is_meta else _leave_to_torch
+    if _lack_memory(a, b, addend, out):
+        return _leave_uncounted if a.is_meta else leave_to_torch
     right = b if admit is None else admit(a, b, addend)
     if right is None:
-        return _leave_to_torch
+        return leave_to_torch
 
     def request_with(addend: Tensor | None, out: Tensor | None) -> Request:
         return Request.of(a, right, addend, alpha != 1, out, out_dtype, backend, only_faster)
@@ -132,18 +148,49 @@ def _first_sight(
         if admit and out is not None and out.shape != result_shape(a.shape, right.shape):
             result = request_with(addend, None).result
             fits = (out.dtype, out.device) == (result.dtype, a.device)
-            return _with_resize(result.shape, choices) if fits else _leave_to_torch
+            return _with_resize(result.shape, choices) if fits else leave_to_torch
         request = request_with(addend, out)
     except RuntimeError:
         if admit is None:
             raise
-        return _leave_to_torch
+        return leave_to_torch
     if alpha == 0:  # whether a NaN in the product then shows is up to torch's BLAS
-        return _leave_to_torch
+        return leave_to_torch
     if addend is None or beta != 0:
-        return _prepare(request)
-    run = _prepare(request_with(None, out))  # the addend is not read, so its NaNs do not spread
+        return prepare(request)
+    run = prepare(request_with(None, out))  # the addend is not read, so its NaNs do not spread
     return lambda a, b, _addend, *rest: run(a, b, None, *rest)
+
+
+def _first_fused_sight(
+    a: Tensor,
+    b: Tensor,
+    addend: Tensor | None,
+    residual: Tensor | None,
+    fusion: Fusion,
+    out_dtype: torch.dtype | None,
+    backend: str | None,
+) -> Callable[..., Any]:
+    if _lack_memory(a, b, addend, residual):
+        return _leave_uncounted if a.is_meta else leave_to_torch
+    request = Request.of(a, b, addend, False, None, out_dtype, backend, False, residual, fusion)
+    run, is_fused = prepare(request), request.problem.is_fused
+    shape, dtype = result_shape(a.shape, b.shape), request.result.dtype
+    rows = shape[:-1] if b.ndim > 1 else shape
+
+    def run_fused(a: Tensor, b: Tensor, addend: Tensor | None, residual: Tensor | None) -> Any:
+        slopes = a.new_empty(shape, dtype=dtype) if fusion.saves_slopes else None
+        sums = a.new_empty(rows, dtype=float32) if fusion.reduction else None
+        extras = Extras(residual, slopes, sums) if is_fused else None
+        out = run(a, b, addend, 1.0, 1.0, None, extras)
+        return None if out is None else (out, sums if slopes is None else slopes)
+
+    return run_fused
+
+
+def _lack_memory(*tensors: Tensor | None) -> bool:
+    """Meta tensors and autograd's symbolic zeros have elements but no memory."""
+    return any(x.is_meta or (x.numel() and not x.data_ptr()) for x in tensors if x is not None)
 
 
 def _with_resize(shape: tuple[int, ...], choices: tuple[Any, ...]) -> Run:
@@ -165,105 +212,5 @@ def _with_resize(shape: tuple[int, ...], choices: tuple[Any, ...]) -> Run:
     return resize_and_run
 
 
-def _prepare(request: Request) -> Run:
-    plan, run = _bind_first_that_builds(request)
-    if plan.repairs:
-        run = _with_copy_free_fallback(run, request)
-    if plan.backend != "torch":
-        if request.has_out:
-            run = _with_alias_check(run, request)
-        if request.device.type == "cuda" and torch.cuda.device_count() > 1:
-            run = _on_device(run, request.device.index)
-    return _observed(run, request, plan) if _observers else run
-
-
-def _bind_first_that_builds(request: Request) -> tuple[Plan, Run]:
-    while (plan := request.plan()).backend != "torch":
-        assert plan.arch is not None
-        require_runnable(plan.arch)
-        forced = request.options.backend is not None
-        if not (forced or FAMILIES[plan.kernel].admit(plan, request.device.index)):
-            continue
-        is_cuda = request.device.type == "cuda"
-        try:
-            with torch.cuda.device(request.device) if is_cuda else contextlib.nullcontext():
-                return plan, executor.bind(plan, request.result, request.device)
-        except Exception as error:
-            # A full GPU says nothing about the back end, and may pass.
-            if forced or "out of memory" in str(error):
-                raise
-            health.drop(plan.backend, error)
-    return plan, _leave_to_torch
-
-
-def _leave_to_torch(*_arguments: Any) -> None:
-    CALLS["torch"].add()
-
-
 def _leave_uncounted(*_arguments: Any) -> None:
     """Nothing is computed."""
-
-
-def _with_copy_free_fallback(run: Run, request: Request) -> Run:
-    # Another kernel may round differently, which batch-invariant mode promises not to do.
-    if request.options.batch_invariant:
-        return run
-
-    def attempt(*arguments: Any) -> Tensor | None:
-        try:
-            return run(*arguments)
-        except executor.RepairMemoryError:
-            if request.options.backend == "cute":
-                raise
-        return _bind_first_that_builds(replace(request, allow_copies=False))[1](*arguments)
-
-    return attempt
-
-
-def _with_alias_check(run: Run, request: Request) -> Run:
-    """An `out` that overlaps an input is written only once the inputs have been read."""
-    problem = request.problem
-    spans = {n: x.span(problem.batch) * x.dtype.itemsize for n, x in problem.matrices.items()}
-    a_span, b_span, out_span = spans["a"], spans["b"], spans["out"]
-    addend_span = spans.get("addend", 0)
-    # Each element of the addend is read before the same place in `out` is written.
-    updates_in_place = problem.addend == problem.out
-
-    def guarded(
-        a: Tensor, b: Tensor, addend: Tensor | None, alpha: float, beta: float, out: Tensor | None
-    ) -> Tensor | None:
-        assert out is not None
-        start = out.data_ptr()
-        overlaps = (
-            -a_span < a.data_ptr() - start < out_span or -b_span < b.data_ptr() - start < out_span
-        )
-        if addend is not None and -addend_span < (gap := addend.data_ptr() - start) < out_span:
-            overlaps = overlaps or gap != 0 or not updates_in_place
-        if not overlaps:
-            return run(a, b, addend, alpha, beta, out)
-        scratch = torch.empty_strided(out.shape, out.stride(), dtype=out.dtype, device=out.device)
-        result = run(a, b, addend, alpha, beta, scratch)
-        return None if result is None else out.copy_(result)
-
-    return guarded
-
-
-def _on_device(run: Run, index: int) -> Run:
-    def switched(*arguments: Any) -> Tensor | None:
-        if torch._C._cuda_getDevice() == index:
-            return run(*arguments)
-        with torch.cuda.device(index):
-            return run(*arguments)
-
-    return switched
-
-
-def _observed(run: Run, request: Request, plan: Plan) -> Run:
-    reports = [observer(request, plan) for observer in _observers]
-
-    def observed(*arguments: Any) -> Tensor | None:
-        for report in reports:
-            report()
-        return run(*arguments)
-
-    return observed

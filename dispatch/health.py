@@ -2,11 +2,13 @@
 
 import threading
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 _failures: dict[str, str] = {}
 _warned: set[Hashable] = set()
 _lock = threading.Lock()
+_CULPRIT = "hybrid_backend"
 
 
 class BackendWarning(UserWarning):
@@ -18,7 +20,18 @@ def failure(backend: str) -> str | None:
     return _failures.get(backend)
 
 
+@contextmanager
+def blaming(backend: str) -> Iterator[None]:
+    """Around one back end's share in another's plan, so that `drop` finds the one at fault."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)[_CULPRIT] = backend
+        raise
+
+
 def drop(backend: str, error: Exception) -> None:
+    backend = vars(error).get(_CULPRIT, backend)
     reason = f"it failed to build a kernel ({summary(error)})"
     _failures.setdefault(backend, reason)
     warn_once(

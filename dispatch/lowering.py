@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .problem import VECTOR_BYTES, Matrix, Problem
+from .problem import NO_FUSION, VECTOR_BYTES, Fusion, Matrix, Problem
 
 
 class Layout(NamedTuple):
@@ -27,6 +27,11 @@ class Layout(NamedTuple):
     @staticmethod
     def contiguous(dtype: torch.dtype, shape: Sequence[int]) -> "Layout":
         return Layout(dtype, tuple(shape), contiguous_strides(shape))
+
+    @property
+    def matrix(self) -> Matrix:
+        dtype, (*_, rows, cols), (*batch_strides, row_stride, col_stride), alignment = self
+        return Matrix(dtype, rows, cols, row_stride, col_stride, tuple(batch_strides), alignment)
 
     def unsqueeze(self, from_end: int) -> "Layout":
         at = len(self.shape) - from_end
@@ -69,21 +74,33 @@ def lower(
     addend: Layout | None = None,
     scaled: bool = False,
     tf32: bool = False,
+    residual: Layout | None = None,
+    fusion: Fusion = NO_FUSION,
 ) -> Problem:
-    """The problem of writing a @ b, plus a broadcast addend, to an `out` of the result's shape."""
-    results = [out] if addend is None else [out, _broadcast("addend", addend, out.shape)]
+    """The problem for an `out` of the result's shape, to which addend and residual broadcast."""
+    results = {"out": out}
+    if addend is not None:
+        product = (*out.shape[:-1], b.shape[-1]) if fusion.gated else out.shape
+        results["addend"] = _broadcast("addend", addend, product)
+    if residual is not None:
+        results["residual"] = _broadcast("residual", residual, out.shape)
     if len(b.shape) == 1:
-        b, results = b.unsqueeze(0), [result.unsqueeze(0) for result in results]
+        b, results = b.unsqueeze(0), {name: x.unsqueeze(0) for name, x in results.items()}
     if len(a.shape) == 1:
-        a, results = a.unsqueeze(1), [result.unsqueeze(1) for result in results]
-    batch = results[0].shape[:-2]
+        a, results = a.unsqueeze(1), {name: x.unsqueeze(1) for name, x in results.items()}
+    batch = results["out"].shape[:-2]
     a, b = _broadcast("a", a, batch + a.shape[-2:]), _broadcast("b", b, batch + b.shape[-2:])
-    matrices = (
-        Matrix(x.dtype, *x.shape[-2:], *x.strides[-2:], x.strides[:-2], x.alignment)  # type: ignore[call-arg, arg-type]
-        for x in (a, b, *results)
+    matrices = {name: x.matrix for name, x in results.items()}
+    problem = Problem(
+        batch,
+        a.matrix,
+        b.matrix,
+        scaled=scaled,
+        tf32=tf32,
+        fusion=fusion,
+        **matrices,  # type: ignore[arg-type]
     )
-    problem = Problem(batch, *matrices)  # type: ignore[arg-type]
-    return _fold_batch_into_rows(merge_batches(problem._replace(scaled=scaled, tf32=tf32)))
+    return _fold_batch_into_rows(merge_batches(problem))
 
 
 def merge_batches(problem: Problem) -> Problem:

@@ -44,18 +44,19 @@ class Plan:
     workspace: Workspace = Workspace()  # noqa: RUF009 (immutable)
     estimate_us: float | None = None
     rejected: dict[str, str] = field(default_factory=dict)  # why each alternative lost
+    standby: "Plan | None" = None  # runs after this one, if the values do not fit its parts
 
     @property
     def label(self) -> str:
         """The kernel and its choice in one line."""
         if self.choice is None:
             return self.kernel
-        padded = "".join(f", padded {repair.operand}" for repair in self.repairs)
-        return f"{self.kernel} {self.choice}{padded}"
+        repairs = "".join(f", {repair.word} {repair.operand}" for repair in self.repairs)
+        return f"{self.kernel} {self.choice}{repairs}"
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "problem": str(self.problem),
+            "problem": str(self.problem.whole or self.problem),
             "arch": self.arch and self.arch.name,
             "backend": self.backend,
             "reason": self.reason,

@@ -1,6 +1,7 @@
 """From a problem to a plan. Pure arithmetic: nothing here touches a GPU or a compiler."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -67,18 +68,19 @@ def candidates(
     found: list[Candidate] = []
     seen: list[Validated] = []
     fault = f"none of its tilings fits {arch.name}"
-    for requirements in family.requirements:
+    for requirements in family.ways(problem, arch, options):
         if found and not allow_copies:
             break  # stricter requirements differ only in what they would copy
-        validated = validate(problem, requirements)
+        try:
+            validated = _validate(problem, requirements, options)
+        except UnusableError as error:
+            fault = str(error)
+            continue
         if validated.repairs and not allow_copies:
             fault = f"it would need a copy ({validated.repairs[0]})"
         elif validated not in seen:
             seen.append(validated)
-            repair_us = sum(
-                REPAIR_LAUNCH_US + 2 * repair.bytes / (REPAIR_EFFICIENCY * arch.memory_bandwidth)
-                for repair in validated.repairs
-            )
+            repair_us = _repair_us(validated, arch)
             found += (
                 Candidate(cost + repair_us, family, requirements, validated, choice)
                 for cost, choice in family.candidates(validated.problem, arch, options)
@@ -106,6 +108,7 @@ def realise(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None = 
         workspace,
         estimate_us,
         rejected or {},
+        standby=problem.whole and _standby(problem.whole, arch),
     )
 
 
@@ -113,6 +116,30 @@ def torch_plan(
     problem: Problem, arch: Arch | None, reason: str, rejected: dict[str, str] | None = None
 ) -> Plan:
     return Plan("torch", "torch", reason, problem, arch, rejected=rejected or {})
+
+
+def _validate(problem: Problem, requirements: Requirements, options: Options) -> Validated:
+    if requirements.form == "parts":
+        if options.batch_invariant:
+            raise UnusableError("in parts, one row's Inf would change another's bits")
+        if failure := health.failure("triton"):
+            raise UnusableError(f"Triton cuts float32 into parts, and {failure}")
+    return validate(problem, requirements)
+
+
+def _repair_us(validated: Validated, arch: Arch) -> float:
+    if not validated.repairs:
+        return 0.0
+    # Parts take two more launches: their flag's zeroing, and the standby.
+    launches = len(validated.repairs) + 2 * (validated.problem.whole is not None)
+    traffic = 2 * sum(repair.bytes for repair in validated.repairs)
+    return launches * REPAIR_LAUNCH_US + traffic / (REPAIR_EFFICIENCY * arch.memory_bandwidth)
+
+
+def _standby(whole: Problem, arch: Arch) -> Plan:
+    found = candidates(FAMILIES["triton"], whole, arch, Options(split_k=1), allow_copies=False)
+    plan = realise(min(found, key=attrgetter("estimate_us")), arch)
+    return replace(plan, config=replace(plan.config, standby=True))
 
 
 def _why_torch(problem: Problem, arch: Arch, options: Options) -> str | None:

@@ -55,16 +55,40 @@ class Matrix(NamedTuple):
         return math.prod(n for n, stride in zip(batch, self.batch_strides, strict=True) if stride)
 
 
-class Problem(NamedTuple):
-    """out = alpha * a @ b + beta * addend, for each index of `batch` (outermost first)."""
+ACTIVATIONS = "relu", "gelu", "gelu_tanh", "silu"
+REDUCTIONS = "sum", "sumsq"
 
-    batch: tuple[int, ...]
+
+class Fusion(NamedTuple):
+    """The work that a kernel does around the product."""
+
+    activation: str | None = None
+    gated: bool = False  # the columns are gate and then up, and the result is act(gate) * up
+    saves_slopes: bool = False  # also writes the result's derivative by each column of the product
+    reduction: str | None = None  # also writes this of each row of `a`, in float32
+
+    def __str__(self) -> str:
+        words = self.gated and "gated", self.activation, self.saves_slopes and "slopes"
+        return " ".join(word for word in (*words, self.reduction) if word)
+
+
+NO_FUSION = Fusion()
+
+
+class Problem(NamedTuple):
+    """out = activation(alpha * a @ b + beta * addend) + residual, for each index of `batch`."""
+
+    batch: tuple[int, ...]  # outermost first
     a: Matrix
     b: Matrix
     out: Matrix
     addend: Matrix | None = None
     scaled: bool = False  # alpha is not 1
-    tf32: bool = False  # the operands are float32, and torch's flags allow TF32
+    tf32: bool = False  # `b` is float32, and torch's flags allow TF32
+    residual: Matrix | None = None
+    fusion: Fusion = NO_FUSION
+    rounded: bool = False  # repairs have rounded both operands to TF32
+    whole: "Problem | None" = None  # the problem whose float32 values repairs have cut into parts
 
     @property
     def m(self) -> int:
@@ -72,6 +96,7 @@ class Problem(NamedTuple):
 
     @property
     def n(self) -> int:
+        """The product's columns. A gated `out` has half as many."""
         return self.b.cols
 
     @property
@@ -90,18 +115,55 @@ class Problem(NamedTuple):
 
     @property
     def matrices(self) -> dict[str, Matrix]:
-        named = {"a": self.a, "b": self.b, "out": self.out, "addend": self.addend}
-        return {name: matrix for name, matrix in named.items() if matrix is not None}
+        named = {"a": self.a, "b": self.b, "out": self.out}
+        if self.addend is not None:
+            named["addend"] = self.addend
+        if self.residual is not None:
+            named["residual"] = self.residual
+        return named
+
+    @property
+    def slopes(self) -> Matrix | None:
+        """They lie as a contiguous `out` does, with a gated row's two halves side by side."""
+        if not self.fusion.saves_slopes:
+            return None
+        dtype, rows, cols, row_stride, _, batch_strides, _ = self.out
+        halves = 1 + self.fusion.gated
+        batch_strides = tuple(stride * halves for stride in batch_strides)
+        return Matrix(dtype, rows, cols * halves, row_stride * halves, 1, batch_strides)
+
+    @property
+    def row_sums(self) -> int:
+        """How many values the reduction has."""
+        return self.batch_count * self.m if self.fusion.reduction else 0
+
+    @property
+    def is_fused(self) -> bool:
+        return self.fusion != NO_FUSION or self.residual is not None
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether `a` has 16 bits and `b` has 32."""
+        return self.a.dtype != self.b.dtype
+
+    @property
+    def in_parts(self) -> bool:
+        """Whether both operands are parts, of which not every pair is multiplied."""
+        return self.whole is not None and not self.whole.is_mixed
 
     @property
     def T(self) -> "Problem":
         """The same result computed as b.T @ a.T. Only views change."""
-        addend = self.addend and self.addend.T
-        return Problem(self.batch, self.b.T, self.a.T, self.out.T, addend, self.scaled, self.tf32)
+        addend, residual = self.addend and self.addend.T, self.residual and self.residual.T
+        return self._replace(
+            a=self.b.T, b=self.a.T, out=self.out.T, addend=addend, residual=residual
+        )
 
     @property
     def dtype(self) -> str:
         """The operands' type as the command line spells it."""
+        if self.is_mixed:
+            return f"{dtype_name(self.a.dtype)} by {dtype_name(self.b.dtype)}"
         return "tf32" if self.tf32 else dtype_name(self.a.dtype)
 
     @property
@@ -114,7 +176,9 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         batch = "".join(f"{n} x " for n in self.batch)
-        return f"{batch}({self.m} x {self.k}) @ ({self.k} x {self.n}), {self.dtype} {self.layout}"
+        product = f"{batch}({self.m} x {self.k}) @ ({self.k} x {self.n})"
+        words = product, f"{self.dtype} {self.layout}", self.fusion, self.residual and "residual"
+        return ", ".join(str(word) for word in words if word and str(word))
 
 
 def two_level(values: tuple[int, ...], missing: int) -> tuple[int, int]:

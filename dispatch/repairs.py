@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import torch
 
-from ..triton_kernels.config import CopyConfig
-from . import health
+from ..triton_kernels.config import CopyConfig, Parts
+from . import health, parts
 from .arch import Arch
 from .families import triton
 from .problem import Matrix, two_level
@@ -13,7 +13,8 @@ from .validation import KERNEL_BATCH_DIMS, Repair, needs_wide_offsets
 
 LONG_ROW = 256
 
-Copy = Callable[[torch.Tensor, torch.Tensor, int], None]  # (the user's tensor, buffer, stream)
+# (the user's tensor, buffer, stream, the address of the flag that `parts` describes)
+Copy = Callable[[torch.Tensor, torch.Tensor, int, int], None]
 
 
 def allocate(repair: Repair, device: torch.device) -> torch.Tensor:
@@ -23,26 +24,34 @@ def allocate(repair: Repair, device: torch.device) -> torch.Tensor:
 
 def copy_config(repair: Repair) -> CopyConfig | None:
     """The Triton kernel for a repair. Batches that it cannot walk are left to torch's copy."""
-    if repair.operand == "out" or len(repair.batch) > KERNEL_BATCH_DIMS:
+    if (repair.operand, repair.action) == ("out", "copy") or len(repair.batch) > KERNEL_BATCH_DIMS:
         return None
     source, packed = _by_rows(repair)
+    own_rows = packed.rows > source.rows
+    cut = Parts((parts.COLUMN_MULTIPLE, parts.BLOCK), parts.SCALE, parts.LIMIT, own_rows)
     return CopyConfig(
         triton.access(source),
         long_rows=source.col_stride == 1 and source.cols >= LONG_ROW,
         wide_offsets=needs_wide_offsets(repair.batch, source, packed),
+        action=repair.action,
+        parts=cut if repair.action == "split" else None,
     )
 
 
 def bind(repair: Repair, arch: Arch, device: int) -> Copy:
     """The copy into the buffer or, for `out`, back from it."""
     config = copy_config(repair)
+    if repair.action != "copy":  # torch cannot stand in for these
+        assert config is not None
+        with health.blaming("triton"):
+            return _bind_triton(repair, config, arch, device)
     if config is not None and not health.failure("triton"):
         try:
             return _bind_triton(repair, config, arch, device)
         except Exception as error:
             health.drop("triton", error)
 
-    def copy(tensor: torch.Tensor, buffer: torch.Tensor, _stream: int) -> None:
+    def copy(tensor: torch.Tensor, buffer: torch.Tensor, _stream: int, _flag: int) -> None:
         users, ours = _view(tensor, repair, repair.source), _view(buffer, repair, repair.packed)
         users.copy_(ours) if repair.operand == "out" else ours.copy_(users)
 
@@ -56,7 +65,11 @@ def _bind_triton(repair: Repair, config: CopyConfig, arch: Arch, device: int) ->
     source, packed = _by_rows(repair)
     shape = source.rows, source.cols, *two_level(repair.batch, 1)
     launch = bind_copy(config, shape, triton.strides(source), packed.row_stride, kernel)
-    return lambda tensor, buffer, stream: launch(tensor.data_ptr(), buffer.data_ptr(), stream)
+
+    def copy(tensor: torch.Tensor, buffer: torch.Tensor, stream: int, flag: int) -> None:
+        launch(stream, tensor.data_ptr(), buffer.data_ptr(), flag)
+
+    return copy
 
 
 def _by_rows(repair: Repair) -> tuple[Matrix, Matrix]:

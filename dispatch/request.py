@@ -12,7 +12,7 @@ from .lowering import Layout, lower, result_shape
 from .options import Options, changed
 from .plan import Plan
 from .planner import make_plan, torch_plan
-from .problem import Problem, dtype_name
+from .problem import NO_FUSION, Fusion, Problem, dtype_name
 from .validation import UnusableError, normalise, tma_can_store
 
 HALF_TYPES = torch.float16, torch.bfloat16
@@ -54,17 +54,22 @@ class Request:
         out_dtype: torch.dtype | None = None,
         backend: str | None = None,
         only_faster: bool = False,
+        residual: Tensor | None = None,
+        fusion: Fusion = NO_FUSION,
     ) -> "Request":
         """Raises RuntimeError, as torch does, for tensors that have no product."""
         options = changed(backend=backend)
         shape = result_shape(a.shape, b.shape)
-        for name, tensor in ("b", b), ("addend", addend), ("out", out):
+        if fusion.gated:
+            shape = *shape[:-1], shape[-1] // 2
+        for name, tensor in ("b", b), ("addend", addend), ("residual", residual), ("out", out):
             if tensor is not None and tensor.device != a.device:
                 raise RuntimeError(f"{name} must be on a's device, {a.device}, not {tensor.device}")
-        if a.dtype != b.dtype:
+        may_mix = fusion.reduction and a.dtype in HALF_TYPES and b.dtype == torch.float32
+        if a.dtype != b.dtype and not may_mix:
             names = dtype_name(a.dtype), dtype_name(b.dtype)
             raise RuntimeError("a and b must have the same dtype, not {} and {}".format(*names))
-        dtype = result_dtype(a.dtype, out_dtype)
+        dtype = result_dtype(b.dtype, out_dtype)
         if addend is not None and addend.dtype not in (a.dtype, dtype):
             raise RuntimeError(f"addend must have dtype {dtype}, not {addend.dtype}")
         result = Layout.contiguous(dtype, shape) if out is None else _checked(out, dtype, shape)
@@ -74,7 +79,9 @@ class Request:
             result,
             None if addend is None else Layout.of(addend),
             scaled,
-            tf32=a.dtype == torch.float32 and tf32_allowed(),
+            tf32=b.dtype == torch.float32 and tf32_allowed(),
+            residual=None if residual is None else Layout.of(residual),
+            fusion=fusion,
         )
         return Request(problem, result, a.device, options, out is not None, only_faster)
 

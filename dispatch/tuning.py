@@ -61,7 +61,7 @@ def tuned_plan(
     """The stored winner, if there is one, it is still a candidate, and the options allow it."""
     entries = _tuned_gpus(os.environ.get(PATH_VARIABLE)).get(gpu_model(arch))
     # Winners differ from one M to the next, and so would a row's bits.
-    if not entries or options.batch_invariant:
+    if not entries or options.batch_invariant or problem.is_fused:
         return None
     if (entry := entries.get(str(Shape.of(problem)))) is None:
         return None

@@ -5,10 +5,12 @@ unusable, with the reason in plain words.
 """
 
 import math
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
 
+from . import parts
 from .lowering import contiguous_strides, merge_batches
 from .problem import VECTOR_BYTES, Matrix, Problem, dtype_name, round_up
 
@@ -19,6 +21,7 @@ INDEX_LIMIT = 2**31
 SMALLEST_TILE = 16
 MAX_TILES = 2**30  # kernels number their tiles in 32 bits
 TILE_OVERHANG = 1024  # how far past an edge a kernel may form a masked index
+PARTS_DTYPES = frozenset({"float32", "bfloat16 by float32"})  # that can be cut into parts
 
 
 class UnusableError(ValueError):
@@ -30,6 +33,15 @@ class Requirements(NamedTuple):
     # "tma": what a TMA descriptor can describe. "vector": 16-byte loads. "any": any strides.
     access: Literal["tma", "vector", "any"]
     max_extent: int = INDEX_LIMIT - TILE_OVERHANG
+    # "k_major": both operands run along K. "rounded": they are also TF32 values already.
+    # "parts": float32 comes as the bfloat16 parts that `parts` describes.
+    form: Literal["k_major", "rounded", "parts"] | None = None
+
+
+Action = Literal["copy", "round", "split", "join"]
+Packing = Callable[[Matrix, tuple[int, ...]], Matrix]  # a batch's layout in a fresh buffer
+_COPY: Action = "copy"
+_ACTION_WORDS = {"copy": "padded", "round": "rounded", "split": "split", "join": "joined"}
 
 
 class Repair(NamedTuple):
@@ -40,6 +52,12 @@ class Repair(NamedTuple):
     batch: tuple[int, ...]  # of the copy, which leaves broadcast dimensions out
     source: Matrix
     packed: Matrix
+    action: Action = "copy"
+
+    @property
+    def word(self) -> str:
+        transposes = self.action == "copy" and self.source.row_major != self.packed.row_major
+        return "transposed" if transposes else _ACTION_WORDS[self.action]
 
     @property
     def bytes(self) -> int:
@@ -47,7 +65,7 @@ class Repair(NamedTuple):
         return math.prod(self.batch) * lines * pitch * self.packed.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.operand}: padded copy of {self.bytes:,} bytes, as {self.reason}"
+        return f"{self.operand}: {self.word} copy of {self.bytes:,} bytes, as {self.reason}"
 
 
 class Validated(NamedTuple):
@@ -59,39 +77,49 @@ class Validated(NamedTuple):
 
 def normalise(problem: Problem) -> Problem:
     """Give size-1 dimensions, whose strides mean nothing, the strides that suit kernels best."""
-    a, b, out, addend = problem.a, problem.b, problem.out, problem.addend
-    if addend is not None:
-        row_stride, col_stride = addend.row_stride, addend.col_stride
-        addend = addend._replace(
-            row_stride=row_stride if addend.rows > 1 else 0,
-            col_stride=col_stride if addend.cols > 1 else 0,
-        )
+    # A fused call's own `out` is contiguous, and its slopes depend on that.
     return problem._replace(
-        a=_normalise(a), b=_normalise(b.T).T, out=_normalise(out), addend=addend
+        a=_normalise(problem.a),
+        b=_normalise(problem.b.T).T,
+        out=problem.out if problem.fusion.saves_slopes else _normalise(problem.out),
+        addend=problem.addend and _normalise_term(problem.addend),
+        residual=problem.residual and _normalise_term(problem.residual),
     )
 
 
 def validate(problem: Problem, requirements: Requirements) -> Validated:
     """Repair a normalised problem to meet the requirements, or raise `UnusableError`."""
     _require_supported(problem, requirements)
+    if requirements.form == "parts":
+        return _in_parts(problem, requirements)
     too_many_batches = len(problem.batch) > KERNEL_BATCH_DIMS
+    rounds = requirements.form == "rounded" and not problem.rounded
     repairs, packed = [], {}
     for name, matrix in problem.matrices.items():
-        reason = _access_fault(matrix, requirements.access) if name in ("a", "b") else None
+        reason, layout, action = None, padded, _COPY
+        if name in ("a", "b"):
+            reason = _access_fault(matrix, requirements.access)
+            if why := _needs_k_major(name, problem, requirements):
+                layout = _by_rows if name == "a" else _by_columns
+                reason = why if matrix.row_major != (name == "a") else reason
+            if rounds:
+                reason, action = "rounding to TF32 inside the kernel is slower", "round"
         expand = too_many_batches and not _walks_as_one(problem.batch, matrix)
         if expand:
             reason = f"its batch strides {matrix.batch_strides} need over {KERNEL_BATCH_DIMS} loops"
         if reason is not None:
             expand = too_many_batches and any(matrix.batch_strides)
-            repairs.append(_packed_copy(name, reason, problem.batch, matrix, expand))
+            repairs.append(_repair(name, reason, problem.batch, matrix, layout, action, expand))
             packed[name] = repairs[-1].packed
     if repairs:
-        problem = merge_batches(problem.with_matrices(packed))
+        problem = merge_batches(problem.with_matrices(packed))._replace(rounded=rounds)
     return Validated(problem, tuple(repairs))
 
 
 def require_usable(problem: Problem, requirements: Requirements) -> None:
     """The last gate before a compiler or a GPU: raise unless the problem needs no repair."""
+    if problem.whole is not None:
+        requirements = _for_parts(requirements)
     for repair in validate(problem, requirements).repairs:
         raise UnusableError(f"{repair.operand}: {repair.reason}")
 
@@ -135,8 +163,14 @@ def needs_wide_offsets(batch: tuple[int, ...], *matrices: Matrix) -> bool:
 
 def padded(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:
     """A fresh buffer's layout for a batch of such matrices: the same major, lines padded."""
-    if not matrix.row_major:
-        return padded(matrix.T, batch).T
+    return _by_rows(matrix, batch) if matrix.row_major else _by_columns(matrix, batch)
+
+
+def _by_columns(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:
+    return _by_rows(matrix.T, batch).T
+
+
+def _by_rows(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:
     pitch = round_up(matrix.cols, PADDED_PITCH // matrix.dtype.itemsize)
     if matrix.cols < pitch // 2:  # short lines would be mostly padding
         pitch = round_up(matrix.cols, VECTOR_BYTES // matrix.dtype.itemsize)
@@ -144,10 +178,44 @@ def padded(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:
     return Matrix(matrix.dtype, matrix.rows, matrix.cols, pitch, 1, strides)
 
 
+def _needs_k_major(name: str, problem: Problem, requirements: Requirements) -> str | None:
+    if requirements.form is not None:
+        return "the tensor cores read 32-bit values only along K"
+    if name == "b" and problem.fusion.gated and requirements.access != "any":
+        return "gate and up columns are paired only if each runs along K"
+    return None
+
+
+def _in_parts(whole: Problem, requirements: Requirements) -> Validated:
+    def cut(name: str, layout: Packing, action: Action = "split") -> Repair:
+        reason = "the tensor cores multiply float32 as three bfloat16 parts"
+        return _repair(name, reason, whole.batch, whole.matrices[name], layout, action)
+
+    def transposed(layout: Packing) -> Packing:
+        return lambda matrix, batch: layout(matrix.T, batch).T
+
+    if whole.is_mixed:
+        cuts = cut("b", transposed(parts.in_own_rows)), cut("out", parts.unjoined, "join")
+    else:
+        cuts = cut("a", parts.along_k), cut("b", transposed(parts.along_k))
+    problem = whole.with_matrices({repair.operand: repair.packed for repair in cuts})
+    problem = problem._replace(scaled=True, tf32=False, whole=whole)
+    problem, repairs = validate(problem, _for_parts(requirements))
+    return Validated(problem, (*repairs, *cuts))
+
+
+def _for_parts(requirements: Requirements) -> Requirements:
+    return requirements._replace(dtypes=frozenset({"bfloat16"}), form=None)
+
+
 def _require_supported(problem: Problem, requirements: Requirements) -> None:
     if problem.dtype not in requirements.dtypes:
         supported = ", ".join(sorted(requirements.dtypes))
         raise UnusableError(f"a and b: it multiplies {supported}, not {problem.dtype}")
+    if requirements.form in ("rounded", "parts") and len(problem.batch) > KERNEL_BATCH_DIMS:
+        raise UnusableError(f"its repairs walk at most {KERNEL_BATCH_DIMS} batch dimensions")
+    if requirements.form and problem.fusion.reduction and problem.a.dtype == torch.float32:
+        raise UnusableError("a: its tensor cores would see float32 values that are not a's own")
     for name, matrix in problem.matrices.items():
         if matrix.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             raise UnusableError(f"{name}: it has no code for {dtype_name(matrix.dtype)}")
@@ -201,15 +269,29 @@ def _normalise(matrix: Matrix) -> Matrix:
     return Matrix(dtype, rows, cols, row_stride, col_stride, batch_strides, alignment)
 
 
+def _normalise_term(matrix: Matrix) -> Matrix:
+    """An addend or a residual, which a kernel reads less often if it broadcasts."""
+    return matrix._replace(
+        row_stride=matrix.row_stride if matrix.rows > 1 else 0,
+        col_stride=matrix.col_stride if matrix.cols > 1 else 0,
+    )
+
+
 def _walks_as_one(batch: tuple[int, ...], matrix: Matrix) -> bool:
     return matrix.batch_strides == contiguous_strides(batch, matrix.batch_strides[-1])
 
 
-def _packed_copy(
-    name: str, reason: str, batch: tuple[int, ...], matrix: Matrix, expand: bool
+def _repair(
+    name: str,
+    reason: str,
+    batch: tuple[int, ...],
+    matrix: Matrix,
+    layout: Packing,
+    action: Action,
+    expand: bool = False,
 ) -> Repair:
     kept = [expand or stride != 0 for stride in matrix.batch_strides]
     copied = tuple(size if keep else 1 for size, keep in zip(batch, kept, strict=True))
-    packed = padded(matrix, copied)
+    packed = layout(matrix, copied)
     strides = tuple(s if keep else 0 for s, keep in zip(packed.batch_strides, kept, strict=True))
-    return Repair(name, reason, copied, matrix, packed._replace(batch_strides=strides))
+    return Repair(name, reason, copied, matrix, packed._replace(batch_strides=strides), action)

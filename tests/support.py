@@ -116,11 +116,16 @@ def output_of(code, *args, **kwargs):
     return finished.stdout
 
 
-def plan_with(family, choice, a, b, out, addend=None, scaled=False, **options):
-    """The plan that runs one given choice, whatever the cost model would pick."""
-    with hybrid.options(backend=family.backend, **options):
-        request = Request.of(a, b, addend, scaled, out, out.dtype)
-    requirements = family.requirements[0]
+def plan_with(family, choice, a, b, out, addend=None, scaled=False, form=None, **keywords):
+    """The plan that runs one given choice, whatever the cost model would pick.
+
+    `form` picks among the family's requirements. The keywords are options, `fusion` and `residual`.
+    """
+    fused = {name: keywords.pop(name) for name in ("fusion", "residual") if name in keywords}
+    with hybrid.options(backend=family.backend, **keywords):
+        request = Request.of(a, b, addend, scaled, out, out.dtype, **fused)
+    ways = family.ways(request.problem, request.arch(), request.options)
+    requirements = next(way for way in ways if form in (None, way.form))
     validated = validate(normalise(request.problem), requirements)
     return realise(Candidate(0.0, family, requirements, validated, choice), request.arch())
 

@@ -68,20 +68,40 @@ class GemmConfig:
     addend: Access | None = None
     addend_is_row: bool = False  # a bias: the same for every row
     scaled: bool = False
-    tf32: bool = False
+    residual: Access | None = None
+    activation: str | None = None
+    gated: bool = False  # b holds gate columns and then up columns
+    saves_slopes: bool = False
+    reduction: str | None = None  # "sum" or "sumsq" of each row of a
+    tf32: Literal["round", "rounded"] | None = None  # whether the kernel has to round
+    part_block: int | None = None  # the operands are from `parts.split`, in blocks of this K
+    standby: bool = False  # does nothing unless the first flag is raised
     masks_last_step: bool = True  # some tile of the last K step reaches outside an operand
     wide_offsets: bool = False  # some offset needs 64 bits
     split: Literal["serial", "parallel"] | None = None
     promote_every: int | None = None  # how much K the tensor cores sum at a stretch
 
+    @property
+    def out_tile(self) -> tuple[int, int]:
+        return self.tiling.tile_m, self.tiling.tile_n // (1 + self.gated)
+
     def __str__(self) -> str:
         traits = (
-            "tf32" if self.tf32 else self.a.dtype,
-            self.out.dtype != self.a.dtype and f"to {self.out.dtype}",
+            self.a.dtype != self.b.dtype and f"{self.a.dtype} by",
+            "tf32" if self.tf32 else self.b.dtype,
+            self.tf32 == "rounded" and "rounded",
+            self.out.dtype != self.b.dtype and f"to {self.out.dtype}",
             str(self.tiling),
             f"vectors{self.a.vector}x{self.b.vector}x{self.out.vector}",
             self.scaled and "scaled",
             self.addend and "addend",
+            self.gated and "gated",
+            self.activation,
+            self.saves_slopes and "slopes",
+            self.residual and "residual",
+            self.reduction,
+            self.part_block and "in_parts",
+            self.standby and "standby",
             self.promote_every and "promoted",
             self.wide_offsets and "int64",
             self.split and f"{self.split}_split",
@@ -90,15 +110,27 @@ class GemmConfig:
 
 
 @dataclass(frozen=True)
+class Parts:
+    """How a copy cuts float32 values into bfloat16 parts."""
+
+    block: tuple[int, int]  # the rows and columns that it pads to
+    scale: float
+    limit: float  # of the magnitudes that do not raise the flag
+    own_rows: bool  # the parts are neighbouring rows, and not neighbouring blocks of columns
+
+
+@dataclass(frozen=True)
 class CopyConfig:
-    """A copy into rows that start on 16-byte boundaries."""
+    """A copy into rows that start on 16-byte boundaries or, to join parts, back from them."""
 
     source: Access
     long_rows: bool  # the source's rows are contiguous, and long enough to copy a few at a time
     wide_offsets: bool = False
+    action: Literal["copy", "round", "split", "join"] = "copy"
+    parts: Parts | None = None  # for "split"
 
     def __str__(self) -> str:
-        return f"copy {self.source.dtype} vectors{self.source.vector}"
+        return f"{self.action} {self.source.dtype} vectors{self.source.vector}"
 
 
 class Strides(NamedTuple):
@@ -114,8 +146,8 @@ class Geometry(NamedTuple):
     """Every integer of a GEMM launch. A is (M, K), B is (K, N). None of them is compiled in."""
 
     m: int
-    n: int
-    k: int
+    n: int  # of the output
+    k: int  # of one part, for operands in parts
     inner: int
     outer: int
     slices: int
@@ -123,3 +155,4 @@ class Geometry(NamedTuple):
     b: Strides
     out: Strides
     addend: Strides
+    residual: Strides

@@ -5,6 +5,7 @@ from typing import Any
 
 import triton.language as tl
 
+from . import parts
 from .config import ELEMENT_BYTES, Access, CopyConfig, GemmConfig, Geometry, Strides, Target
 from .gemm import portable_gemm, reduce_slices
 from .repack import repack
@@ -12,10 +13,11 @@ from .runtime import Launcher, Specialisation
 
 VECTOR_BYTES = 16
 STRIP_ELEMENTS = 512  # what one program of the reduction sums
+NO_EXTRAS = 0, 0, 0
 
-# (a, b, out, addend, partials, flags, alpha, beta, stream)
-GemmLaunch = Callable[[int, int, int, int, int, int, float, float, int], None]
-CopyLaunch = Callable[[int, int, int], None]  # (source, packed, stream)
+# (a, b, out, addend, partials, flags, alpha, beta, stream, (residual, slopes, row sums) or None)
+GemmLaunch = Callable[..., None]
+CopyLaunch = Callable[[int, int, int, int], None]  # (stream, source, packed, flag)
 
 
 def specialise(config: GemmConfig | CopyConfig, target: Target) -> list[Specialisation]:
@@ -31,21 +33,22 @@ def specialise(config: GemmConfig | CopyConfig, target: Target) -> list[Speciali
 
 
 def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher]) -> GemmLaunch:
-    tiling, multiply = config.tiling, kernels[0]
+    (tile_m, tile_n), multiply = config.out_tile, kernels[0]
     m, n, k, inners, outers, slices = geometry[:6]
-    tiles = -(-m // tiling.tile_m) * -(-n // tiling.tile_n) * inners * outers
-    out_strides = *geometry.out, *geometry.addend
+    tiles = -(-m // tile_m) * -(-n // tile_n) * inners * outers
+    out_strides = *geometry.out, *geometry.addend, *geometry.residual
     integers = m, n, k, inners, slices, *geometry.a, *geometry.b, *out_strides
-    strips = tiles * tiling.tile_m // _strip_rows(config)
+    strips = tiles * tile_m // _strip_rows(config)
 
     def launch(*arguments: Any) -> None:
-        multiply(tiles * slices, arguments[-1], *arguments[:-1], *integers)
+        extras = arguments[-1] or NO_EXTRAS
+        multiply(tiles * slices, arguments[-2], *arguments[:-2], *extras, *integers)
 
     def launch_and_reduce(*arguments: Any) -> None:
         launch(*arguments)
-        _, _, out, addend, partials, _, alpha, beta, stream = arguments
-        sizes = m, n, inners, slices
-        kernels[1](strips, stream, out, addend, partials, alpha, beta, *sizes, *out_strides)
+        _, _, out, addend, partials, _, alpha, beta, stream, extras = arguments
+        epilogue, sizes = (alpha, beta, *(extras or NO_EXTRAS)[:2]), (m, n, inners, slices)
+        kernels[1](strips, stream, out, addend, partials, *epilogue, *sizes, *out_strides)
 
     return launch_and_reduce if config.split == "parallel" else launch
 
@@ -58,7 +61,7 @@ def bind_copy(
     rows, cols = _copy_block(config)
     programs = -(-m // rows) * -(-n // cols) * inners * outers
     integers = m, n, inners, pitch, *strides
-    return lambda source, packed, stream: kernel(programs, stream, source, packed, *integers)
+    return lambda *arguments: kernel(programs, *arguments, *integers)
 
 
 def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
@@ -67,13 +70,17 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
     gemm.add_matrix("a", config.a, "mk", config.wide_offsets)
     gemm.add_matrix("b", config.b, "kn", config.wide_offsets)
     gemm.add_pointer("flags", "int32", 4)
+    gemm.add_pointer("row_sums", "float32" if config.reduction else None, 4)
     gemm.constants |= {
         "TILE_K": tiling.tile_k,
         "RUN": config.promote_every and config.promote_every // tiling.tile_k,
         "VECTOR_M": config.a.vector if config.a.unit_stride == "row" else 1,
         "VECTOR_N": config.b.vector if config.b.unit_stride == "col" else 1,
         "MASK_LAST": int(config.masks_last_step),
+        "REDUCTION": config.reduction,
         "SPLIT": config.split,
+        "PART_BLOCK": config.part_block,
+        "STANDBY": config.standby,
         "TF32": config.tf32,
     }
     if config.split is None:
@@ -86,6 +93,8 @@ def _specialise_epilogue(
 ) -> Specialisation:
     kernel.add_matrix("out", config.out, "mn", config.wide_offsets)
     kernel.add_matrix("addend", config.addend or Access("float32"), "mn", config.wide_offsets)
+    kernel.add_matrix("residual", config.residual, "mn", config.wide_offsets)
+    kernel.add_pointer("slopes", config.out.dtype if config.saves_slopes else None, VECTOR_BYTES)
     kernel.add_pointer("partials", "float32", VECTOR_BYTES)
     kernel.types |= {"alpha": "fp32", "beta": "fp32"}
     kernel.constants |= {
@@ -94,6 +103,8 @@ def _specialise_epilogue(
         "INDEX": tl.int64 if config.wide_offsets else tl.int32,
         "SCALED": config.scaled,
         "ADDEND": config.addend and ("row" if config.addend_is_row else "matrix"),
+        "ACTIVATION": config.activation,
+        "GATED": int(config.gated),
         "SOFT_BFLOAT16": not target.has_bfloat16,
         "PDL": target.has_dependent_launch,
     }
@@ -101,11 +112,14 @@ def _specialise_epilogue(
 
 
 def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
-    copy = Specialisation(repack, warps=4)
+    kernel = {"split": parts.split, "join": parts.join}.get(config.action, repack)
+    copy = Specialisation(kernel, warps=4)
+    packed = "bfloat16" if config.parts else config.source.dtype
     copy.add_matrix("source", config.source, "mn", config.wide_offsets)
-    copy.add_pointer("packed", config.source.dtype, VECTOR_BYTES)
+    copy.add_pointer("packed", packed, VECTOR_BYTES)
+    copy.add_pointer("flag", None if kernel is repack else "int32", 4)
     copy.types["pitch"] = "i64" if config.wide_offsets else "i32"
-    copy.divisors["pitch"] = VECTOR_BYTES // ELEMENT_BYTES[config.source.dtype]
+    copy.divisors["pitch"] = VECTOR_BYTES // ELEMENT_BYTES[packed]
     rows, cols = _copy_block(config)
     index = tl.int64 if config.wide_offsets else tl.int32
     copy.constants |= {
@@ -114,6 +128,10 @@ def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
         "INDEX": index,
         "PDL": target.has_dependent_launch,
     }
+    if kernel is repack:
+        copy.constants["TF32"] = config.action == "round"
+    if cut := config.parts:
+        copy.constants |= {"OWN_ROWS": cut.own_rows, "SCALE": cut.scale, "LIMIT": cut.limit}
     return copy
 
 
@@ -122,5 +140,7 @@ def _strip_rows(config: GemmConfig) -> int:
 
 
 def _copy_block(config: CopyConfig) -> tuple[int, int]:
+    if config.parts:
+        return config.parts.block
     # Long runs waste the least on the partial sectors at their ends; a transpose needs a square.
     return (8, 512) if config.long_rows else (64, 64)

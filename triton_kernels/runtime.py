@@ -46,12 +46,19 @@ class Specialisation:
     constants: dict[str, Any] = field(default_factory=dict)
     divisors: dict[str, int] = field(default_factory=dict)
 
-    def add_pointer(self, name: str, dtype: str, alignment: int) -> None:
+    def add_pointer(self, name: str, dtype: str | None, alignment: int) -> None:
+        """Without a dtype, the kernel sees None whatever it is passed."""
+        if dtype is None:
+            self.constants[name] = None
+            return
         self.types[name] = POINTER_TYPES[dtype]
         self.divisors[name] = alignment
 
-    def add_matrix(self, name: str, access: Access, extents: str, wide: bool) -> None:
+    def add_matrix(self, name: str, access: Access | None, extents: str, wide: bool) -> None:
         """The pointer `name`, its four strides, and the parameters that hold its two extents."""
+        if access is None:
+            self.constants |= {name: None} | {f"{name}_{axis}": 0 for axis in Strides._fields}
+            return
         self.add_pointer(name, access.dtype, access.vector * ELEMENT_BYTES[access.dtype])
         for axis in Strides._fields:
             if axis == access.unit_stride:

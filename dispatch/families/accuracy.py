@@ -2,15 +2,19 @@
 
 import torch
 
+from .. import parts
 from ..problem import Problem
 
 # A tensor core truncates each addition, so its error grows with K and not with the root of K. Up to
 # this K it is within float32's usual error, and a 16-bit result never shows it.
 LONGEST_PLAIN_K = 2048
 PROMOTED_RUN = 1024
+FLOAT32_RUN = 256  # where the error must be as small as that of float32's own sums
 
 
 def promotion_run(problem: Problem) -> int | None:
     """After how much K the sums must move to a properly rounded accumulator, if they must."""
-    widens = problem.out.dtype == torch.float32 and problem.a.dtype != torch.float32
+    if problem.whole is not None:
+        return parts.PARTS * parts.BLOCK if problem.in_parts else FLOAT32_RUN
+    widens = problem.out.dtype == torch.float32 and problem.b.dtype != torch.float32
     return PROMOTED_RUN if widens and problem.k > LONGEST_PLAIN_K else None

@@ -9,11 +9,12 @@ from ..compile_cache import Files
 from ..options import Options
 from ..plan import Choice, Plan
 from ..problem import Problem
-from ..validation import Requirements
+from ..validation import Requirements, UnusableError
 from ..workspace import Workspace
 
-# (a, b, out, addend, partials, flags, alpha, beta, stream), with addresses as integers
-Kernel = Callable[[int, int, int, int, int, int, float, float, int], None]
+# (a, b, out, addend, partials, flags, alpha, beta, stream, extras), with addresses as integers.
+# The extras of a fused problem are (residual, slopes, row sums), and otherwise None.
+Kernel = Callable[[int, int, int, int, int, int, float, float, int, tuple[int, ...] | None], None]
 
 
 class Family(ABC):
@@ -27,6 +28,14 @@ class Family(ABC):
     @abstractmethod
     def describe(self, arch: Arch) -> str:
         """What the kernel is, for `explain`."""
+
+    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+        """The requirements that are worth trying. Raises `UnusableError` if none is."""
+        dtype = problem.dtype
+        if ways := [way for way in self.requirements if dtype in way.dtypes]:
+            return ways
+        supported = ", ".join(sorted({name for way in self.requirements for name in way.dtypes}))
+        raise UnusableError(f"a and b: it multiplies {supported}, not {dtype}")
 
     @abstractmethod
     def estimates(

@@ -21,9 +21,10 @@ from ...cute_kernels.spec import (
 from .. import compile_cache
 from ..arch import Arch
 from ..compile_cache import Files
+from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import Matrix, Problem, dtype_name, two_level
-from ..validation import UnusableError, padded, tma_can_store
+from ..validation import Requirements, UnusableError, padded, tma_can_store
 from ..workspace import Workspace
 from .accuracy import promotion_run
 from .base import Family, Kernel
@@ -59,6 +60,11 @@ class CuteFamily(Family):
     @abstractmethod
     def slots(self, tiling: Any, arch: Arch) -> int:
         """How many workers run at once."""
+
+    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+        if problem.is_fused:
+            raise UnusableError("it fuses no work around the product")
+        return super().ways(problem, arch, options)
 
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
         problem = problem.T if choice.swapped else problem
@@ -104,8 +110,8 @@ class CuteFamily(Family):
         partition = self.partition(problem, plan.arch, plan.choice)
         geometry = pack(_geometry(problem, partition, plan.choice.slices))
         if plan.choice.swapped:
-            return lambda a, b, *rest: entry(geometry, b, a, *rest)
-        return functools.partial(entry, geometry)
+            return lambda a, b, *rest: entry(geometry, b, a, *rest[:-1])
+        return lambda *arguments: entry(geometry, *arguments[:-1])
 
 
 def count_tiles(problem: Problem, tile: tuple[int, int, int]) -> int:

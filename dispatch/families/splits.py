@@ -21,8 +21,12 @@ def split_choices(
     k_steps: int,
     slots: int,
     max_cluster_slices: int = 1,
+    row_sums: int = 0,
 ) -> Iterator[tuple[Split | None, int]]:
-    """(mode, slices) pairs for `tiles` tiles, of which `slots` can run at once."""
+    """(mode, slices) pairs for `tiles` tiles, of which `slots` can run at once.
+
+    `row_sums` is how many each slice writes, whatever the mode.
+    """
     # A cluster-split kernel also runs unsplit, which saves compiling a second one.
     unsplit: tuple[Split | None, int] = ("cluster", 1) if "cluster" in modes else (None, 1)
     if options.batch_invariant or options.split_k == 1:
@@ -30,7 +34,7 @@ def split_choices(
         return
     if options.split_k is not None:
         mode: Split = "serial" if options.split_k_mode == "serial" else "parallel"
-        slices = min(options.split_k, k_steps, _room(mode, tiles, tile_elements))
+        slices = min(options.split_k, k_steps, _room(mode, tiles, tile_elements, row_sums))
         if mode in modes and slices > 1:
             yield mode, slices
         else:
@@ -46,11 +50,11 @@ def split_choices(
         if mode == "cluster":
             largest = min(filling, max_cluster_slices)
             yield from ((mode, slices) for slices in CLUSTER_SLICES if slices <= largest)
-        elif mode == "stream":
+        elif mode == "stream" and not row_sums:
             waves = -(-tiles // slots)
             if waves > 1 and most and tiles < STREAM_K_BELOW_FILL * waves * slots:
                 yield mode, 1
-        elif filling > 1:
+        elif mode != "stream" and filling > 1:
             yield mode, filling
 
 
@@ -59,9 +63,11 @@ def require_cuttable(choice: Choice, k_steps: int) -> None:
         raise UnusableError(f"K has {k_steps} steps, which do not make {choice.slices} slices")
 
 
-def _room(mode: Split, tiles: int, tile_elements: int) -> int:
+def _room(mode: Split, tiles: int, tile_elements: int, row_sums: int) -> int:
     """The most slices that the workspace limit allows."""
     # One flag per 32 accumulators is more than any kernel uses.
     tile_bytes = tile_elements * PARTIAL_BYTES + tile_elements // 32 * FLAG_BYTES
-    outputs = WORKSPACE_LIMIT // (tiles * tile_bytes)
-    return min(outputs if mode == "parallel" else MAX_SLICES * outputs, MAX_SLICES)
+    output_bytes, slice_bytes = tiles * tile_bytes, row_sums * PARTIAL_BYTES
+    if mode == "parallel":
+        return min(WORKSPACE_LIMIT // (output_bytes + slice_bytes), MAX_SLICES)
+    return min((WORKSPACE_LIMIT - output_bytes) // max(slice_bytes, 1), MAX_SLICES)

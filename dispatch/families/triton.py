@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Literal, cast
 
 from ...triton_kernels.config import (
+    ELEMENT_BYTES,
     Access,
     CopyConfig,
     GemmConfig,
@@ -14,45 +15,57 @@ from ...triton_kernels.config import (
     Target,
     Tiling,
 )
-from .. import compile_cache
+from .. import compile_cache, parts
 from ..arch import Arch
 from ..compile_cache import Files
 from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import VECTOR_BYTES, Matrix, Problem, dtype_name, two_level
-from ..validation import Requirements, needs_wide_offsets, vector_width
-from ..workspace import Workspace
+from ..validation import PARTS_DTYPES, Requirements, needs_wide_offsets, vector_width
+from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
 from .base import Family, Kernel
 from .splits import require_cuttable, split_choices
-from .triton_tilings import estimator, tilings_for
+from .triton_tilings import depth, estimator, tilings_for
 
 if TYPE_CHECKING:
     from ...triton_kernels.runtime import Launcher
 
-DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32"})
+MIXED = "bfloat16 by float32", "float16 by float32"
+DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED})
 SPLITS: tuple[Split, ...] = "parallel", "serial"
 
 
 class TritonFamily(Family):
     name = "triton"
     backend = "triton"
-    requirements = Requirements(DTYPES, "any"), Requirements(DTYPES, "vector")
+    requirements = (
+        Requirements(DTYPES, "any"),
+        Requirements(DTYPES, "vector"),
+        Requirements(frozenset({"tf32"}), "vector", form="rounded"),
+        Requirements(PARTS_DTYPES, "vector", form="parts"),
+    )
 
     def describe(self, arch: Arch) -> str:
         size = "sized" if arch.known else "conservatively sized"
         return f"the portable kernel, {size} to {arch.smem_bytes // 1024} KiB of shared memory"
 
+    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+        # What the other forms gain depends on the GPU's rates, which only the table has.
+        ways = super().ways(problem, arch, options)
+        is_rated = arch.known and arch.has_tensor_core_code
+        return [way for way in ways if way.form is None or is_rated]
+
     def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        vectors = min(vector_width(problem.a), vector_width(problem.b))
-        estimate_us = estimator(problem, arch, vectors * problem.a.dtype.itemsize / VECTOR_BYTES)
+        narrowest = min(x.vector * ELEMENT_BYTES[x.dtype] for x in _operands(problem))
+        estimate_us, row_sums = estimator(problem, arch, narrowest / VECTOR_BYTES), problem.row_sums
         for tiling in tilings_for(problem, arch, options.batch_invariant):
-            tiles, k_steps = _count_tiles(problem, tiling), -(-problem.k // tiling.tile_k)
+            tiles, k_steps = _count_tiles(problem, tiling), -(-depth(problem) // tiling.tile_k)
             elements = tiling.tile_m * tiling.tile_n
             for split, slices in split_choices(
-                SPLITS, options, tiles, elements, k_steps, arch.sm_count
+                SPLITS, options, tiles, elements, k_steps, arch.sm_count, row_sums=row_sums
             ):
                 choice = Choice(tiling, False, split, slices)
                 yield estimate_us(choice, tiles), choice
@@ -60,31 +73,37 @@ class TritonFamily(Family):
     def configure(
         self, problem: Problem, arch: Arch, choice: Choice
     ) -> tuple[GemmConfig, Workspace]:
-        tiling, addend = choice.tiling, problem.addend
-        require_cuttable(choice, k_steps=-(-problem.k // tiling.tile_k))
-        a, b, run = access(problem.a), access(problem.b), promotion_run(problem)
+        tiling, addend, fusion = choice.tiling, problem.addend, problem.fusion
+        require_cuttable(choice, k_steps=-(-depth(problem) // tiling.tile_k))
+        (a, b), run = _operands(problem), promotion_run(problem)
+        has_tf32 = problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code
+        matrices = filter(None, (*problem.matrices.values(), problem.slopes))
         config = GemmConfig(
             tiling,
             a,
             b,
             access(problem.out),
-            addend and access(addend),
+            addend and _addend(addend, problem),
             addend_is_row=addend is not None and addend.row_stride == 0,
             scaled=problem.scaled,
-            tf32=problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code,
+            residual=problem.residual and access(problem.residual),
+            **fusion._asdict(),
+            tf32=("rounded" if problem.rounded else "round") if has_tf32 else None,
+            part_block=parts.BLOCK if problem.in_parts else None,
             # A masked step is summed apart from the runs, so under promotion it always is.
             masks_last_step=problem.k % tiling.tile_k != 0
             or run is not None
             or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
-            wide_offsets=needs_wide_offsets(problem.batch, *problem.matrices.values()),
+            wide_offsets=needs_wide_offsets(problem.batch, *matrices),
             split=cast("Literal['serial', 'parallel'] | None", choice.split),
             promote_every=run,
         )
         tiles = _count_tiles(problem, tiling)
         elements = tiles * tiling.tile_m * tiling.tile_n
+        row_sums = row_sums_of(problem, choice.slices)
         if choice.split == "serial":
-            return config, Workspace(tiles, elements)
-        return config, Workspace(partials=elements * choice.slices if choice.split else 0)
+            return config, Workspace(tiles, elements, row_sums)
+        return config, Workspace(0, elements * choice.slices if choice.split else 0, row_sums)
 
     def compile(self, config: GemmConfig | CopyConfig, arch: Arch) -> Files:
         compiled = _compile(config, target_of(arch))
@@ -98,11 +117,11 @@ class TritonFamily(Family):
         problem = plan.problem
         geometry = Geometry(
             problem.m,
-            problem.n,
-            problem.k,
+            problem.out.cols,
+            depth(problem),
             *two_level(problem.batch, 1),
             plan.choice.slices,
-            *map(strides, (problem.a, problem.b, problem.out, problem.addend)),
+            *map(strides, (problem.a, problem.b, problem.out, problem.addend, problem.residual)),
         )
         return bind_gemm(plan.config, geometry, load(plan.config, target_of(plan.arch), device))
 
@@ -112,6 +131,18 @@ def access(matrix: Matrix) -> Access:
     vector, line = vector_width(matrix), matrix.cols if matrix.row_major else matrix.rows
     whole_vectors = vector > 1 and line % vector == 0
     return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, whole_vectors)
+
+
+def _operands(problem: Problem) -> tuple[Access, Access]:
+    b = problem.b
+    # Gate and up columns are loaded in turn, so no vector can run along them.
+    is_interleaved = problem.fusion.gated and b.row_major
+    return access(problem.a), Access(dtype_name(b.dtype)) if is_interleaved else access(b)
+
+
+def _addend(addend: Matrix, problem: Problem) -> Access:
+    """The kernel counts a gated addend's columns by halves."""
+    return access(addend._replace(cols=problem.out.cols))
 
 
 def strides(matrix: Matrix | None) -> Strides:

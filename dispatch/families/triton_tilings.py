@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 
 from ...triton_kernels.config import Tiling
+from .. import parts
 from ..arch import Arch
 from ..plan import Choice
 from ..problem import Problem
@@ -19,11 +20,20 @@ LARGE_SMEM = Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3), *SMALL  # A
 SMALL_SMEM = Tiling(128, 256, 32, 8, 3), Tiling(128, 128, 32, 8, 4), *SMALL  # 99 KiB
 CONSERVATIVE = Tiling(128, 128, 32, 4, 2), Tiling(64, 64, 32, 4, 2), Tiling(16, 64, 64, 4, 2)
 FLOAT32 = Tiling(128, 128, 32, 8, 3), Tiling(64, 64, 32, 4, 3), Tiling(16, 64, 32, 4, 3)
+# A step holds three parts of each operand, and its six products hide the loads of the next.
+IN_PARTS = (
+    Tiling(128, 128, 32, 8, 3),
+    Tiling(128, 64, 32, 8, 2),
+    Tiling(64, 64, 32, 4, 2),
+    Tiling(16, 64, 32, 4, 3),
+)
 
 LAUNCH_US = 2.5
 SM_BYTES_PER_US = 70e3
-# Of the 16-bit tensor-core rate.
-RELATIVE_RATE = {"float16": 0.95, "bfloat16": 0.95, "tf32": 0.25, "float32": 0.055}
+HALF_RATE, TF32_RATE = 0.95, 0.45  # of the tensor cores' 16-bit rate
+# Where the tensor cores read shared memory, rounding takes a detour through registers, and so
+# does transposing.
+ROUNDING_RATE, TRANSPOSING_RATE = 0.25, 0.08
 # A smaller tile reads more shared memory for each product. This is the pace at 64 x 64, where that
 # of 128 x 256 is 1. It is an estimate, which keeps a slightly fuller wave from outweighing size.
 SMALL_TILE_PACE = 1.25
@@ -31,22 +41,32 @@ SMALL_TILE_PACE = 1.25
 
 def tilings_for(problem: Problem, arch: Arch, batch_invariant: bool) -> tuple[Tiling, ...]:
     """One tiling for every M keeps one instruction, and so one rounding, for every M."""
-    tilings = _fitting(problem.a.dtype.itemsize, arch)
+    if problem.in_parts:
+        return _fitting(IN_PARTS, parts.PARTS * 2, arch)
+    size = problem.b.dtype.itemsize
+    tilings = _fitting(_menu(size, arch), size, arch)
     if batch_invariant:
         return tilings[1:2]
-    # The largest tile leaves no registers for a second accumulator.
-    return tilings[1:] if promotion_run(problem) else tilings
+    # The largest tile leaves no registers for a second set of sums or of results.
+    is_doubled = promotion_run(problem) or problem.fusion.reduction or problem.fusion.saves_slopes
+    return tilings[1:] if is_doubled else tilings
+
+
+def depth(problem: Problem) -> int:
+    """The K that the kernel walks. One step takes in every part."""
+    return problem.k // parts.PARTS if problem.in_parts else problem.k
+
+
+def _menu(element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
+    if element_bytes == 4 or not arch.has_tensor_core_code:
+        return FLOAT32
+    if not arch.known:
+        return CONSERVATIVE
+    return LARGE_SMEM if arch.smem_bytes >= 160 * KIB else SMALL_SMEM
 
 
 @functools.cache
-def _fitting(element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
-    menu: tuple[Tiling, ...]
-    if element_bytes == 4 or not arch.has_tensor_core_code:
-        menu = FLOAT32
-    elif not arch.known:
-        menu = CONSERVATIVE
-    else:
-        menu = LARGE_SMEM if arch.smem_bytes >= 160 * KIB else SMALL_SMEM
+def _fitting(menu: tuple[Tiling, ...], element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
     return tuple(tiling for tiling in menu if tiling.smem_bytes(element_bytes) <= arch.smem_bytes)
 
 
@@ -55,8 +75,8 @@ def estimator(problem: Problem, arch: Arch, vector_share: float) -> Callable[[Ch
 
     `vector_share` is the width of the narrower operand's loads, over 16 bytes.
     """
-    k, size, sm_count = problem.k, problem.a.dtype.itemsize, arch.sm_count
-    flops_per_us = arch.tensor_flops_per_sm * RELATIVE_RATE[problem.dtype]
+    k, sm_count, flops_per_us = depth(problem), arch.sm_count, _flops_per_us(problem, arch)
+    size = problem.b.dtype.itemsize * (problem.k // k)
     # Narrow loads take more instructions, and below 4 bytes they cannot be asynchronous.
     elements_per_us = SM_BYTES_PER_US * vector_share / size
     memory_us = problem.traffic_bytes / arch.memory_bandwidth
@@ -75,6 +95,17 @@ def estimator(problem: Problem, arch: Arch, vector_share: float) -> Callable[[Ch
         return total
 
     return estimate_us
+
+
+def _flops_per_us(problem: Problem, arch: Arch) -> float:
+    if problem.b.dtype.itemsize == 2:
+        products = len(parts.PRODUCTS) if problem.in_parts else 1
+        return arch.tensor_flops_per_sm * HALF_RATE / products
+    if not problem.tf32:
+        return arch.fma_flops_per_sm
+    if problem.rounded or not arch.multiplies_from_smem:
+        return arch.tensor_flops_per_sm * TF32_RATE
+    return arch.tensor_flops_per_sm * (TRANSPOSING_RATE if problem.b.row_major else ROUNDING_RATE)
 
 
 def _pace(tiling: Tiling) -> float:

@@ -40,6 +40,7 @@ def kernels_of(plans: Iterable[Plan]) -> list[Kernel]:
             kernels.append(Kernel(plan.kernel, plan.config, plan.arch))
             copies = filter(None, map(copy_config, plan.repairs))
             kernels += (Kernel("triton", config, plan.arch) for config in copies)
+            kernels += kernels_of([plan.standby] if plan.standby else [])
     return list(dict.fromkeys(kernels))
 
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from hybrid.dispatch import gemm, health
+from hybrid.dispatch import binding, health
 from hybrid.dispatch.arch import arch_of_device
 from hybrid.dispatch.request import Request
 from hybrid.dispatch.self_check import verdicts
@@ -58,7 +58,7 @@ def request(device=0, m=4096, n=4096, k=4096, dtype=torch.bfloat16, **keywords):
 
 def first_call(*arguments, **keywords):
     """The plan that a call ends up with, after the self-check and any fallback."""
-    return gemm._bind_first_that_builds(request(*arguments, **keywords))[0]
+    return binding._bind_first_that_builds(request(*arguments, **keywords))[0]
 
 
 def bind_nothing(monkeypatch, family):

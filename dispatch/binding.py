@@ -1,0 +1,125 @@
+"""From a request to the function that runs it, with its fallbacks and its guards."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import executor, health
+from .arch import require_runnable
+from .families.registry import FAMILIES
+from .plan import Plan
+from .request import Request
+from .stats import CALLS
+
+# As `executor.Execute`, on any current device. None means that the call is torch's to make.
+Run = Callable[..., Tensor | None]
+# Told of each new plan, and returns what to call whenever that plan runs.
+Observer = Callable[[Request, Plan], Callable[[], None]]
+
+OBSERVERS: list[Observer] = []
+
+
+def prepare(request: Request) -> Run:
+    """Plan a call, and build the first plan that can be built."""
+    plan, run = _bind_first_that_builds(request)
+    if plan.repairs:
+        run = _with_copy_free_fallback(run, request)
+    if plan.backend != "torch":
+        if request.has_out:
+            run = _with_alias_check(run, request, plan)
+        if request.device.type == "cuda" and torch.cuda.device_count() > 1:
+            run = _on_device(run, request.device.index)
+    return _observed(run, request, plan) if OBSERVERS else run
+
+
+def _bind_first_that_builds(request: Request) -> tuple[Plan, Run]:
+    while (plan := request.plan()).backend != "torch":
+        assert plan.arch is not None
+        require_runnable(plan.arch)
+        forced = request.options.backend is not None
+        if not (forced or FAMILIES[plan.kernel].admit(plan, request.device.index)):
+            continue
+        is_cuda = request.device.type == "cuda"
+        try:
+            with torch.cuda.device(request.device) if is_cuda else contextlib.nullcontext():
+                return plan, executor.bind(plan, request.result, request.device)
+        except Exception as error:
+            # A full GPU says nothing about the back end, and may pass.
+            if forced or "out of memory" in str(error):
+                raise
+            health.drop(plan.backend, error)
+    return plan, leave_to_torch
+
+
+def leave_to_torch(*_arguments: Any) -> None:
+    CALLS["torch"].add()
+
+
+def _with_copy_free_fallback(run: Run, request: Request) -> Run:
+    # Another kernel may round differently, which batch-invariant mode promises not to do.
+    if request.options.batch_invariant:
+        return run
+
+    def attempt(*arguments: Any) -> Tensor | None:
+        try:
+            return run(*arguments)
+        except executor.RepairMemoryError:
+            if request.options.backend == "cute":
+                raise
+        return _bind_first_that_builds(replace(request, allow_copies=False))[1](*arguments)
+
+    return attempt
+
+
+def _with_alias_check(run: Run, request: Request, plan: Plan) -> Run:
+    """An `out` that overlaps an input is written only once the inputs have been read."""
+    problem = request.problem
+    spans = {n: x.span(problem.batch) * x.dtype.itemsize for n, x in problem.matrices.items()}
+    a_span, b_span, out_span = spans["a"], spans["b"], spans["out"]
+    addend_span = spans.get("addend", 0)
+    # Each element of the addend is read before the same place in `out` is written, though
+    # a standby would read it a second time.
+    updates_in_place = problem.addend == problem.out and plan.standby is None
+
+    def guarded(
+        a: Tensor, b: Tensor, addend: Tensor | None, alpha: float, beta: float, out: Tensor | None
+    ) -> Tensor | None:
+        assert out is not None
+        start = out.data_ptr()
+        overlaps = (
+            -a_span < a.data_ptr() - start < out_span or -b_span < b.data_ptr() - start < out_span
+        )
+        if addend is not None and -addend_span < (gap := addend.data_ptr() - start) < out_span:
+            overlaps = overlaps or gap != 0 or not updates_in_place
+        if not overlaps:
+            return run(a, b, addend, alpha, beta, out)
+        scratch = torch.empty_strided(out.shape, out.stride(), dtype=out.dtype, device=out.device)
+        result = run(a, b, addend, alpha, beta, scratch)
+        return None if result is None else out.copy_(result)
+
+    return guarded
+
+
+def _on_device(run: Run, index: int) -> Run:
+    def switched(*arguments: Any) -> Tensor | None:
+        if torch._C._cuda_getDevice() == index:
+            return run(*arguments)
+        with torch.cuda.device(index):
+            return run(*arguments)
+
+    return switched
+
+
+def _observed(run: Run, request: Request, plan: Plan) -> Run:
+    reports = [observer(request, plan) for observer in OBSERVERS]
+
+    def observed(*arguments: Any) -> Tensor | None:
+        for report in reports:
+            report()
+        return run(*arguments)
+
+    return observed

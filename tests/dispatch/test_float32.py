@@ -1,0 +1,125 @@
+"""float32 on tensor cores, in parts and as TF32, on every back end."""
+
+import math
+
+import pytest
+import torch
+
+import hybrid
+from hybrid.dispatch import executor, planner
+from hybrid.dispatch.arch import ARCHS
+from hybrid.dispatch.gemm import forget_plans, fused_gemm
+from hybrid.dispatch.options import Options
+from hybrid.dispatch.planner import make_plan
+from hybrid.dispatch.problem import Fusion
+from tests import support
+from tests.dispatch.problems import problem
+from tests.support import DEVICE, assert_accurate, assert_exact, integers, normal
+
+BF16, FP32 = torch.bfloat16, torch.float32
+LARGEST, SMALLEST = torch.finfo(FP32).max, 2.0**-149
+
+
+@pytest.fixture(params=support.BACKENDS)
+def on_tensor_cores(request, monkeypatch):
+    """However small a product is, its repairs are worth making."""
+    monkeypatch.setattr(planner, "_repair_us", lambda v, _: -1e6 * _is_prepared(v.problem))
+    forget_plans()
+    with hybrid.options(backend=request.param):
+        yield
+    forget_plans()
+
+
+def _is_prepared(prepared):
+    return prepared.whole is not None or prepared.rounded
+
+
+def in_parts(a, b):
+    assert hybrid.explain(a, b).standby is not None
+    return hybrid.matmul(a, b)
+
+
+def without_standby(monkeypatch):
+    bind = executor._bind_launch
+
+    def bind_all_but_standby(plan, device):
+        return (lambda *_: None) if getattr(plan.config, "standby", False) else bind(plan, device)
+
+    monkeypatch.setattr(executor, "_bind_launch", bind_all_but_standby)
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
+def test_parts_are_no_less_accurate_than_torch(on_tensor_cores, monkeypatch, layout):
+    without_standby(monkeypatch)
+    m, n, k = (1000, 1001, 4099) if support.HAS_GPU else (21, 35, 1027)
+    a, b = normal((m, k), FP32, layout[0]), normal((k, n), FP32, layout[1])
+    result, reference = in_parts(a, b), a.double() @ b.double()
+    assert_accurate(result, a, b, a @ b)
+    assert (result - reference).norm() <= (a @ b - reference).norm()
+
+
+def test_parts_carry_every_bit_of_every_magnitude(on_tensor_cores, monkeypatch):
+    without_standby(monkeypatch)
+    a = normal((2, 44, 64), FP32) * 2.0 ** torch.arange(-152, 24, 2, device=DEVICE).view(2, 44, 1)
+    a[0, 0, 0], eye = SMALLEST, torch.eye(64, device=DEVICE)
+    assert torch.equal(in_parts(a, eye), a)
+    assert torch.equal(in_parts(eye, a.mT), a.mT)
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, LARGEST, -(2.0**26)], ids=str)
+@pytest.mark.parametrize("operand", [0, 1])
+def test_values_that_parts_cannot_carry_come_out_as_in_torch(on_tensor_cores, operand, value):
+    a, b = integers((24, 40), FP32).sign(), integers((40, 32), FP32).sign()
+    a[3], b[:, 5] = 0, 0
+    a[3, 7], b[7, 5] = (value, 1) if operand == 0 else (1, value)
+    assert_exact(in_parts(a, b), a.double() @ b.double())
+
+
+@pytest.mark.parametrize(("alpha", "first"), [(0.5, 1), (0.5, math.inf), (3 * 2.0**-120, 1)])
+def test_parts_with_alpha_and_an_addend_in_place(on_tensor_cores, alpha, first):
+    a, b, c = integers((24, 40), FP32), integers((40, 32), FP32), integers((24, 32), FP32)
+    a[0, 0] = first
+    c *= alpha
+    reference = alpha * a.double() @ b.double() - 2 * c.double()
+    assert_exact(hybrid.addmm(c, a, b, alpha=alpha, beta=-2, out=c), reference)
+
+
+@pytest.mark.parametrize("value", [1.0, math.inf, torch.finfo(BF16).max])
+def test_bfloat16_by_float32(on_tensor_cores, value):
+    a, b = normal((20, 520), BF16), normal((520, 24), FP32).clamp(-1, 1)
+    a[0, 0] = value
+    result, sums = fused_gemm(a, b, Fusion(reduction="sum"))
+    assert_accurate(result[1:], a[1:], b, a[1:].float() @ b)
+    torch.testing.assert_close(result[0], (a.double() @ b.double())[0].float())
+    torch.testing.assert_close(sums, a.double().sum(1).float())
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+def test_tf32_rounds_to_nearest_in_every_layout(on_tensor_cores, layout):
+    a, b = normal((2, 72, 200), FP32, layout[0]), normal((200, 40), FP32, layout[1])
+    rounded = [((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(FP32).double() for x in (a, b)]
+    with support.allowing_tf32():
+        assert_accurate(hybrid.matmul(a, b), a, b, rounded[0] @ rounded[1], tf32=True)
+
+
+@pytest.mark.parametrize(
+    ("arch", "sizes", "options", "is_in_parts"),
+    [
+        ("sm_90", (4096, 4096, 4096), {}, True),
+        ("sm_80", (4096, 4096, 4096), {}, True),
+        ("sm_90", (128, 128, 128), {}, False),
+        ("sm_90", (4, 4096, 4096), {}, False),  # bound by memory
+        ("sm_89", (4096, 4096, 4096), {}, False),  # its FMA units are over a sixth as fast
+        ("sm_90", (4096, 4096, 4096), {"batch_invariant": True}, False),
+    ],
+)
+def test_parts_are_used_where_they_gain(arch, sizes, options, is_in_parts):
+    plan = make_plan(problem(*sizes, dtype=FP32), ARCHS[arch], Options(**options))
+    assert ("split a, split b" in plan.label) == is_in_parts
+
+
+@pytest.mark.parametrize(("arch", "repairs"), [("sm_90", 2), ("sm_80", 0)])
+def test_triton_rounds_beforehand_where_its_tensor_cores_read_shared_memory(arch, repairs):
+    large = problem(4096, 4096, 4096, "nn", FP32, tf32=True)
+    plan = make_plan(large, ARCHS[arch], Options("triton"))
+    assert [repair.word for repair in plan.repairs] == ["rounded"] * repairs
