@@ -14,7 +14,7 @@ from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from .call import Call
-from .spec import Geometry, KernelConfig, Partition, Sizes, Strides
+from .spec import Extras, Geometry, KernelConfig, Partition, Sizes, Strides
 
 SYMBOL = "hybrid_gemm"
 OPTIONS = "--enable-tvm-ffi --keep-ptx --keep-cubin"
@@ -22,8 +22,8 @@ if not cutlass.__version__.startswith("4.8."):
     # No kernel takes the remainder of a negative number. Choosing silences a migration notice.
     OPTIONS += " --divmod-semantics=legacy"
 
-# (packed geometry, a, b, out, addend, workspace, flags, alpha, beta, stream)
-Entry = Callable[[object, int, int, int, int, int, int, float, float, int], None]
+# (packed geometry, a, b, out, addend, workspace, flags, alpha, beta, stream, `Extras` or None)
+Entry = Callable[..., None]
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,21 @@ def build(config: KernelConfig, target: str) -> Build:
         alpha: Float32,
         beta: Float32,
         stream: CUstream,
+        extras: Extras | None,
     ) -> None:
-        call = Call(config.spec, geometry, a, b, out, addend, workspace, flags, alpha, beta)
-        launch(config, call, stream)
+        addresses = a, b, out, addend, workspace, flags
+        launch(config, Call(config.spec, geometry, *addresses, alpha, beta, extras), stream)
 
     strides = Strides(*[Int64(0)] * len(Strides._fields))
     sizes = Sizes(*[Int32(0)] * len(Sizes._fields))
     partition = Partition(*[Int32(0)] * len(Partition._fields))
-    geometry = Geometry(sizes, strides, strides, strides, strides, strides, partition)
+    geometry = Geometry._make([sizes, *[strides] * (len(Geometry._fields) - 2), partition])
     placeholders = geometry, *[Int64(0)] * 6, Float32(1), Float32(0)
     stream = cute.runtime.make_fake_stream()
+    extras = Extras(*[Int64(0)] * len(Extras._fields)) if config.spec.has_extras else None
     with tempfile.TemporaryDirectory() as scratch:
         options = f"{OPTIONS} --gpu-arch {target} --dump-dir={scratch}"
-        compiled = cute.compile(entry, *placeholders, stream, options=options)
+        compiled = cute.compile(entry, *placeholders, stream, extras, options=options)
         path = Path(scratch, "kernel.o")
         compiled.export_to_c(object_file_path=str(path), function_name=SYMBOL)
         return Build(path.read_bytes(), compiled.__ptx__, compiled.__cubin__)

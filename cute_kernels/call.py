@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int64, cute
+from cutlass import Float32, Int32, Int64, cute
 
-from .spec import ELEMENT_BYTES, GemmSpec, Geometry, Strides
+from .spec import ELEMENT_BYTES, Extras, GemmSpec, Geometry, Strides, Term
 
 DTYPES = {
     "float16": cutlass.Float16,
@@ -41,38 +41,57 @@ class Call:
     flags_address: Int64
     alpha: Float32
     beta: Float32
+    extras: Extras | None
 
     @property
     def a(self) -> cute.Tensor:
         spec, geometry = self.spec, self.geometry
-        return self._operand(self.a_address, geometry.sizes.m, geometry.a, spec.a_k_major)
+        return self._operand("m", self.a_address, geometry.sizes.m, geometry.a, spec.a_k_major)
 
     @property
     def b(self) -> cute.Tensor:
         spec, geometry = self.spec, self.geometry
-        return self._operand(self.b_address, geometry.sizes.n, geometry.b, spec.b_k_major)
+        return self._operand("n", self.b_address, geometry.sizes.n, geometry.b, spec.b_k_major)
 
     @property
-    def out(self) -> cute.Tensor:
-        spec, strides = self.spec, self.geometry.out
+    def outputs(self) -> list[cute.Tensor]:
+        """The result, and then its slopes by each half of the product, if they are saved."""
+        spec, geometry = self.spec, self.geometry
+        places = [(self.out_address, geometry.out)]
+        if spec.epilogue.saves_slopes:
+            assert self.extras is not None
+            addresses = self._halves(self.extras.slopes, spec.out_dtype, geometry.slopes)
+            places += ((address, geometry.slopes) for address in addresses)
         if spec.tma_store:
-            return _aligned(
-                self.out_address, spec.out_dtype, self._shape, strides, spec.out_n_major
-            )
-        return _strided(self.out_address, spec.out_dtype, self._shape, strides)
+            return [
+                _aligned(at, spec.out_dtype, self._shape, s, spec.out_n_major) for at, s in places
+            ]
+        return [_strided(at, spec.out_dtype, self._shape, s) for at, s in places]
 
     @property
-    def addend(self) -> cute.Tensor | None:
-        epilogue, strides = self.spec.epilogue, self.geometry.addend
-        if epilogue.addend_dtype is None:
+    def addends(self) -> list[cute.Tensor]:
+        """One for each half of the product, or none."""
+        if (term := self.spec.epilogue.addend) is None:
+            return []
+        strides = self.geometry.addend
+        addresses = self._halves(self.addend_address, term.dtype, strides)
+        return [self._term(term, address, strides) for address in addresses]
+
+    @property
+    def residual(self) -> cute.Tensor | None:
+        if (term := self.spec.epilogue.residual) is None or self.extras is None:
             return None
-        strides = strides._replace(
-            row=strides.row if epilogue.addend_along_m else 0,
-            col=strides.col if epilogue.addend_along_n else 0,
-        )
-        if epilogue.addend_unit_stride is not None:
-            strides = strides._replace(**{epilogue.addend_unit_stride: 1})
-        return _strided(self.addend_address, epilogue.addend_dtype, self._shape, strides)
+        return self._term(term, self.extras.residual, self.geometry.residual)
+
+    @property
+    def row_sums(self) -> cute.Tensor | None:
+        """(row, inner, outer, slice), with a row's slices side by side."""
+        if self.spec.reduction is None or self.extras is None:
+            return None
+        (m, _, _, inner, outer), slices = self.geometry.sizes, self.geometry.partition.share_workers
+        matrix = Int64(m) * Int64(slices)
+        strides = Strides(Int64(slices), matrix, matrix * Int64(inner), 1)
+        return _strided(self.extras.row_sums, "float32", (m, inner, outer, slices), strides)
 
     @property
     def partials(self) -> cute.Tensor:
@@ -84,15 +103,38 @@ class Call:
 
     @property
     def _shape(self) -> cute.Shape:
-        sizes = self.geometry.sizes
-        return sizes.m, sizes.n, sizes.inner, sizes.outer
+        """The output's."""
+        (m, n, _, inner, outer), gated = self.geometry.sizes, self.spec.gated
+        return m // 2 if gated == "m" else m, n // 2 if gated == "n" else n, inner, outer
 
-    def _operand(self, address: Int64, rows: int, strides: Strides, k_major: bool) -> cute.Tensor:
-        # TMA takes no zero stride, so a broadcast mode becomes one entry with any legal stride.
+    def _halves(self, address: Int64, dtype: str, strides: Strides) -> list[Int64]:
+        """Where a matrix of the product's shape starts and, if gated, where its up half does."""
+        if self.spec.gated is None:
+            return [address]
+        mode = "mn".index(self.spec.gated)
+        return [address, address + Int64(self._shape[mode]) * strides[mode] * ELEMENT_BYTES[dtype]]
+
+    def _term(self, term: Term, address: Int64, strides: Strides) -> cute.Tensor:
+        strides = strides._replace(
+            row=strides.row if term.along_m else 0, col=strides.col if term.along_n else 0
+        )
+        if term.unit_stride is not None:
+            strides = strides._replace(**{term.unit_stride: 1})
+        return _strided(address, term.dtype, self._shape, strides)
+
+    def _operand(
+        self, mode: str, address: Int64, rows: int, strides: Strides, k_major: bool
+    ) -> cute.Tensor:
         sizes = self.geometry.sizes
         pitch = strides.row if k_major else strides.col
-        inner = cutlass.Int32(cutlass.select_(strides.inner == 0, 1, sizes.inner))
-        outer = cutlass.Int32(cutlass.select_(strides.outer == 0, 1, sizes.outer))
+        if self.spec.gated == mode:
+            # A weight has no batches, so its halves take their place, and are clipped apart.
+            strides = strides._replace(inner=Int64(rows // 2) * pitch, outer=pitch)
+            shape = rows // 2, sizes.k, Int32(2), Int32(1)
+            return _aligned(address, self.spec.dtype, shape, strides, k_major)
+        # TMA takes no zero stride, so a broadcast mode becomes one entry with any legal stride.
+        inner = Int32(cutlass.select_(strides.inner == 0, 1, sizes.inner))
+        outer = Int32(cutlass.select_(strides.outer == 0, 1, sizes.outer))
         strides = strides._replace(
             inner=Int64(cutlass.select_(strides.inner == 0, pitch, strides.inner)),
             outer=Int64(cutlass.select_(strides.outer == 0, pitch, strides.outer)),

@@ -4,6 +4,7 @@ One warpgroup drives one `SubtileWriter`. Warpgroups share nothing here, so one 
 another multiplies.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,10 +12,11 @@ import cutlass
 from cutlass import Int32, cute
 
 from .call import Call, address_of
-from .epilogue import Epilogue, Origin
+from .epilogue import Epilogue
 from .predicated import store_if
 from .scheduler import Work, Worklist, select
 from .spec import WARP_THREADS, WARPGROUP_THREADS, TileRing
+from .terms import Origin
 from .tma import TmaChannel, TmaMatrix
 
 LOADS_IN_FLIGHT = 8  # hides shared memory's latency, and spares the registers
@@ -35,20 +37,19 @@ class Output:
 
     ring: cutlass.Constexpr[TileRing]
     epilogue: Epilogue
-    tma: TmaMatrix | None
-    tensor: cute.Tensor | None  # instead of `tma`, for strides that TMA cannot store
+    tmas: tuple[TmaMatrix, ...]  # one for each of the epilogue's outputs
+    tensors: tuple[cute.Tensor, ...]  # instead, for strides that TMA cannot store
     slice_pitch: Int32 | None  # outer batches from one slice's partial sums to the next
 
     @staticmethod
     def create(call: Call, ring: TileRing) -> "Output":
         if call.spec.split == "parallel":
             partials = TmaMatrix.for_store(call.partials, ring)
-            return Output(ring, Epilogue.identity(), partials, None, call.geometry.sizes.outer)
+            return Output(ring, Epilogue.identity(), (partials,), (), call.geometry.sizes.outer)
         if call.spec.tma_store:
-            return Output(
-                ring, Epilogue.create(call), TmaMatrix.for_store(call.out, ring), None, None
-            )
-        return Output(ring, Epilogue.create(call), None, call.out, None)
+            tmas = tuple(TmaMatrix.for_store(tensor, ring) for tensor in call.outputs)
+            return Output(ring, Epilogue.create(call), tmas, (), None)
+        return Output(ring, Epilogue.create(call), (), tuple(call.outputs), None)
 
     def outer_batch(self, worklist: Worklist, work: Work) -> Int32:
         if self.slice_pitch is None:
@@ -62,11 +63,11 @@ class Output:
         mine = to_shared.get_slice(thread)
         slot = cute.make_rmem_tensor(1, Int32)
         slot[0] = Int32(0)
-        if self.tma is not None:
-            self.tma.prefetch_descriptor()
+        for tma in self.tmas:
+            tma.prefetch_descriptor()
         return SubtileWriter(
             output=self,
-            channel=None if self.tma is None else self.tma.connect(staging),
+            channels=tuple(tma.connect(staging) for tma in self.tmas),
             staging=staging,
             to_shared=to_shared,
             my_staging=mine.partition_D(staging),
@@ -83,7 +84,7 @@ class SubtileWriter:
     """`finish`, `stage` and `send` take a subtile out; `write` does all three."""
 
     output: Output
-    channel: TmaChannel | None
+    channels: tuple[TmaChannel, ...]
     staging: cute.Tensor
     to_shared: cute.TiledCopy
     my_staging: cute.Tensor
@@ -101,11 +102,13 @@ class SubtileWriter:
         """Fetch the epilogue's inputs for the block of results that starts at `corner`."""
         self.output.epilogue.prefetch(self._origin(corner), rows, cols, self.thread)
 
-    def write(self, sums: cute.Tensor, subtile: Subtile) -> None:
-        self.stage(self.finish(sums, subtile))
-        self.send(subtile)
+    def write(self, sums: Sequence[cute.Tensor], subtile: Subtile) -> None:
+        """`sums` is one fragment, or a gate's and an up's."""
+        for target, finished in enumerate(self.finish(sums, subtile)):
+            self.stage(finished)
+            self.send(subtile, target)
 
-    def finish(self, sums: cute.Tensor, subtile: Subtile) -> cute.Tensor:
+    def finish(self, sums: Sequence[cute.Tensor], subtile: Subtile) -> list[cute.Tensor]:
         """Apply the epilogue, and round to the output's type."""
         return self.output.epilogue.apply(sums, self._origin(subtile), self.offsets)
 
@@ -113,14 +116,13 @@ class SubtileWriter:
         cute.copy(self.to_shared, finished, self.my_staging[None, None, None, self.slot[0]])
 
     @cute.jit
-    def send(self, subtile: Subtile) -> None:
+    def send(self, subtile: Subtile, target: cutlass.Constexpr[int] = 0) -> None:
         """Store the staged subtile. On return, the next slot is free to stage into."""
         slot, depth = self.slot[0], self.output.ring.depth
-        if cutlass.const_expr(self.channel is None):
+        if cutlass.const_expr(len(self.channels) == 0):
             self._meet()
-            self._store_by_thread(self.staging[None, None, slot], subtile)
+            self._store_by_thread(self.staging[None, None, slot], subtile, target)
         else:
-            assert self.channel is not None
             # TMA reads through the async proxy, which sees plain stores only after this fence.
             cute.arch.fence_proxy("async.shared", space="cta")
             # Waiting for the next slot before the barrier lets one barrier announce both facts.
@@ -128,13 +130,13 @@ class SubtileWriter:
                 cute.arch.cp_async_bulk_wait_group(depth - 2, read=True)
             self._meet()
             if self.warp == 0:
-                self.channel.store(slot, subtile)
+                self.channels[target].store(slot, subtile)
                 cute.arch.cp_async_bulk_commit_group()
         self.slot[0] = select(slot == depth - 1, 0, slot + 1)
 
     def close(self) -> None:
         """Shared memory must outlive the stores that read it."""
-        if self.channel is not None:
+        if self.channels:
             cute.arch.cp_async_bulk_wait_group(0, read=True)
 
     def _meet(self) -> None:
@@ -144,11 +146,10 @@ class SubtileWriter:
         ring = self.output.ring
         return subtile.row * ring.rows, subtile.col * ring.cols, subtile.inner, subtile.outer
 
-    def _store_by_thread(self, staged: cute.Tensor, subtile: Subtile) -> None:
+    def _store_by_thread(self, staged: cute.Tensor, subtile: Subtile, target: int) -> None:
         """Plain stores, with neighbouring threads on neighbouring addresses."""
-        assert self.output.tensor is not None
         row, col, inner, outer = self._origin(subtile)
-        out = self.output.tensor[None, None, inner, outer]
+        out = self.output.tensors[target][None, None, inner, outer]
         if not self.output.ring.row_major:
             staged, out, row, col = _transpose(staged), _transpose(out), col, row
         rows, cols = cute.size(staged, [0]), cute.size(staged, [1])

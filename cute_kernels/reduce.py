@@ -1,5 +1,7 @@
 """The second kernel of a parallel split: sums the slices in order, and owns the epilogue."""
 
+from collections.abc import Sequence
+
 import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, cute
@@ -8,6 +10,7 @@ from .call import Call, address_of
 from .epilogue import Epilogue
 from .predicated import store_if
 from .split_k import VECTOR
+from .terms import Origin
 
 THREADS = 128
 
@@ -16,7 +19,7 @@ def launch_reduction(call: Call, stream: CUstream) -> None:
     sizes, n_major = call.geometry.sizes, call.spec.out_n_major
     lines, line_length = (sizes.m, sizes.n) if n_major else (sizes.n, sizes.m)
     vectors = lines * cute.ceil_div(line_length, VECTOR) * sizes.inner * sizes.outer
-    reduce_slices(n_major, call.partials, Epilogue.create(call), call.out).launch(
+    reduce_slices(n_major, call.partials, Epilogue.create(call), tuple(call.outputs)).launch(
         grid=(cute.ceil_div(vectors, THREADS), 1, 1),
         block=(THREADS, 1, 1),
         stream=stream,
@@ -26,10 +29,13 @@ def launch_reduction(call: Call, stream: CUstream) -> None:
 
 @cute.kernel
 def reduce_slices(
-    n_major: cutlass.Constexpr[bool], partials: cute.Tensor, epilogue: Epilogue, out: cute.Tensor
+    n_major: cutlass.Constexpr[bool],
+    partials: cute.Tensor,
+    epilogue: Epilogue,
+    outputs: tuple[cute.Tensor, ...],
 ) -> None:
     """Each thread finishes one 16-byte vector of the partial sums, whose pitch is padded."""
-    m, n, inners, outers = out.shape
+    m, n, inners, outers = outputs[0].shape
     vector = (1, VECTOR) if cutlass.const_expr(n_major) else (VECTOR, 1)
     index = cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0]
     if cutlass.const_expr(n_major):
@@ -52,11 +58,21 @@ def reduce_slices(
 
         row, col = row * vector[0], col * vector[1]
         offsets = cute.make_identity_tensor(vector)
-        finished = epilogue.apply(sums, (row, col, inner, outer), offsets)
-        for i in cutlass.range_constexpr(VECTOR):
-            down, across = offsets[i]
-            address = address_of(out, (row + down, col + across, inner, outer))
-            store_if((row + down < m) & (col + across < n), address, finished[i])
+        origin = row, col, inner, outer
+        _store(epilogue.apply([sums], origin, offsets), outputs, origin, offsets)
+
+
+def _store(
+    results: Sequence[cute.Tensor],
+    outputs: Sequence[cute.Tensor],
+    origin: Origin,
+    offsets: cute.Tensor,
+) -> None:
+    for finished, out in zip(results, outputs, strict=True):
+        for i in range(VECTOR):
+            row, col = origin[0] + offsets[i][0], origin[1] + offsets[i][1]
+            address = address_of(out, (row, col, *origin[2:]))
+            store_if((row < out.shape[0]) & (col < out.shape[1]), address, finished[i])
 
 
 def _split(index: Int32, extent: Int32) -> tuple[Int32, Int32]:

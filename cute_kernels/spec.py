@@ -4,7 +4,7 @@ Kernels see A as (M, K), B as (N, K) and the output as (M, N), each followed by 
 outer batch mode.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
 ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "tfloat32": 4}
@@ -30,15 +30,29 @@ def require(holds: bool, rule: str) -> None:
 
 
 @dataclass(frozen=True)
+class Term:
+    """A matrix that the epilogue adds."""
+
+    dtype: str
+    # A bias is constant along one mode. Knowing that lets a thread load each value once.
+    along_m: bool = True
+    along_n: bool = True
+    unit_stride: Literal["row", "col"] | None = None
+
+    @property
+    def is_vector(self) -> bool:
+        return not (self.along_m and self.along_n)
+
+
+@dataclass(frozen=True)
 class EpilogueSpec:
-    """The float32 arithmetic between accumulator and output: alpha * acc + beta * addend."""
+    """From accumulator to output, in float32: act(alpha * acc + beta * addend) + residual."""
 
     scaled: bool = False
-    addend_dtype: str | None = None
-    # A bias is constant along one mode. Knowing that lets a thread load each value once.
-    addend_along_m: bool = True
-    addend_along_n: bool = True
-    addend_unit_stride: Literal["row", "col"] | None = None
+    addend: Term | None = None
+    activation: str | None = None
+    residual: Term | None = None
+    saves_slopes: bool = False  # the result's derivatives are further outputs
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,22 @@ class GemmSpec:
     split: SplitMode | None = None
     # Tensor cores truncate their sums. If set, they restart after this much K.
     promote_every: int | None = None
+    # This mode has the gate's half and then the up's, and the result is act(gate) * up.
+    gated: Literal["m", "n"] | None = None
+    reduction: str | None = None  # also writes each row of A's "sum" or "sumsq"
+    # K is blocks of one step for each part, and these pairs of A's and B's parts are multiplied.
+    products: tuple[tuple[int, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.gated:
+            k_major = self.a_k_major if self.gated == "m" else self.b_k_major
+            require(k_major, "a gated operand must be K-major, so that its halves stack")
+            require(self.epilogue.activation is not None, "a gate needs an activation")
+            require(self.split != "parallel", "a parallel split does not pair gate and up")
+        require(
+            self.reduction is None or (ELEMENT_BYTES[self.dtype] == 2 and not self.products),
+            f"ldmatrix reads whole 16-bit values of A for its {self.reduction}",
+        )
 
     def __str__(self) -> str:
         majors = "mk"[self.a_k_major] + "nk"[self.b_k_major] + "mn"[self.out_n_major]
@@ -63,7 +93,13 @@ class GemmSpec:
             self.out_dtype != self.dtype and f"to {self.out_dtype}",
             f"major_{majors}",
             self.epilogue.scaled and "scaled",
-            self.epilogue.addend_dtype and "addend",
+            self.epilogue.addend and "addend",
+            self.gated and "gated",
+            self.epilogue.activation,
+            self.epilogue.saves_slopes and "slopes",
+            self.epilogue.residual and "residual",
+            self.reduction,
+            self.products and "in_parts",
             self.promote_every and "promoted",
             not self.tma_store and "direct_store",
             self.split and f"{self.split}_split",
@@ -75,6 +111,32 @@ class GemmSpec:
         """What the main kernel stores: a parallel split stores float32 partials."""
         return "float32" if self.split == "parallel" else self.out_dtype
 
+    @property
+    def halves(self) -> int:
+        """How many accumulators make one result."""
+        return 2 if self.gated else 1
+
+    @property
+    def has_extras(self) -> bool:
+        return bool(self.epilogue.activation or self.epilogue.residual or self.reduction)
+
+    def step_k(self, step_bytes: int) -> int:
+        """How much of K is used up, on average, by a step that loads so many bytes of each row."""
+        elements = step_bytes // ELEMENT_BYTES[self.dtype]
+        if not self.products:
+            return elements
+        return elements * len(set(self._parts(0))) // len(self.products)
+
+    def operand_ring(self, mode: str, rows: int, step_bytes: int, depth: int) -> "TileRing":
+        """The stages of A, for mode "m", or of B, for "n"."""
+        k_major = self.a_k_major if mode == "m" else self.b_k_major
+        halves, parts = 2 if self.gated == mode else 1, self._parts("mn".index(mode))
+        cols = step_bytes // ELEMENT_BYTES[self.dtype]
+        return TileRing(self.dtype, rows, cols, k_major, depth, halves, parts)
+
+    def _parts(self, operand: int) -> tuple[int, ...]:
+        return tuple(pair[operand] for pair in self.products)
+
 
 @dataclass(frozen=True)
 class TileRing:
@@ -85,6 +147,14 @@ class TileRing:
     cols: int
     row_major: bool
     depth: int
+    halves: int = 1  # 2: each tile stacks rows of the gate on the same rows of the up
+    parts: tuple[int, ...] = ()  # which of a block's tiles successive K steps load
+
+    @property
+    def boxes(self) -> "TileRing":
+        """The same memory as TMA sees it, with a slot for each half."""
+        rows, depth = self.rows // self.halves, self.depth * self.halves
+        return replace(self, rows=rows, depth=depth, halves=1)
 
     @property
     def tile_bytes(self) -> int:
@@ -141,8 +211,18 @@ class Geometry(NamedTuple):
     b: Strides
     out: Strides
     addend: Strides
+    residual: Strides
+    slopes: Strides
     partials: Strides  # of a parallel split; slices follow one another along the outer batch
     partition: Partition
+
+
+class Extras(NamedTuple):
+    """The addresses that only a fused kernel is passed."""
+
+    residual: int
+    slopes: int
+    row_sums: int
 
 
 class KernelConfig(Protocol):

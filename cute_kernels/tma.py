@@ -71,8 +71,9 @@ class TmaMatrix:
     def _make(
         op: cpasync.TmaCopyOp, tensor: cute.Tensor, ring: TileRing, sharers: int
     ) -> "TmaMatrix":
+        boxes = ring.boxes
         atom, coordinates = cpasync.make_tiled_tma_atom(
-            op, tensor, ring_layout(ring), (ring.rows, ring.cols), num_multicast=sharers
+            op, tensor, ring_layout(boxes), (boxes.rows, boxes.cols), num_multicast=sharers
         )
         return TmaMatrix(ring, sharers, atom, coordinates)
 
@@ -83,7 +84,10 @@ class TmaMatrix:
         self, shared: cute.Tensor, share: Int32 | int = 0, sharer_mask: Int16 | None = None
     ) -> "TmaChannel":
         """Pair the matrix with its ring. This CTA moves part number `share` of each tile."""
-        tiles = cute.flat_divide(self.coordinates, (self.ring.rows, self.ring.cols))
+        boxes = self.ring.boxes
+        tiles = cute.flat_divide(self.coordinates, (boxes.rows, boxes.cols))
+        if self.ring.halves > 1:
+            shared = cute.make_tensor(shared.iterator, ring_layout(boxes).outer)
         slots, tiles = cpasync.tma_partition(
             self.atom,
             share,
@@ -91,34 +95,57 @@ class TmaMatrix:
             cute.group_modes(shared, 0, 2),
             cute.group_modes(tiles, 0, 2),
         )
-        return TmaChannel(self.atom, slots, tiles, sharer_mask if self.sharers > 1 else None)
+        mask = sharer_mask if self.sharers > 1 else None
+        return TmaChannel(self.ring, self.atom, slots, tiles, mask)
 
 
 @dataclass(frozen=True)
 class TmaChannel:
     """Copies between tiles and slots. Call with a whole warp: each copy elects its own lane."""
 
+    ring: cutlass.Constexpr[TileRing]
     atom: cute.CopyAtom
     slots: cute.Tensor  # (tile, slot)
     tiles: cute.Tensor  # (tile, tile row, tile column, inner, outer)
     sharer_mask: Int16 | None
 
-    def tile_row(self, row: Int32, inner: Int32, outer: Int32) -> cute.Tensor:
-        """One row of tiles, as (tile, K). A broadcast batch mode has only entry 0."""
+    def tile_row(self, row: Int32, inner: Int32, outer: Int32) -> "TileRow":
+        """One row of tiles. A broadcast batch mode has only entry 0."""
         # A cluster can overhang the edge by whole tiles, whose results are never stored. TMA fills
         # zeros far more slowly than it loads, so those read row 0 instead.
         row = select(row < self.tiles.shape[1], row, 0)
         inner = cutlass.min(inner, self.tiles.shape[3] - 1)
         outer = cutlass.min(outer, self.tiles.shape[4] - 1)
-        return self.tiles[None, row, None, inner, outer]
-
-    def load(self, tile: cute.Tensor, slot: Int32, barrier: cute.Pointer) -> None:
-        destination = self.slots[None, slot]
-        cute.copy(self.atom, tile, destination, tma_bar_ptr=barrier, mcast_mask=self.sharer_mask)
-
-    def prefetch(self, tile: cute.Tensor) -> None:
-        """Start a tile on its way to L2."""
-        cute.prefetch(self.atom, tile)
+        inners = [inner] if self.ring.halves == 1 else range(self.ring.halves)
+        return TileRow(self, tuple(self.tiles[None, row, None, i, outer] for i in inners))
 
     def store(self, slot: Int32, position: cute.Coord) -> None:
         cute.copy(self.atom, self.slots[None, slot], self.tiles[(None, *position)])
+
+
+@dataclass(frozen=True)
+class TileRow:
+    """What one output tile needs of an operand, K step by K step."""
+
+    channel: TmaChannel
+    halves: tuple[cute.Tensor, ...]  # each (tile, tile column)
+
+    def load(self, k_step: Int32, stage: Int32, barrier: cute.Pointer) -> None:
+        channel = self.channel
+        for half, tile in enumerate(self._tiles(k_step)):
+            slot = channel.slots[None, stage * len(self.halves) + half]
+            cute.copy(channel.atom, tile, slot, tma_bar_ptr=barrier, mcast_mask=channel.sharer_mask)
+
+    def prefetch(self, k_step: Int32) -> None:
+        """Start a step's tiles on their way to L2."""
+        for tile in self._tiles(k_step):
+            cute.prefetch(self.channel.atom, tile)
+
+    def _tiles(self, k_step: Int32) -> list[cute.Tensor]:
+        column, parts = k_step, self.channel.ring.parts
+        if parts:
+            # The order of the parts is a table of two bits for each step.
+            table = Int32(sum(part << 2 * step for step, part in enumerate(parts)))
+            block, step = k_step // len(parts), k_step % len(parts)
+            column = block * len(set(parts)) + (table >> 2 * step & 3)
+        return [tiles[None, column] for tiles in self.halves]

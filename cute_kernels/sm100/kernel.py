@@ -113,8 +113,8 @@ class Loader:
             for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
                 self.stages.producer_acquire(stage)
                 stage_full = self.stages.producer_get_barrier(stage)
-                self.a.load(a_tiles[None, k], stage.index, stage_full)
-                self.b.load(b_tiles[None, k], stage.index, stage_full)
+                a_tiles.load(k, stage.index, stage_full)
+                b_tiles.load(k, stage.index, stage_full)
                 stage.advance()
         cute.arch.griddepcontrol_launch_dependents()
         self.stages.producer_tail(stage)  # the last commits must still find these barriers
@@ -165,7 +165,7 @@ class Finisher:
             fence_after_sync()
             if cutlass.const_expr(self.relay is None):
                 for index in cutlass.range(self.config.subtiles, unroll=1):
-                    self.writer.write(self.take(acc, index), self.place(worklist, work, index))
+                    self.writer.write([self.take(acc, index)], self.place(worklist, work, index))
             else:
                 self.finish_in_turn(worklist, work, acc)
             acc.advance()
@@ -184,7 +184,7 @@ class Finisher:
             if work.k_begin > 0:
                 baton.add_to(sums, index)
             if is_last:
-                self.writer.write(sums, self.place(worklist, work, index))
+                self.writer.write([sums], self.place(worklist, work, index))
             else:
                 baton.put(sums, index)
         if not is_last:

@@ -1,5 +1,6 @@
 """The Hopper kernel's compile-time choices, what follows from them, and their limits."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, NamedTuple
@@ -44,7 +45,7 @@ class Tiling:
 
     tile_m: int
     tile_n: int
-    tile_k: int = 64
+    tile_k: int = 64  # in 16-bit values
     consumers: int = 2
     pingpong: bool = False  # consumers take alternate tiles, instead of a slab of each
     cluster_m: int = 1
@@ -63,6 +64,11 @@ class Tiling:
     @property
     def accumulator_registers(self) -> int:
         return self.consumer_rows * self.tile_n // WARPGROUP_THREADS
+
+    @property
+    def step_bytes(self) -> int:
+        """Of each operand row, in one stage."""
+        return 2 * self.tile_k
 
     @cached_property
     def cluster_ctas(self) -> int:
@@ -89,6 +95,7 @@ class Sm90Config:
 
     def __post_init__(self) -> None:
         self._check_shape()
+        self._check_operands()
         self._check_resources()
 
     def __str__(self) -> str:
@@ -96,7 +103,7 @@ class Sm90Config:
 
     @property
     def worker_tile(self) -> tuple[int, int, int]:
-        return self.tiling.worker_tile
+        return *self.tiling.worker_tile[:2], self.spec.step_k(self.tiling.step_bytes)
 
     @property
     def relay_warps(self) -> int:
@@ -142,7 +149,7 @@ class Sm90Config:
         if self.tiling.pingpong:
             widest //= 2  # its epilogue is hidden, so the memory is better spent on a stage
         widths = (64, 32, 16, 8) if self.spec.out_n_major else (64, 48, 32, 16, 8)
-        cols = next(w for w in widths if w <= widest and self.tiling.tile_n % w == 0)
+        cols = next(w for w in widths if w <= widest and self.out_block[1] % w == 0)
         return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, STAGING_DEPTH)
 
     @property
@@ -152,19 +159,17 @@ class Sm90Config:
 
     @property
     def a_ring(self) -> TileRing:
-        tiling, spec = self.tiling, self.spec
-        return TileRing(spec.dtype, tiling.tile_m, tiling.tile_k, spec.a_k_major, self.stages)
+        return self.spec.operand_ring("m", self.tiling.tile_m, self.tiling.step_bytes, self.stages)
 
     @property
     def b_ring(self) -> TileRing:
-        tiling, spec = self.tiling, self.spec
-        return TileRing(spec.dtype, tiling.tile_n, tiling.tile_k, spec.b_k_major, self.stages)
+        return self.spec.operand_ring("n", self.tiling.tile_n, self.tiling.step_bytes, self.stages)
 
     @property
     def stage_bytes(self) -> int:
         """What one stage's full barrier expects. Multicast and clipped tiles count in full."""
         tiling = self.tiling
-        return (tiling.tile_m + tiling.tile_n) * tiling.tile_k * ELEMENT_BYTES[self.spec.dtype]
+        return (tiling.tile_m + tiling.tile_n) * tiling.step_bytes
 
     def _smem_bytes(self, stages: int) -> int:
         staging = self.out_ring.bytes * self.tiling.consumers
@@ -193,13 +198,28 @@ class Sm90Config:
     # Epilogue
 
     @property
+    def out_block(self) -> tuple[int, int]:
+        """The rows and columns that one consumer stores per tile."""
+        rows, cols, gated = self.tiling.consumer_rows, self.tiling.tile_n, self.spec.gated
+        return rows // 2 if gated == "m" else rows, cols // 2 if gated == "n" else cols
+
+    @property
+    def subtile_grid(self) -> tuple[int, int]:
+        rows, cols = self.out_block
+        return rows // WGMMA_M, cols // self.out_ring.cols
+
+    @property
     def subtiles(self) -> int:
-        """How many subtiles one consumer stores per tile."""
-        return self.tiling.consumer_rows // WGMMA_M * (self.tiling.tile_n // self.out_ring.cols)
+        return math.prod(self.subtile_grid)
+
+    @property
+    def fragments(self) -> int:
+        """Into how many pieces of a subtile's size the accumulators fall."""
+        return self.subtiles * self.spec.halves
 
     @property
     def held_subtiles(self) -> int:
-        """How many of them wait in registers, to be stored under the next tile's MMAs."""
+        """How many subtiles wait in registers, to be stored under the next tile's MMAs."""
         tiling, spec = self.tiling, self.spec
         has_next_tile = spec.split not in ("parallel", "cluster")
         # Ping-pong hides its stores anyway, and the others have no registers left.
@@ -207,20 +227,19 @@ class Sm90Config:
             tiling.pingpong
             or tiling.consumer_rows > WGMMA_M
             or spec.promote_every
+            or spec.reduction
+            or spec.epilogue.saves_slopes
             or not has_next_tile
         ):
             return 0
-        by_thread = spec.epilogue.addend_dtype or spec.split == "serial" or not spec.tma_store
+        reads = spec.epilogue.addend or spec.epilogue.residual or spec.split == "serial"
+        by_thread = reads or not spec.tma_store
         room = self.spare_registers - (ACCESS_REGISTERS if by_thread else 0)
         registers_each = self.out_ring.tile_bytes // 4 // WARPGROUP_THREADS
         return min(self.subtiles, max(room, 0) // registers_each)
 
     def _check_shape(self) -> None:
         tiling, spec = self.tiling, self.spec
-        require(
-            spec.dtype in ("float16", "bfloat16"),
-            f"WGMMA operands must be float16 or bfloat16, not {spec.dtype}",
-        )
         require(
             tiling.consumers in ((2,) if tiling.pingpong else (1, 2, 3)),
             f"a CTA has 1 to 3 consumers, and ping-pong has 2, not {tiling.consumers}",
@@ -258,6 +277,30 @@ class Sm90Config:
             not (tiling.pingpong and spec.split),
             f"ping-pong needs equal K for every tile, which a {spec.split} split does not give",
         )
+
+    def _check_operands(self) -> None:
+        tiling, spec = self.tiling, self.spec
+        require(
+            spec.dtype in ("float16", "bfloat16", "tfloat32"),
+            f"WGMMA operands must be float16, bfloat16 or tfloat32, not {spec.dtype}",
+        )
+        require(
+            spec.dtype != "tfloat32" or (spec.a_k_major and spec.b_k_major),
+            "WGMMA cannot transpose TF32, so both operands must be K-major",
+        )
+        require(
+            tiling.tile_k == 64 or not (spec.dtype == "tfloat32" or spec.gated or spec.products),
+            f"TF32, gates and parts need a step of one swizzle row, not tile_k = {tiling.tile_k}",
+        )
+        require(
+            spec.gated != "m" or tiling.tile_m == tiling.consumer_rows == 2 * WGMMA_M,
+            "a gated A needs one consumer for a slab of gate and a slab of up, so tile_m = 128",
+        )
+        require(
+            spec.gated != "n" or tiling.tile_n % (16 * tiling.cluster_m) == 0,
+            f"each half of a gated B needs whole swizzle atoms, and tile_n = {tiling.tile_n}",
+        )
+        require(not (tiling.pingpong and spec.reduction), "ping-pong does not reduce A")
 
     def _check_resources(self) -> None:
         tiling = self.tiling

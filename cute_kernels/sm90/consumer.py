@@ -13,7 +13,7 @@ from ..output import Output, Subtile
 from ..scheduler import Work, Worklist
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
 from ..split_k import ClusterExchange, Relay
-from .config import WGMMA_M, Sm90Config
+from .config import Sm90Config
 from .mainloop import Mainloop
 from .pipeline import ClusterSeat, StageBarriers
 from .writeback import Writeback
@@ -48,11 +48,12 @@ class Consumer:
         staging: cute.Tensor,
         output: Output,
         relay: Relay | None,
+        row_sums: cute.Tensor | None,
     ) -> "Consumer":
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         group, ring = warp >> 2, config.out_ring
         part = Int32(0) if config.tiling.pingpong else group
-        mainloop = Mainloop.create(config, barriers, smem_a, smem_b, part)
+        mainloop = Mainloop.create(config, barriers, smem_a, smem_b, part, row_sums)
         mine = cute.local_tile(staging, (ring.rows, ring.cols, ring.depth), (0, 0, group))
         writeback = Writeback.create(config, output, mine, mainloop.acc, STAGING_BARRIER + group)
         idle_stages = cute.recast_ptr(smem_a.iterator, dtype=Float32)  # B's stages follow A's
@@ -74,6 +75,7 @@ class Consumer:
             work = worklist[step]
             corner = self.corner(worklist, work)
             self.writeback.prepare(corner)
+            self.start_row_sums(work)
             if cutlass.const_expr(self.config.spec.promote_every):
                 cursor = self.mainloop.multiply_promoted(cursor, work.k_end - work.k_begin)
             else:
@@ -82,6 +84,7 @@ class Consumer:
                     self.writeback.store_one_held()
                 self.writeback.store_all_held()
                 self.mainloop.drain(cursor)
+            self.store_row_sums(worklist, work)
             more_to_come = step + 1 < worklist.length
             if cutlass.const_expr(self.config.spec.split == "serial"):
                 if self.relay_sums(work, worklist.schedule.k_steps):
@@ -125,17 +128,17 @@ class Consumer:
         )
         if work.k_begin > 0:
             baton.wait(work.k_begin)
-            for index in cutlass.range_constexpr(config.subtiles):
-                baton.add_to(self.writeback.sums(index), index)
+            for index in cutlass.range_constexpr(config.fragments):
+                baton.add_to(self.writeback.fragment(index), index)
         if work.k_end < k_steps:
-            for index in cutlass.range_constexpr(config.subtiles):
-                baton.put(self.writeback.sums(index), index)
+            for index in cutlass.range_constexpr(config.fragments):
+                baton.put(self.writeback.fragment(index), index)
             baton.pass_on(work.k_end)
         return work.k_end == k_steps
 
     @cute.jit
     def finish_in_cluster(self, corner: Subtile) -> None:
-        config, seat, writer = self.config, self.seat, self.writeback.writer
+        config, seat = self.config, self.seat
         exchange = ClusterExchange(
             parked=self.idle_stages
             + self.warp * config.tiling.accumulator_registers * WARP_THREADS,
@@ -144,27 +147,43 @@ class Consumer:
         )
         consumer_threads = config.consumer_warps * WARP_THREADS
         cute.arch.barrier(barrier_id=STAGES_IDLE_BARRIER, number_of_threads=consumer_threads)
-        for index in cutlass.range_constexpr(config.subtiles):
-            exchange.park(self.writeback.sums(index), index)
+        for index in cutlass.range_constexpr(config.fragments):
+            exchange.park(self.writeback.fragment(index), index)
         # The producer's warps take no part: a cluster barrier does not wait for exited threads.
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
         slices = cute.arch.grid_dim()[2]
         for mine in cutlass.range(seat.k, config.subtiles, slices, unroll=1):
-            sums = exchange.total(writer.fragment_shape, mine, slices)
-            writer.write(sums, self.writeback.place(corner, mine))
+            self.write_total(exchange, corner, mine, slices)
         # Peers may still be reading this CTA's sums. Ours of theirs are already stored, so the
         # arrival needs no ordering.
         cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
 
+    def write_total(
+        self, exchange: ClusterExchange, corner: Subtile, index: Int32, slices: Int32
+    ) -> None:
+        writer, sources = self.writeback.writer, self.writeback.sources(index)
+        sums = [exchange.total(writer.fragment_shape, source, slices) for source in sources]
+        writer.write(sums, self.writeback.place(corner, index))
+
+    def start_row_sums(self, work: Work) -> None:
+        if self.mainloop.row_sums is not None:
+            self.mainloop.row_sums.start(self.seat.tile(work)[1])
+
+    def store_row_sums(self, worklist: Worklist, work: Work) -> None:
+        if self.mainloop.row_sums is not None:
+            tiling, (row, _) = self.config.tiling, self.seat.tile(work)
+            first_row = row * tiling.tile_m + self.part * tiling.consumer_rows
+            self.mainloop.row_sums.store(first_row, work, worklist.k_slice)
+
     def corner(self, worklist: Worklist, work: Work) -> Subtile:
         """The first of this warpgroup's subtiles."""
         tiling, output = self.config.tiling, self.writeback.writer.output
-        row, col = self.seat.tile(work)
+        (row, col), (down, across) = self.seat.tile(work), self.config.subtile_grid
         return Subtile(
-            row=(row * tiling.consumers_per_tile + self.part) * (tiling.consumer_rows // WGMMA_M),
-            col=col * (tiling.tile_n // output.ring.cols),
+            row=(row * tiling.consumers_per_tile + self.part) * down,
+            col=col * across,
             inner=work.inner,
             outer=output.outer_batch(worklist, work),
         )

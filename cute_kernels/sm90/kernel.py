@@ -35,6 +35,7 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
         Output.create(call, config.out_ring),
         Schedule.create(sizes, partition, config.worker_tile, cuts_k=split is not None),
         Relay.create(call),
+        call.row_sums,
     ).launch(
         grid=(partition.workers // cluster_k * tiling.cluster_m, tiling.cluster_n, cluster_k),
         cluster=(tiling.cluster_m, tiling.cluster_n, cluster_k) if clustered else None,
@@ -57,6 +58,7 @@ def hopper_gemm(
     output: Output,
     schedule: Schedule,
     relay: Relay | None,
+    row_sums: cute.Tensor | None,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     seat = ClusterSeat.find(config)
@@ -75,9 +77,8 @@ def hopper_gemm(
     if warp < config.producer_warp:
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_increase(config.register_split.consumer)
-        Consumer.create(config, seat, barriers, smem_a, smem_b, staging, output, relay).run(
-            worklist
-        )
+        memory = smem_a, smem_b, staging
+        Consumer.create(config, seat, barriers, *memory, output, relay, row_sums).run(worklist)
     else:
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_decrease(config.register_split.producer)

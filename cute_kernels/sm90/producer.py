@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from ..scheduler import Work, Worklist
-from ..tma import TmaChannel
+from ..tma import TileRow, TmaChannel
 from .config import Sm90Config
 from .pipeline import ClusterSeat, StageBarriers
 
@@ -32,8 +32,8 @@ class Producer:
             a_tiles, b_tiles = self.operands(work)
             for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
                 stage_full = self.barriers.acquire(cursor)
-                self.a.load(a_tiles[None, k], cursor.stage, stage_full)
-                self.b.load(b_tiles[None, k], cursor.stage, stage_full)
+                a_tiles.load(k, cursor.stage, stage_full)
+                b_tiles.load(k, cursor.stage, stage_full)
                 cursor = cursor.next()
         cute.arch.griddepcontrol_launch_dependents()
         self.barriers.outlast_peers(cursor)
@@ -44,10 +44,10 @@ class Producer:
         a_tiles, b_tiles = self.operands(work)
         k_end = cutlass.min(work.k_begin + self.config.tiling.prefetch, work.k_end)
         for k in cutlass.range(work.k_begin, k_end, unroll=1):
-            self.a.prefetch(a_tiles[None, k])
-            self.b.prefetch(b_tiles[None, k])
+            a_tiles.prefetch(k)
+            b_tiles.prefetch(k)
 
-    def operands(self, work: Work) -> tuple[cute.Tensor, cute.Tensor]:
+    def operands(self, work: Work) -> tuple[TileRow, TileRow]:
         row, col = self.seat.tile(work)
         return (
             self.a.tile_row(row, work.inner, work.outer),

@@ -15,7 +15,7 @@ from ..call import DTYPES
 from ..output import Output, Subtile, SubtileWriter
 from ..spec import WARPGROUP_THREADS
 from .config import Sm90Config
-from .mainloop import make_wgmma
+from .wgmma import make_wgmma
 
 
 def _register_to_shared_copy(config: Sm90Config) -> cute.TiledCopy:
@@ -55,20 +55,31 @@ class Writeback:
         next_held[0] = Int32(len(held))
         return Writeback(config, writer, acc, held, corner, next_held)
 
-    def sums(self, index: int) -> cute.Tensor:
-        """The accumulators of one subtile. WGMMA numbers them along N, then by 64-row slab."""
+    def fragment(self, index: int) -> cute.Tensor:
+        """A subtile's worth of accumulators. WGMMA numbers them along N, then by 64-row slab."""
         shape = self.writer.fragment_shape
         return cute.make_tensor(self.acc.iterator + index * cute.size(shape), shape)
 
+    def sources(self, index: Int32 | int) -> list[Int32 | int]:
+        """The fragments that make up a subtile: its own, or the gate's and the up's."""
+        gated, (_, across) = self.config.spec.gated, self.config.subtile_grid
+        if gated == "n":  # each slab has its gate columns, and then its up columns
+            gate = index + index // across * across
+            return [gate, gate + across]
+        return [index, index + across] if gated == "m" else [index]
+
+    def sums(self, index: int) -> list[cute.Tensor]:
+        return [self.fragment(source) for source in self.sources(index)]
+
     def place(self, corner: Subtile, index: Int32 | int) -> Subtile:
-        across = self.config.tiling.tile_n // self.config.out_ring.cols
+        _, across = self.config.subtile_grid
         if across == self.config.subtiles:
             return corner._replace(col=corner.col + index)
         return corner._replace(row=corner.row + index // across, col=corner.col + index % across)
 
     def prepare(self, corner: Subtile) -> None:
         """Called before a tile's mainloop, which hides the latency of what the epilogue reads."""
-        self.writer.prefetch(corner, self.config.tiling.consumer_rows, self.config.tiling.tile_n)
+        self.writer.prefetch(corner, *self.config.out_block)
 
     def write_tile(self, corner: Subtile) -> None:
         for index in range(self.config.subtiles):
@@ -89,7 +100,8 @@ class Writeback:
         for index in range(at_once):
             self.writer.write(self.sums(index), self.place(corner, index))
         for index, held in enumerate(self.held, at_once):
-            held.store(self.writer.finish(self.sums(index), self.place(corner, index)).load())
+            (finished,) = self.writer.finish(self.sums(index), self.place(corner, index))
+            held.store(finished.load())
         for axis, value in enumerate(corner):
             self.held_corner[axis] = value
         self.next_held[0] = Int32(0)

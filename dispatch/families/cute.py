@@ -17,15 +17,16 @@ from ...cute_kernels.spec import (
     Partition,
     Sizes,
     Strides,
+    Term,
 )
-from .. import compile_cache
+from .. import compile_cache, parts
 from ..arch import Arch
 from ..compile_cache import Files
 from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import Matrix, Problem, dtype_name, two_level
 from ..validation import Requirements, UnusableError, padded, tma_can_store
-from ..workspace import Workspace
+from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
 from .base import Family, Kernel
 from .splits import require_cuttable
@@ -62,24 +63,32 @@ class CuteFamily(Family):
         """How many workers run at once."""
 
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
-        if problem.is_fused:
-            raise UnusableError("it fuses no work around the product")
+        if problem.fusion.gated and any(problem.b.batch_strides):
+            raise UnusableError("b: its gate and up take the place of batches, so it can have none")
         return super().ways(problem, arch, options)
 
+    def menu_for(self, problem: Problem) -> tuple[MenuEntry, ...]:
+        """The entries that have the layout of tiles that the problem's fusion needs."""
+        return self.menu
+
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
+        _require_suited(problem, choice)
         problem = problem.T if choice.swapped else problem
         run = promotion_run(problem) if self.promotes else None
         config = self.make_config(_spec(problem, choice, run), choice.tiling)
         require_cuttable(choice, k_steps=-(-problem.k // config.worker_tile[2]))
+        row_sums = row_sums_of(problem, choice.slices)
         if config.spec.split == "parallel":
             partials = _partials(problem, choice.slices)
-            return config, Workspace(partials=partials.batch_strides[0] * choice.slices)
+            return config, Workspace(0, partials.batch_strides[0] * choice.slices, row_sums)
         if config.spec.split == "serial":
             tiles = count_tiles(problem, config.worker_tile)
             shared = tiles - self.partition(problem, arch, choice).whole_tiles
             tile_m, tile_n, _ = config.worker_tile
-            return config, Workspace(shared * config.relay_warps, shared * tile_m * tile_n)
-        return config, Workspace()
+            return config, Workspace(
+                shared * config.relay_warps, shared * tile_m * tile_n, row_sums
+            )
+        return config, Workspace(row_sums=row_sums)
 
     def partition(self, problem: Problem, arch: Arch, choice: Choice) -> Partition:
         """Deal out the tiles of a problem that is already swapped, if the choice swaps it."""
@@ -108,14 +117,26 @@ class CuteFamily(Family):
         entry = _load(plan.config, self.target(plan.arch))
         problem = plan.problem.T if plan.choice.swapped else plan.problem
         partition = self.partition(problem, plan.arch, plan.choice)
-        geometry = pack(_geometry(problem, partition, plan.choice.slices))
+        slopes = plan.problem.slopes
+        slopes = slopes.T if slopes and plan.choice.swapped else slopes
+        geometry = pack(_geometry(problem, slopes, partition, plan.choice.slices))
         if plan.choice.swapped:
-            return lambda a, b, *rest: entry(geometry, b, a, *rest[:-1])
-        return lambda *arguments: entry(geometry, *arguments[:-1])
+            return lambda a, b, *rest: entry(geometry, b, a, *rest)
+        return functools.partial(entry, geometry)
 
 
 def count_tiles(problem: Problem, tile: tuple[int, int, int]) -> int:
     return -(-problem.m // tile[0]) * -(-problem.n // tile[1]) * problem.batch_count
+
+
+def usable_splits(problem: Problem, modes: tuple[Split, ...]) -> tuple[Split, ...]:
+    """A parallel split's reduction does not pair a gate with its up."""
+    return tuple(mode for mode in modes if mode != "parallel") if problem.fusion.gated else modes
+
+
+def _require_suited(problem: Problem, choice: Choice) -> None:
+    if problem.fusion.reduction and (choice.swapped or choice.split == "stream"):
+        raise UnusableError(f"row sums need an unswapped tiling and equal slices, not {choice}")
 
 
 def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSpec:
@@ -130,14 +151,22 @@ def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSp
         epilogue=_epilogue(problem),
         split="serial" if choice.split == "stream" else choice.split,
         promote_every=promote_every,
+        gated=("m" if choice.swapped else "n") if problem.fusion.gated else None,
+        reduction=problem.fusion.reduction,
+        products=parts.PRODUCTS if problem.in_parts else (),
     )
 
 
 def _epilogue(problem: Problem) -> EpilogueSpec:
-    if (addend := problem.addend) is None:
-        return EpilogueSpec(problem.scaled)
-    along = addend.row_stride != 0, addend.col_stride != 0
-    return EpilogueSpec(problem.scaled, dtype_name(addend.dtype), *along, addend.unit_stride)
+    addend, residual, fusion = _term(problem.addend), _term(problem.residual), problem.fusion
+    return EpilogueSpec(problem.scaled, addend, fusion.activation, residual, fusion.saves_slopes)
+
+
+def _term(matrix: Matrix | None) -> Term | None:
+    if matrix is None:
+        return None
+    along = matrix.row_stride != 0, matrix.col_stride != 0
+    return Term(dtype_name(matrix.dtype), *along, matrix.unit_stride)
 
 
 def _partials(problem: Problem, slices: int) -> Matrix:
@@ -152,11 +181,15 @@ def _strides(matrix: Matrix | None) -> Strides:
     return Strides(matrix.row_stride, matrix.col_stride, *two_level(matrix.batch_strides, 0))
 
 
-def _geometry(problem: Problem, partition: Partition, slices: int) -> Geometry:
+def _geometry(
+    problem: Problem, slopes: Matrix | None, partition: Partition, slices: int
+) -> Geometry:
     sizes = Sizes(problem.m, problem.n, problem.k, *two_level(problem.batch, 1))
-    matrices = problem.a, problem.b.T, problem.out, problem.addend, _partials(problem, slices)
-    a, b, out, addend, partials = map(_strides, matrices)
-    return Geometry(sizes, a, b, out, addend, partials, partition)
+    a, b, out, addend = map(_strides, (problem.a, problem.b.T, problem.out, problem.addend))
+    residual, of_slopes, partials = map(
+        _strides, (problem.residual, slopes, _partials(problem, slices))
+    )
+    return Geometry(sizes, a, b, out, addend, residual, of_slopes, partials, partition)
 
 
 def _compile(config: KernelConfig, target: str) -> Files:

@@ -13,7 +13,7 @@ from ..arch import Arch
 from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import Problem
-from ..validation import Requirements
+from ..validation import Requirements, UnusableError
 from ..workspace import PARTIAL_BYTES
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry, count_tiles
 from .splits import split_choices
@@ -51,6 +51,11 @@ class BlackwellFamily(CuteFamily):
 
     def slots(self, tiling: Tiling, arch: Arch) -> int:
         return max(arch.sm_count // tiling.cluster_ctas, 1)
+
+    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+        if problem.is_fused:
+            raise UnusableError("it fuses no work around the product")
+        return super().ways(problem, arch, options)
 
     def candidates(
         self, problem: Problem, arch: Arch, options: Options

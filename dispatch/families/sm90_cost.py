@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...cute_kernels.sm90.config import WGMMA_M, Tiling
 from ...cute_kernels.spec import MAX_CLUSTER_CTAS
+from .. import parts
 from ..arch import Arch
 from ..plan import Split
 from ..problem import Problem
@@ -68,13 +69,30 @@ class Workload(NamedTuple):
     @staticmethod
     def of(problem: Problem, arch: Arch) -> "Workload":
         slowdown = 1 if tma_can_store(problem.out) else DIRECT_STORE_SLOWDOWN
-        sizes = problem.m, problem.n, problem.k, problem.batch_count
+        sizes = problem.m, problem.n, depth(problem), problem.batch_count
         memory_us = problem.traffic_bytes / arch.memory_bandwidth
-        return Workload(*sizes, memory_us, problem.out.dtype.itemsize * slowdown)
+        store_bytes = problem.out.dtype.itemsize * slowdown * _epilogue_weight(problem)
+        return Workload(*sizes, memory_us, store_bytes)
 
     @property
     def T(self) -> "Workload":
         return Workload(self.n, self.m, *self[2:])
+
+
+def depth(problem: Problem) -> int:
+    """The K of a plain 16-bit product that takes as many steps."""
+    if problem.in_parts:
+        return problem.k // parts.PARTS * len(parts.PRODUCTS)
+    return problem.k * problem.a.dtype.itemsize // ELEMENT_BYTES
+
+
+def _epilogue_weight(problem: Problem) -> float:
+    """An epilogue's time for each accumulator, counted in plain stores. This is not measured."""
+    if not problem.is_fused:
+        return 1.0
+    fusion = problem.fusion
+    per_result = 1 + (fusion.activation not in (None, "relu")) + (problem.residual is not None)
+    return per_result / (1 + fusion.gated) + fusion.saves_slopes
 
 
 def estimate_us(

@@ -5,9 +5,13 @@ import itertools
 import pytest
 import torch
 
+from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.options import Options
 from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.planner import candidates
 from tests import support
+from tests.dispatch.problems import problem
 from tests.support import (
     assert_accurate,
     assert_exact,
@@ -142,9 +146,35 @@ def test_accurate_and_repeatable_on_the_whole_gpu(choice):
         assert torch.equal(run_plan(plan, a, b, out.zero_()), first)
 
 
-@pytest.mark.skipif("tf32" not in FAMILY.requirements[0].dtypes, reason="no TF32 in this family")
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("choice", KINDS, ids=str)
+def float32_choices(tf32):
+    """Those whose tiling the planner considers for float32."""
+    large, arch = problem(4096, 4096, 4096, "nt", FP32, tf32=tf32), ARCHS[f"sm_{FAMILY.name[2:]}"]
+    found = {c.choice[:2] for c in candidates(FAMILY, large, arch, Options("cute"))}
+    return [choice for choice in UNSPLIT + SPLIT if choice[:2] in found]
+
+
+@pytest.mark.parametrize(
+    ("choice", "layout"), list(zip(float32_choices(True), itertools.cycle(LAYOUTS))), ids=str
+)
 def test_tf32(choice, layout):
+    m, n, k = ragged_sizes(choice, 5)
+    a, b = integers((2, m, k), FP32, layout[0]), integers((2, k, n), FP32, layout[1])
+    out = embedded((2, m, n), FP32)
     with support.allowing_tf32():
-        check(choice, layout, FP32)
+        plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
+    assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
+    assert_guards_intact(out)
+
+
+@pytest.mark.parametrize("choice", float32_choices(False), ids=str)
+def test_float32_in_parts(choice):
+    m, n, k = ragged_sizes(choice, 4)
+    # Values of three parts by values of one, and of two by two, take all six products. They are
+    # sparse, so that their sums stay exact.
+    for a_scale, b_scale in (2**17 + 2**9 + 1, 1), (1, 2**17 + 2**9 + 1), (2**8 + 1, 2**8 + 1):
+        a = integers((m, k), FP32).sign() * (integers((m, k), FP32) == 3) * a_scale
+        b = integers((k, n), FP32).sign() * b_scale
+        out = embedded((m, n), FP32)
+        plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
+        assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
+        assert_guards_intact(out)

@@ -10,7 +10,7 @@ from cutlass import cute
 
 from hybrid.cute_kernels.build import build
 from hybrid.cute_kernels.sm100.config import HolderConfig, Sm100Config, Tiling
-from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec
+from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec, Term
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
 from tests.cute_kernels.binaries import local_memory_bytes
@@ -28,8 +28,8 @@ TYPES = [
 ]
 EPILOGUES = [
     EpilogueSpec(),
-    EpilogueSpec(True, "float32"),
-    EpilogueSpec(False, "bfloat16", addend_along_m=False),
+    EpilogueSpec(True, Term("float32")),
+    EpilogueSpec(False, Term("bfloat16", along_m=False)),
 ]
 
 

@@ -81,7 +81,7 @@ def test_compiles_to_wgmma_and_tma_without_spills(config):
         ({"promote_every": 1024}, Tiling(64, 64, pingpong=True), "does not promote"),
         ({"split": "serial"}, Tiling(128, 128, pingpong=True), "equal K"),
         ({"split": "cluster"}, Tiling(128, 256, stages=2), "partial sums in the stages"),
-        ({"dtype": "float32"}, Tiling(128, 128), "float16 or bfloat16, not float32"),
+        ({"dtype": "float32"}, Tiling(128, 128), "bfloat16 or tfloat32, not float32"),
     ],
 )
 def test_an_impossible_config_names_its_rule(spec, tiling, rule):

@@ -1,0 +1,104 @@
+"""The fused and float32 kernels of this machine's CuTe family, against float64."""
+
+import itertools
+
+import pytest
+import torch
+
+from hybrid.dispatch.families.cute import usable_splits
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.problem import Fusion
+from tests import support
+from tests.dispatch.problems import problem
+from tests.fusions import EPILOGUES, check_epilogue, check_reduction
+
+pytestmark = support.needs_cute
+
+FAMILY = FAMILIES[support.ARCH.families[0] if support.HAS_CUTE else "sm90"]
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+FEW_SMS = 4  # so that each worker takes several tiles
+SUMS = Fusion(reduction="sum")
+
+
+def choices(fusion):
+    """Every tiling and split of the fusion's menu."""
+    fused = problem(8, 8, 8, fusion=fusion)
+    return [
+        Choice(tiling, swapped, split, 1 if split in (None, "stream") else 3)
+        for tiling, swapped, splits in FAMILY.menu_for(fused)
+        for split in (None, *usable_splits(fused, splits))
+        if not (fusion.reduction and split == "stream")
+    ]
+
+
+def kinds(fusion):
+    """One of each kind of kernel: every schedule and split, swapped and not."""
+    listed = reversed(choices(fusion))
+    by_kind = {(c.swapped, c.split, getattr(c.tiling, "pingpong", False)): c for c in listed}
+    return list(by_kind.values())
+
+
+def ragged_sizes(choice, k_steps=5, cut=0):
+    tile_m, tile_n, tile_k = choice.tiling.worker_tile
+    m, n = tile_m + 24 - cut, 2 * tile_n + 8 - cut
+    return *((n, m) if choice.swapped else (m, n)), k_steps * tile_k - 24
+
+
+@pytest.mark.parametrize(
+    ("case", "choice"), [(case, c) for case in EPILOGUES for c in kinds(case[0])], ids=str
+)
+def test_every_epilogue(case, choice):
+    check_epilogue(FAMILY, choice, ragged_sizes(choice), case, batch=(2,), sm_count=FEW_SMS)
+
+
+@pytest.mark.parametrize("choice", [c for c in choices(EPILOGUES[3][0]) if not c.split], ids=str)
+def test_every_gated_tiling(choice):
+    check_epilogue(FAMILY, choice, ragged_sizes(choice), EPILOGUES[3], sm_count=FEW_SMS)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+@pytest.mark.parametrize("case", EPILOGUES[1::3], ids=str)
+def test_epilogues_of_odd_sizes_are_stored_directly(case, swapped):
+    choice = next(c for c in reversed(choices(case[0])) if (c.swapped, c.split) == (swapped, None))
+    sizes = ragged_sizes(choice, cut=3)
+    plan = check_epilogue(FAMILY, choice, sizes, case, "nn", FP16, sm_count=FEW_SMS)
+    assert not plan.config.spec.tma_store
+
+
+@pytest.mark.parametrize("allows_tf32", [False, True])
+@pytest.mark.parametrize("case", EPILOGUES[1::3], ids=str)
+def test_epilogues_of_float32(case, allows_tf32):
+    choice = next(c for c in reversed(choices(case[0])) if not (c.swapped or c.split))
+    with support.allowing_tf32(allows_tf32):
+        check_epilogue(FAMILY, choice, ragged_sizes(choice), case, "nn", FP32, sm_count=FEW_SMS)
+
+
+@pytest.mark.parametrize(
+    ("choice", "op", "layout"),
+    list(
+        zip(
+            choices(SUMS),
+            itertools.cycle(["sum", "sumsq"]),
+            itertools.cycle(["nt", "tt", "tn"]),
+        )
+    ),
+    ids=str,
+)
+def test_every_reduction(choice, op, layout):
+    sizes = ragged_sizes(choice, k_steps=11)
+    check_reduction(FAMILY, choice, sizes, op, layout, batch=(2,), sm_count=FEW_SMS)
+
+
+@pytest.mark.parametrize("dtypes", [(FP16, FP16, FP32), (BF16, FP32, FP32)], ids=str)
+@pytest.mark.parametrize("split", [None, "serial", "parallel"])
+def test_reductions_with_promoted_sums(split, dtypes):
+    choice = next(c for c in reversed(choices(SUMS)) if c.split == split)
+    plan = check_reduction(FAMILY, choice, (150, 24, 2104), "sumsq", "nn", dtypes)
+    assert plan.config.spec.promote_every
+
+
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+def test_a_reduction_in_eight_slices(mode):
+    choice = next(c for c in choices(SUMS) if c.split == mode)._replace(slices=8)
+    check_reduction(FAMILY, choice, (1024, 1024, 8192), "sum")
