@@ -3,6 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,17 +12,20 @@ from torch._C import _get_sm_carveout_experimental as sm_carveout
 
 from .binding import OBSERVERS, Observer, Run, leave_to_torch, prepare
 from .executor import Extras
-from .lowering import result_shape
+from .lowering import Layout, result_shape
 from .options import TORCHS_TURN, scoped_options
 from .problem import Fusion
 from .request import Request, tf32_allowed
 from .stats import CALLS
+from .validation import UnusableError
 
 CACHED_PLANS = 4096
 
 # One torch function's own rules, applied when a call is first seen: from (a, b, addend) to the
 # view of `b` that is multiplied, or to None for arguments that the function does not take.
 Admit = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
+# The same for a fused call, from (a, b, addend, residual, fusion, out_dtype). It raises instead.
+AdmitFused = Callable[..., Tensor]
 
 _runs: dict[Hashable, Run] = {}
 _runs_lock = threading.Lock()
@@ -79,22 +83,48 @@ def fused_gemm(
     residual: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
+    admit: AdmitFused | None = None,
 ) -> tuple[Tensor, Tensor | None] | None:
     """activation(a @ b + addend) + residual, and the slopes or row sums that `fusion` asks for.
 
-    As `gemm`, for dense tensors whose shapes the caller has checked. Slopes have the shape of
-    a @ b, and row sums that shape without N.
+    As `gemm`, for arguments that the caller or `admit` has checked. Slopes have the shape of a @ b,
+    and row sums that shape without N. After None, which is not counted, the caller is to make the
+    plain product.
     """
     options = scoped_options()
     if options is TORCHS_TURN:
         return None
-    tensors = a, b, addend, residual
+    tensors, choices = (a, b, addend, residual), (fusion, out_dtype, backend, admit)
     tf32 = b.dtype is float32 and tf32_allowed()
-    key = *map(_describe, tensors), fusion, out_dtype, backend, options, sm_carveout(), tf32
+    try:
+        key = *map(_describe, tensors), choices, options, sm_carveout(), tf32
+        run = _runs.get(key)
+    except (RuntimeError, TypeError):  # a sparse or nested tensor, or a list for a name
+        return None
+    if run is None:
+        run = _remember(key, _first_fused_sight(*tensors, *choices))
+    return run(*tensors)  # type: ignore[return-value]
+
+
+def gemm_with_column_sums(
+    a: Tensor, b: Tensor, column_major: bool, backend: str | None
+) -> tuple[Tensor, Tensor] | None:
+    """a.T @ b for 16-bit matrices, and the float32 sums of b's columns, from one kernel.
+
+    None, as from `fused_gemm`, unless the plain product's back end can make both. Another would
+    lose more on the product than a second pass over `b` costs.
+    """
+    options = scoped_options()
+    if options is TORCHS_TURN:
+        return None
+    try:
+        key = _describe(a), _describe(b), column_major, backend, options, sm_carveout()
+    except RuntimeError:  # a sparse or batched gradient
+        return None
     run = _runs.get(key)
     if run is None:
-        run = _remember(key, _first_fused_sight(*tensors, fusion, out_dtype, backend))
-    return run(*tensors)  # type: ignore[return-value]
+        run = _remember(key, _first_sight_of_sums(a, b, column_major, backend))
+    return run(b, a, None, None)  # type: ignore[return-value]
 
 
 def forget_plans() -> None:
@@ -170,10 +200,36 @@ def _first_fused_sight(
     fusion: Fusion,
     out_dtype: torch.dtype | None,
     backend: str | None,
+    admit: AdmitFused | None,
 ) -> Callable[..., Any]:
+    right = b if admit is None else admit(a, b, addend, residual, fusion, out_dtype)
     if _lack_memory(a, b, addend, residual):
-        return _leave_uncounted if a.is_meta else leave_to_torch
-    request = Request.of(a, b, addend, False, None, out_dtype, backend, False, residual, fusion)
+        return _leave_uncounted
+    request = Request.of(a, right, addend, False, None, out_dtype, backend, False, residual, fusion)
+    return _leave_uncounted if request.plan().backend == "torch" else _fused_run(request, a, right)
+
+
+def _first_sight_of_sums(
+    a: Tensor, b: Tensor, column_major: bool, backend: str | None
+) -> Callable[..., Any]:
+    if _lack_memory(a, b):
+        return _leave_uncounted
+    # A kernel reduces its left operand, so it computes b.T @ a, into a view of the result.
+    k, n = a.shape[1], b.shape[1]
+    out = a.new_empty(n, k).T if column_major else a.new_empty(k, n)
+    fused = Request.of(b.T, a, out=out.T, backend=backend, fusion=Fusion(reduction="sum"))
+    plain = Request.of(*((b.T, a) if column_major else (a.T, b)), backend=backend)
+    try:
+        is_worthwhile = fused.plan().backend == plain.plan().backend != "torch"
+    except UnusableError:  # a forced back end may yet have the plain product
+        is_worthwhile = False
+    if not is_worthwhile:
+        return _leave_uncounted
+    return _fused_run(replace(fused, result=Layout.of(out), has_out=False), b.T, a)
+
+
+def _fused_run(request: Request, a: Tensor, b: Tensor) -> Callable[..., Any]:
+    fusion = request.problem.fusion
     run, is_fused = prepare(request), request.problem.is_fused
     shape, dtype = result_shape(a.shape, b.shape), request.result.dtype
     rows = shape[:-1] if b.ndim > 1 else shape
@@ -213,4 +269,4 @@ def _with_resize(shape: tuple[int, ...], choices: tuple[Any, ...]) -> Run:
 
 
 def _leave_uncounted(*_arguments: Any) -> None:
-    """Nothing is computed."""
+    """Nothing is computed, or a further call is counted."""

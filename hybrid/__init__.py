@@ -1,8 +1,9 @@
 """A drop-in replacement for `torch.matmul` that picks the right kernel for the GPU."""
 
+from . import nn
 from .dispatch.stats import stats
 from .dropin import disable, enable, is_enabled, override
-from .functional import addmm, baddbmm, bmm, linear, matmul, mm
+from .functional import addmm, baddbmm, bmm, gated_linear, linear, matmul, matmul_reduce, mm
 from .inspection import explain
 from .scope import options
 
@@ -13,10 +14,13 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "gated_linear",
     "is_enabled",
     "linear",
     "matmul",
+    "matmul_reduce",
     "mm",
+    "nn",
     "options",
     "override",
     "stats",

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from . import bias_gradient
 from .dispatch.lowering import result_shape
 from .dispatch.options import pin_options
+from .dispatch.request import HALF_TYPES
 
 # (a, b, alpha, out_dtype, backend) -> alpha * a @ b, itself differentiable
 Multiply = Callable[[Tensor, Tensor, float, torch.dtype | None, str | None], Tensor]
@@ -37,7 +39,7 @@ class Product(torch.autograd.function._SingleLevelFunction):
         # An operand is kept only for the other's gradient. Its own needs no more than its layout.
         ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
         addend_shape = addend.shape if addend is not None and needs[2] else None
-        ctx.call = settings, a.dtype, a.shape, a.stride(), b.shape, b.stride(), addend_shape
+        ctx.call = settings, b.dtype, a.shape, a.stride(), b.shape, b.stride(), addend_shape
         if forward_ad._current_level >= 0:
             ctx.save_for_forward(a, b)
             ctx.set_materialize_grads(False)  # an input without a tangent costs no product
@@ -47,28 +49,7 @@ class Product(torch.autograd.function._SingleLevelFunction):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None, None
-        settings, dtype, a_shape, a_strides, b_shape, b_strides, addend_shape = ctx.call
-        multiply: Multiply = settings[0]
-        alpha, beta, _, backend = settings[1:]
-        a, b = ctx.saved_tensors
-        grad_a = grad_b = grad_addend = None
-        if addend_shape is not None:
-            grad_addend = (grad if beta == 1 else grad * beta).sum_to_size(addend_shape)
-
-        def times(x: Tensor, y: Tensor) -> Tensor:
-            return multiply(x, y, alpha, None, backend)
-
-        grad = grad if grad.dtype == dtype else grad.to(dtype)
-        # A vector `a` is a row and a vector `b` a column, whose dimension the result lacks.
-        grad = grad.unsqueeze(-1) if len(b_shape) == 1 else grad
-        grad = grad.unsqueeze(-2) if len(a_shape) == 1 else grad
-        if b is not None:
-            b_transposed = b.unsqueeze(0) if b.ndim == 1 else b.mT
-            grad_a = _gradient(times, grad, b_transposed, a_shape, a_strides)
-        if a is not None:
-            a_transposed = a.unsqueeze(1) if a.ndim == 1 else a.mT
-            grad_b = _gradient(times, a_transposed, grad, b_shape, b_strides)
-        return grad_a, grad_b, grad_addend, None, None
+        return *gradients(ctx.call, grad, *ctx.saved_tensors), None, None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
@@ -103,6 +84,48 @@ def record(
     return result
 
 
+def gradients(
+    call: tuple[Any, ...], grad: Tensor, a: Tensor | None, b: Tensor | None
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Of a, b and the addend, for a `Product`'s `ctx.call`. An operand asks for the other's."""
+    settings, dtype, a_shape, a_strides, b_shape, b_strides, addend_shape = call
+    multiply: Multiply = settings[0]
+    alpha, beta, _, backend = settings[1:]
+    grad_a = grad_b = grad_addend = None
+    if addend_shape is not None:
+        is_bias = alpha == beta == 1 and _is_row_of(addend_shape, b_shape)
+        is_16_bit = grad.dtype == dtype and dtype in HALF_TYPES
+        if a is not None and is_bias and is_16_bit and (both := bias_gradient.way(a, grad)):
+            matrices = (a, grad) if a.ndim == 2 else (_stacked(a), _stacked(grad))
+            grad_b, sums = both(*matrices, _is_column_major(b_strides), backend)
+            grad_addend = sums if len(addend_shape) == 1 else sums.view(addend_shape)
+        else:
+            grad_addend = (grad if beta == 1 else grad * beta).sum_to_size(addend_shape)
+
+    def times(x: Tensor, y: Tensor) -> Tensor:
+        return multiply(x, y, alpha, None, backend)
+
+    grad = grad if grad.dtype == dtype else grad.to(dtype)
+    # A vector `a` is a row and a vector `b` a column, whose dimension the result lacks.
+    grad = grad.unsqueeze(-1) if len(b_shape) == 1 else grad
+    grad = grad.unsqueeze(-2) if len(a_shape) == 1 else grad
+    if b is not None:
+        b_transposed = b.unsqueeze(0) if b.ndim == 1 else b.mT
+        grad_a = _gradient(times, grad, b_transposed, a_shape, a_strides)
+    if a is not None and grad_b is None:
+        a_transposed = a.unsqueeze(1) if a.ndim == 1 else a.mT
+        grad_b = _gradient(times, a_transposed, grad, b_shape, b_strides)
+    return grad_a, grad_b, grad_addend
+
+
+def _is_row_of(addend: torch.Size, b: torch.Size) -> bool:
+    return len(b) == 2 and len(addend) > 0 and addend[-1] == b[1] and math.prod(addend[:-1]) == 1
+
+
+def _is_column_major(strides: tuple[int, ...]) -> bool:
+    return bool(len(strides) > 1 and strides[-2] == 1 and strides[-1] != 1)
+
+
 def _gradient(
     times: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
@@ -115,8 +138,7 @@ def _gradient(
         # The sum over batches is a longer K: one product, and one rounding.
         x, y = _stacked(x.mT).mT, _stacked(y)
     # A gradient in its parameter's layout is stored as it is, without a transposing copy.
-    column_major = len(shape) > 1 and strides[-2] == 1 and strides[-1] != 1
-    product = times(y.mT, x.mT).mT if column_major else times(x, y)
+    product = times(y.mT, x.mT).mT if _is_column_major(strides) else times(x, y)
     if product.shape == shape:
         return product
     return product.view(shape) if len(shape) == 1 else product.sum_to_size(shape)

@@ -1,6 +1,6 @@
 """What sets each of torch's GEMM functions apart: the shapes that it takes, and how to call it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,13 @@ def input_and_weight(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor |
     if bias is None:
         return weight.t() if weight.ndim <= 2 else None
     return weight.t() if weight.ndim == 2 and (bias.ndim <= 1 or x.ndim == 2) else None
+
+
+def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
+    if len(shape) > len(full):
+        return False
+    sizes = zip(shape, full[len(full) - len(shape) :], strict=True)
+    return all(size == whole or size == 1 for size, whole in sizes)
 
 
 def _calling(function: Callable[..., Tensor], adds: bool = False) -> Callable[..., Tensor]:

@@ -1,9 +1,10 @@
-"""The functions that stand in for torch's. `backend` is "cute", "triton" or "torch"."""
+"""The public products. `backend` is "cute", "triton" or "torch"."""
 
 import torch
 from torch import Tensor
 
 from .forms import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM
+from .fused.routing import route_linear, route_reduction
 from .routing import route
 
 
@@ -74,10 +75,52 @@ def baddbmm(
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, backend: str | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    backend: str | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.linear`: x @ weight.T + bias, in one kernel."""
-    return route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
+    """activation(x @ weight.T + bias) + residual, in one kernel.
+
+    `activation` is "relu", "gelu", "gelu_tanh" or "silu". With neither it nor a residual, this is
+    `torch.nn.functional.linear`.
+    """
+    if activation is None and residual is None:
+        return route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
+    return route_linear(x, weight, bias, residual, activation, False, backend)
+
+
+def gated_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str = "silu",
+    backend: str | None = None,
+) -> Tensor:
+    """activation(gate) * up in one kernel, for the two halves of x @ weight.T + bias.
+
+    `weight` is `torch.cat([gate_weight, up_weight])`. "silu" gives SwiGLU, and "gelu" GeGLU.
+    """
+    return route_linear(x, weight, bias, None, activation, True, backend)
+
+
+def matmul_reduce(
+    a: Tensor,
+    b: Tensor,
+    op: str,
+    *,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """a @ b, and the float32 "sum" or "sumsq" of `a` over its last dimension, from one pass.
+
+    A 16-bit `a` may meet a float32 `b`, which gives a float32 product.
+    """
+    return route_reduction(a, b, op, out_dtype, backend)
 
 
 def _required(addend: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKeySet
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
@@ -17,18 +17,8 @@ from .dispatch.lowering import result_shape
 from .dispatch.options import in_torchs_turn
 from .dispatch.request import result_dtype
 from .forms import GENERAL
-from .internals import Library, any_requires_grad, never_compiled
-
-_AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCUDA) | DispatchKeySet(DispatchKey.AutocastCPU)
-
-_library = Library("hybrid", "DEF")
-_library.define(
-    "gemm(Tensor a, Tensor b, Tensor? addend, float alpha, float beta, ScalarType? out_dtype, "
-    "str? backend) -> Tensor",
-    # Any strides will do, so Inductor need not copy an operand to restore eager's.
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout),
-)
-gemm_op = torch.ops.hybrid.gemm.default
+from .internals import any_requires_grad, never_compiled
+from .library import LIBRARY, define, register_autocast
 
 
 def multiply(
@@ -38,7 +28,7 @@ def multiply(
 
 
 @never_compiled
-def _compute(
+def compute_gemm(
     a: Tensor,
     b: Tensor,
     addend: Tensor | None,
@@ -91,12 +81,10 @@ def _differentiate(
         return derivatives.record(a, b, addend, compute, (multiply, *settings))
 
 
-@never_compiled
-def _autocast(a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any) -> Tensor:
+def _cast(a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any) -> tuple[Any, ...]:
     _alpha, _beta, out_dtype, _backend = settings
     operands = autocast.cast(a, b, addend) if out_dtype is None else (a, b, addend)
-    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
-        return gemm_op(*operands, *settings)  # type: ignore[no-any-return]
+    return *operands, *settings
 
 
 def _vmap(
@@ -135,9 +123,12 @@ def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(slice(None), *[None] * (rank - tensor.ndim))]
 
 
-_library.impl("gemm", _compute, "CompositeExplicitAutograd")
-_library.impl("gemm", _differentiate, "Autograd", with_keyset=True)
-_library.impl("gemm", _autocast, "AutocastCUDA")
-_library.impl("gemm", _autocast, "AutocastCPU")
-torch.library.register_fake(gemm_op, _fake, lib=_library)
-torch.library.register_vmap(gemm_op, _vmap, lib=_library)
+gemm_op = define(
+    "gemm(Tensor a, Tensor b, Tensor? addend, float alpha, float beta, ScalarType? out_dtype, "
+    "str? backend) -> Tensor",
+    compute_gemm,
+    _fake,
+)
+LIBRARY.impl(gemm_op, _differentiate, "Autograd", with_keyset=True)
+register_autocast(gemm_op, _cast)
+torch.library.register_vmap(gemm_op, _vmap, lib=LIBRARY)

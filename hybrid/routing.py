@@ -12,21 +12,20 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 
 from . import autocast, derivatives
 from .dispatch.gemm import gemm
 from .dispatch.lowering import result_shape
 from .dispatch.options import check_backend, in_torchs_turn, scoped_options
 from .dispatch.request import HALF_TYPES
-from .forms import GENERAL, Form
+from .eager import PLAIN
+from .forms import GENERAL, Form, broadcasts
 from .internals import is_jit_tracing, never_compiled
 from .ops import gemm_op
 from .scope import options
 from .subclasses import takes_our_operators
 
-_PLAIN = frozenset({Tensor, Parameter})
-_DTYPES = *HALF_TYPES, torch.float32
+DTYPES = *HALF_TYPES, torch.float32
 _DEVICE_TYPES = "cuda", "cpu", "meta"
 
 never_compiled(gemm)
@@ -57,10 +56,11 @@ def route(
     backend: str | None,
 ) -> Tensor:
     """Skip torch's dispatcher, which costs as much as all the rest, unless it has work to do."""
+    # This is `eager.is_eager`, spelled out because a call and a loop would show in host time.
     if (
         is_dynamo_compiling()
-        or type(a) not in _PLAIN
-        or type(b) not in _PLAIN
+        or type(a) not in PLAIN
+        or type(b) not in PLAIN
         or _has_torch_function_variadic(a)  # of a plain tensor, this asks whether a mode is on
         or _len_torch_dispatch_stack()
         or _are_functorch_transforms_active()
@@ -68,7 +68,7 @@ def route(
         or is_jit_tracing()
         or a.is_neg()
         or b.is_neg()
-        or (addend is not None and (type(addend) not in _PLAIN or addend.is_neg()))
+        or (addend is not None and (type(addend) not in PLAIN or addend.is_neg()))
         or (out is not None and not _can_write(out))
     ):
         return _through_operator(_Call(form, a, b, addend, alpha, beta, out, out_dtype), backend)
@@ -89,7 +89,7 @@ def route(
         with torch.no_grad():
             result = in_torchs_turn(form.by_torch, *call[1:]).detach()
     if records:
-        settings = _multiply, float(alpha), float(beta), out_dtype, backend
+        settings = multiply, float(alpha), float(beta), out_dtype, backend
         right = form.admit(a, b, addend)
         assert right is not None
         return derivatives.record(a, right, addend, lambda: result, settings)
@@ -98,14 +98,14 @@ def route(
     return result
 
 
-def _multiply(
+def multiply(
     a: Tensor, b: Tensor, alpha: float, out_dtype: torch.dtype | None, backend: str | None
 ) -> Tensor:
     return route(GENERAL, a, b, None, alpha, 1.0, None, out_dtype, backend)
 
 
 def _can_write(out: Tensor) -> bool:
-    return type(out) in _PLAIN and not out.is_neg() and not _is_protected(out)
+    return type(out) in PLAIN and not out.is_neg() and not _is_protected(out)
 
 
 def _is_protected(out: Tensor) -> bool:
@@ -150,10 +150,10 @@ def _covered(call: _Call) -> bool:
 
 def _are_dense(call: _Call) -> bool:
     optional = [x for x in (call.addend, call.out) if x is not None]
-    return all(_is_dense(x) for x in (call.a, call.b, *optional))
+    return all(is_dense(x) for x in (call.a, call.b, *optional))
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     return (
         takes_our_operators(type(tensor))
         and tensor.layout == torch.strided
@@ -167,7 +167,7 @@ def _has_product(
 ) -> bool:
     """Whether the arguments are right, and of a dtype that our kernels multiply."""
     dtype = a.dtype if out_dtype is None else out_dtype
-    if a.dtype not in _DTYPES or b.dtype != a.dtype or dtype not in (a.dtype, torch.float32):
+    if a.dtype not in DTYPES or b.dtype != a.dtype or dtype not in (a.dtype, torch.float32):
         return False
     if any(x is not None and x.device != a.device for x in (b, addend, out)):
         return False
@@ -177,12 +177,7 @@ def _has_product(
         shape = result_shape(a.shape, b.shape)
     except RuntimeError:
         return False
-    if addend is None:
-        return True
-    if addend.dtype not in (a.dtype, dtype) or addend.ndim > len(shape):
-        return False
-    sizes = zip(addend.shape, shape[len(shape) - addend.ndim :], strict=True)
-    return all(size == full or size == 1 for size, full in sizes)
+    return addend is None or (addend.dtype in (a.dtype, dtype) and broadcasts(addend.shape, shape))
 
 
 def _store(result: Tensor, out: Tensor) -> Tensor:

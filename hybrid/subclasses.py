@@ -23,12 +23,21 @@ def takes_our_operators(kind: type) -> bool:
     return _takes_our_operators(kind)
 
 
+@run_while_tracing
+def is_distributed(kind: type) -> bool:
+    return any(_name(base) == _DTENSOR for base in kind.__mro__)
+
+
+def _name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 @functools.cache
 def _takes_our_operators(kind: type) -> bool:
     if not issubclass(kind, Tensor):
         return False
     for base in kind.__mro__[: kind.__mro__.index(Tensor)]:
-        name = f"{base.__module__}.{base.__qualname__}"
+        name = _name(base)
         intercepts = "__torch_function__" in vars(base) or "__torch_dispatch__" in vars(base)
         if name == _DTENSOR:
             _register_shardings()

@@ -1,4 +1,4 @@
-"""The registered operator under opcheck, `torch.compile` and `torch.export`."""
+"""The registered operators under opcheck, `torch.compile` and `torch.export`."""
 
 import io
 
@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.fused.ops import fused_gemm_op, gemm_reduce_op
 from hybrid.ops import gemm_op
+from tests.hybrid import fused
 from tests.hybrid.pytorch import (
     OUR_BACKEND,
     TORCH,
@@ -18,7 +20,7 @@ from tests.hybrid.pytorch import (
     through,
     with_gradients,
 )
-from tests.support import DEVICE, assert_exact, expect_calls, runs_triton
+from tests.support import DEVICE, HAS_GPU, assert_exact, expect_calls, runs_triton
 
 pytestmark = runs_triton
 BF16, F32 = torch.bfloat16, torch.float32
@@ -152,6 +154,86 @@ def test_export_saves_and_loads(strict):
     with through("direct"), expect_ours(2):
         result = loaded.module()(x)
     assert_exact(result, layers(TORCH)(*doubled([x, *weights])))
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "settings"),
+    [
+        (fused_gemm_op, [(2, 8, 16), (16, 24), (24,), (8, 24)], ("gelu", False, OUR_BACKEND)),
+        (fused_gemm_op, [(8, 16), (16, 24)], (None, None, "silu", True, "torch")),
+        (gemm_reduce_op, [(8, 16), (2, 16, 24)], ("sumsq", F32, OUR_BACKEND)),
+    ],
+    ids=str,
+)
+def test_opcheck_of_fused_operators(op, shapes, settings):
+    tensors = [small(*shape, grad=True) for shape in shapes]
+    assert set(torch.library.opcheck(op, (*tensors, *settings)).values()) == {"SUCCESS"}
+
+
+def block(x, w, bias, v):
+    hidden = hybrid.gated_linear(x, w, bias)
+    return hybrid.matmul_reduce(hybrid.linear(hidden, v, activation="gelu", residual=x), v, "sumsq")
+
+
+def block_inputs(rows):
+    return fused.Case(None, None, [(rows, 16), (32, 16), (32,), (16, 16)]).inputs(BF16)
+
+
+# Inductor has the backward pass's element-wise kernels to build, which is slow on a CPU.
+FUSED_COMPILER = "inductor" if HAS_GPU else "aot_eager"
+
+
+def test_one_graph_keeps_the_fused_kernels_at_every_size():
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=FUSED_COMPILER)
+    for inputs in block_inputs(40), block_inputs(56):
+        with through("direct", "triton"), torch._dynamo.config.patch(error_on_recompile=True):
+            with fused.kernels() as fusions:
+                results = fused.trained(compiled, *inputs)
+            eager = fused.trained(block, *inputs)
+        assert fusions[:3] == ["gated silu slopes", "gelu slopes", "sumsq"]
+        assert sorted(fusions[3:]) == [""] * 5 + ["sum"]
+        fused.assert_all_close(results, doubled(eager), BF16)
+
+
+def test_compiled_inference_writes_no_slopes():
+    inputs = block_inputs(8)
+    with through("direct"), torch.no_grad():
+        with fused.kernels() as fusions:
+            results = torch.compile(block, fullgraph=True)(*inputs)
+        assert_all_exact(results, block(*inputs))
+    assert fusions == ["gated silu", "gelu", "sumsq"]
+
+
+def fused_autocast(x, w, v):
+    with torch.autocast(DEVICE, BF16):
+        return [hybrid.linear(x.float(), w, activation="relu", residual=v[:, 0].float())]
+
+
+FUSED_PROGRAMS = {
+    "autocast": fused_autocast,
+    "mixed": lambda x, w, v: hybrid.matmul_reduce(x, w.T.float(), "sum"),
+    "grad": lambda x, w, v: [torch.func.grad(lambda w: hybrid.gated_linear(x, w).sum())(w)],
+}
+
+
+@pytest.mark.parametrize("program", FUSED_PROGRAMS)
+def test_fused_programs_compile_whole(program):
+    function, inputs = FUSED_PROGRAMS[program], inputs_with(8, grad=False)
+    with through("direct"), expect_ours():
+        results = torch.compile(function, fullgraph=True, backend="aot_eager")(*inputs)
+        torch.testing.assert_close(results, function(*inputs))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_exported_graph_serves_inference_and_training(strict):
+    layer, x = hybrid.nn.GatedLinear(16, 8, device=DEVICE, dtype=BF16), small(24, 16)
+    dynamic = [{0: torch.export.Dim("rows")}]
+    program = torch.export.export(layer, (small(8, 16),), dynamic_shapes=dynamic, strict=strict)
+    with through("direct"):
+        with fused.kernels() as fusions:
+            results = [mode()(program.module())(x) for mode in (torch.no_grad, torch.enable_grad)]
+        assert_all_exact(results, [layer(x)] * 2)
+    assert fusions == ["gated silu", "gated silu slopes"]
 
 
 @pytest.mark.filterwarnings("ignore")

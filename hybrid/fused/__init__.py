@@ -1,0 +1,1 @@
+"""The PyTorch side of `linear` with an epilogue, `gated_linear` and `matmul_reduce`."""
