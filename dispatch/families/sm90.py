@@ -139,11 +139,12 @@ def suits(problem: Problem) -> Callable[[Tiling, bool], bool]:
     most_accumulators, promoted = _most_accumulators(problem), promotion_run(problem) is not None
     b_k_major = not problem.b.row_major, problem.a.row_major
     needs_short_steps = problem.tf32 or problem.in_parts
+    widest = 192 if problem.fusion.saves_slopes else 256  # beside its slopes, a wider one spills
 
     def is_suited(tiling: Tiling, swapped: bool) -> bool:
         if tiling.accumulator_registers > most_accumulators or (promoted and tiling.pingpong):
             return False
-        if needs_short_steps and tiling.tile_k > 64:
+        if (needs_short_steps and tiling.tile_k > 64) or tiling.tile_n > widest:
             return False
         # An N-major B moves in boxes as wide as its swizzle, and a wide tile of thin ones is slow.
         return b_k_major[swapped] or tiling.tile_n % 64 == 0 or tiling.tile_n <= 32

@@ -3,6 +3,7 @@
 `python -m bench.fit` measures the rates, and judges the picks on shapes that it did not fit.
 """
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from ...cute_kernels.sm90.config import WGMMA_M, Tiling
@@ -17,6 +18,11 @@ from ..workspace import PARTIAL_BYTES
 ELEMENT_BYTES = 2
 PEAK_FLOPS_PER_SM = 4096 * 1980  # per microsecond, at the highest clock
 DIRECT_STORE_SLOWDOWN = 2.0
+# These are counted for each result, and are not measured.
+INSTRUCTIONS_PER_SM = 128 * 1980
+ACTIVATION_INSTRUCTIONS = defaultdict(lambda: 8, {None: 0, "relu": 2, "gelu": 16})
+SLOPE_INSTRUCTIONS = 5
+RESIDUAL_INSTRUCTIONS = 8
 # How many SMs of a full card clusters of each size can use. Pairs fit anywhere, but larger ones
 # must fit a GPC. These GPCs reproduce the CTA counts at which an H200 needs a second wave.
 CARD_SMS = 132
@@ -65,14 +71,18 @@ class Workload(NamedTuple):
     batch: int
     memory_us: float
     store_bytes: float  # what storing one element costs, as so many bytes through TMA
+    finish_us: float  # for each element, before it can be stored or held
 
     @staticmethod
     def of(problem: Problem, arch: Arch) -> "Workload":
         slowdown = 1 if tma_can_store(problem.out) else DIRECT_STORE_SLOWDOWN
         sizes = problem.m, problem.n, depth(problem), problem.batch_count
         memory_us = problem.traffic_bytes / arch.memory_bandwidth
-        store_bytes = problem.out.dtype.itemsize * slowdown * _epilogue_weight(problem)
-        return Workload(*sizes, memory_us, store_bytes)
+        store_bytes = problem.out.dtype.itemsize * slowdown
+        if not problem.is_fused:
+            return Workload(*sizes, memory_us, store_bytes, 0.0)
+        outputs = 1 / (1 + problem.fusion.gated) + problem.fusion.saves_slopes
+        return Workload(*sizes, memory_us, store_bytes * outputs, _finish_us(problem))
 
     @property
     def T(self) -> "Workload":
@@ -86,13 +96,12 @@ def depth(problem: Problem) -> int:
     return problem.k * problem.a.dtype.itemsize // ELEMENT_BYTES
 
 
-def _epilogue_weight(problem: Problem) -> float:
-    """An epilogue's time for each accumulator, counted in plain stores. This is not measured."""
-    if not problem.is_fused:
-        return 1.0
+def _finish_us(problem: Problem) -> float:
+    """What a fused epilogue adds for each accumulator, from its count of instructions."""
     fusion = problem.fusion
-    per_result = 1 + (fusion.activation not in (None, "relu")) + (problem.residual is not None)
-    return per_result / (1 + fusion.gated) + fusion.saves_slopes
+    each = ACTIVATION_INSTRUCTIONS[fusion.activation] + SLOPE_INSTRUCTIONS * fusion.saves_slopes
+    each += RESIDUAL_INSTRUCTIONS * (problem.residual is not None)
+    return each / (1 + fusion.gated) / INSTRUCTIONS_PER_SM
 
 
 def estimate_us(
@@ -103,7 +112,7 @@ def estimate_us(
     sm_count: int,
     rates: Rates = Rates(),  # noqa: B008 (immutable)
 ) -> float:
-    m, n, k, batch, memory_us, store_bytes = work
+    m, n, k, batch, memory_us, store_bytes, finish_us = work
     tile_m, tile_n = tiling.tile_m, tiling.tile_n
     block_m, block_n, tile_k = tiling.worker_tile
     rows, columns, steps = -(-m // block_m), -(-n // block_n), -(-k // (tile_k * slices))
@@ -121,13 +130,14 @@ def estimate_us(
     width = tile_n if tile_n >= WGMMA_M else (tile_n + WGMMA_M) / 2  # narrow WGMMAs wait for A
     multiply = 2 * tile_m * width * tile_k / PEAK_FLOPS_PER_SM * rates.multiply
     mainloop = steps * max(multiply, stage_bytes / rates.sm_load)
-    store = elements * store_bytes / rates.sm_store
-    sm_us = mainloop + store
+    store, finish = elements * store_bytes / rates.sm_store, elements * finish_us
+    sm_us = mainloop + finish + store
     if waves > 1:
         # A cooperative consumer of two slabs has no registers in which to hold its results.
         stalls = not tiling.pingpong and tile_m > WGMMA_M * tiling.consumers
         exposed = store if stalls else store * rates.exposed_store
-        sm_us += (waves - 1) * max(mainloop + exposed, store)
+        exposed += 0 if tiling.pingpong else finish
+        sm_us += (waves - 1) * max(mainloop + exposed, finish + store)
 
     # L2. Tiles run down a column, so neighbouring SMs read the same B, but not the same A.
     a_rows = tile_m / tiling.cluster_n * (1 + rates.large_a * m / (m + n))

@@ -11,15 +11,18 @@ from cutlass import cute
 from hybrid.cute_kernels.build import build
 from hybrid.cute_kernels.sm90.config import Sm90Config, Tiling
 from hybrid.cute_kernels.sm90.mainloop import Mainloop
-from hybrid.cute_kernels.spec import ConfigError, GemmSpec
+from hybrid.cute_kernels.sm90.wgmma import K_MAJOR_DESCRIPTOR
+from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec
 from hybrid.cute_kernels.tma import ring_layout
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.families.sm90 import suits
+from hybrid.dispatch.options import Options
 from hybrid.dispatch.plan import Choice
-from hybrid.dispatch.problem import Matrix
+from hybrid.dispatch.planner import make_plan
+from hybrid.dispatch.problem import Fusion, Matrix
 from tests.cute_kernels.binaries import local_memory_bytes, overlaps_wgmmas
-from tests.dispatch.problems import problem
+from tests.dispatch.problems import fused_problem, problem
 
 PLAIN = GemmSpec("bfloat16", "bfloat16")
 HOPPER = FAMILIES["sm90"]
@@ -33,6 +36,19 @@ VARIANTS = [
     problem(M, N - 1, K),
     problem(M, N, K, addend=Matrix(BF16, M, N, N, 1), scaled=True),
     problem(M, N, 2 * K, out=Matrix(FP32, M, N, N, 1)),
+]
+GATE = {"epilogue": EpilogueSpec(activation="silu")}
+# What the planner picks for each of these is compiled too, and has this instruction.
+FUSED = [
+    (fused_problem(16384, 3072, 768, Fusion("gelu"), bias=True), "ex2.approx"),
+    (fused_problem(4096, 4096, 8192, Fusion("gelu_tanh", saves_slopes=True)), "rcp.approx"),
+    (fused_problem(4096, 4096, 8192, Fusion("silu", gated=True)), "ex2.approx"),
+    (fused_problem(16, 8192, 4096, Fusion("gelu", True, True), bias=True), "m64n16k16"),
+    (fused_problem(4096, 4096, 8192, Fusion("relu"), residual=True), "prefetch.global.L2"),
+    (problem(768, 768, 65536, "tn", fusion=Fusion(reduction="sum")), "ldmatrix.sync"),
+    (fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=FP32), "m64n96k16"),
+    (problem(4096, 4096, 4096, "nn", FP32), "k16.f32.bf16.bf16"),
+    (problem(4096, 4096, 4096, "tn", FP32, tf32=True), "k8.f32.tf32.tf32"),
 ]
 
 
@@ -62,6 +78,26 @@ def test_compiles_to_wgmma_and_tma_without_spills(config):
     assert overlaps_wgmmas(built.cubin)
 
 
+@pytest.mark.parametrize(("fused", "instruction"), FUSED, ids=str)
+def test_fused_and_float32_kernels_compile_without_spills(fused, instruction):
+    built = build(make_plan(fused, ARCHS["sm_90"], Options("cute")).config, "sm_90a")
+    assert instruction in built.ptx
+    assert local_memory_bytes(built.cubin) == 0
+    assert overlaps_wgmmas(built.cubin)
+
+
+@pytest.mark.parametrize("fused", [fused for fused, _ in FUSED], ids=str)
+def test_kernels_that_have_never_run_are_used_only_when_forced(fused):
+    plan = make_plan(fused, ARCHS["sm_90"], Options())
+    assert plan.backend == "triton"
+    assert "never run on a GPU" in plan.rejected["sm90"]
+
+
+def test_tf32_describes_its_tiles_as_the_dsl_describes_16_bit_ones():
+    ptx = build(Sm90Config(PLAIN, Tiling(64, 64, consumers=1)), "sm_90a").ptx
+    assert str(K_MAJOR_DESCRIPTOR) in ptx
+
+
 @pytest.mark.parametrize(
     ("spec", "tiling", "rule"),
     [
@@ -82,6 +118,15 @@ def test_compiles_to_wgmma_and_tma_without_spills(config):
         ({"split": "serial"}, Tiling(128, 128, pingpong=True), "equal K"),
         ({"split": "cluster"}, Tiling(128, 256, stages=2), "partial sums in the stages"),
         ({"dtype": "float32"}, Tiling(128, 128), "bfloat16 or tfloat32, not float32"),
+        ({"dtype": "tfloat32", "b_k_major": False}, Tiling(128, 128), "cannot transpose TF32"),
+        ({"dtype": "tfloat32"}, Tiling(64, 64, 128, consumers=1), "one swizzle row"),
+        ({"dtype": "tfloat32", "reduction": "sum"}, Tiling(128, 128), "16-bit values of A"),
+        ({"reduction": "sum"}, Tiling(128, 128, pingpong=True), "does not reduce"),
+        ({"gated": "n"}, Tiling(128, 128), "needs an activation"),
+        (GATE | {"gated": "n", "b_k_major": False}, Tiling(128, 128), "must be K-major"),
+        (GATE | {"gated": "n", "split": "parallel"}, Tiling(128, 128), "does not pair"),
+        (GATE | {"gated": "n"}, Tiling(128, 48, cluster_m=2), "each half of a gated B"),
+        (GATE | {"gated": "m"}, Tiling(128, 64), "a slab of gate and a slab of up"),
     ],
 )
 def test_an_impossible_config_names_its_rule(spec, tiling, rule):

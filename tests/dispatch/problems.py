@@ -21,6 +21,19 @@ def problem(m, n, k, layout="nt", dtype=torch.bfloat16, batch=(), **changes):
     return lower(operand(m, k, layout[0]), operand(k, n, layout[1]), out)._replace(**changes)
 
 
+def fused_problem(m, n, k, fusion, bias=False, residual=False, b_dtype=torch.bfloat16):
+    """x @ weight.T, with x in bfloat16. `n` counts the weight's rows."""
+    out = Layout.contiguous(b_dtype, (m, n // (1 + fusion.gated)))
+    return lower(
+        Layout.contiguous(torch.bfloat16, (m, k)),
+        Layout(b_dtype, (k, n), (1, k)),
+        out,
+        addend=Layout.contiguous(b_dtype, (n,)) if bias else None,
+        residual=out if residual else None,
+        fusion=fusion,
+    )
+
+
 @st.composite
 def layouts(draw, dtype, shape, may_broadcast=True):
     """Any order of dimensions, with gaps, broadcasts and any alignment."""

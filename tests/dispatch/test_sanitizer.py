@@ -32,6 +32,12 @@ if sys.argv[1] == "shapes":
     for shape in (2056, 2040, 200), (4100, 3080, 72), (5, 1000, 2056), (301, 203, 1001):
         run(*shape)
     run(70, 45, 136, batch=(3,))
+elif sys.argv[1].startswith("reduce"):
+    a, b = (torch.randint(-2, 3, (1024, 8192)).bfloat16() for _ in range(2))
+    with hybrid.options(split_k=8, split_k_mode=sys.argv[1].split()[1]):
+        result, sums = hybrid.matmul_reduce(a.cuda(), b.cuda().T, "sum")
+    assert torch.equal(result.cpu(), (a.float() @ b.float().T).bfloat16())
+    assert torch.equal(sums.cpu(), a.float().sum(1))
 else:
     run(1024, 1024, 8192, split_k=8, split_k_mode=sys.argv[1])
 """
@@ -44,6 +50,8 @@ else:
         ("memcheck", "shapes"),
         ("memcheck", "serial"),
         ("memcheck", "parallel"),
+        ("memcheck", "reduce serial"),
+        ("memcheck", "reduce parallel"),
         ("racecheck", "serial"),
         ("racecheck", "parallel"),
     ],
@@ -53,6 +61,8 @@ def test_no_errors(tool, workload, backend):
     command += ["--error-exitcode", "1", sys.executable, "-c", PROGRAM, workload]
     # Without torch's caching allocator, each tensor has bounds of its own.
     variables = {"HYBRID_BACKEND": backend, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    if backend == "triton" and "reduce" in workload and support.ARCH.capability > 86:
+        variables["HYBRID_ARCH"] = "sm_86"
     finished = subprocess.run(
         command, env=os.environ | variables, cwd=support.ROOT, capture_output=True, text=True
     )
