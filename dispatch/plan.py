@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from .arch import Arch
+from .packing import Repair
 from .problem import Problem
-from .validation import Repair
 from .workspace import Workspace
 
 Split = Literal["serial", "parallel", "cluster", "stream"]

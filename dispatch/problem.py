@@ -45,6 +45,11 @@ class Matrix(NamedTuple):
             return self.col_stride == 1
         return self.col_stride <= self.row_stride
 
+    @property
+    def pitch(self) -> int:
+        """The stride from one run of neighbouring elements to the next."""
+        return self.row_stride if self.row_major else self.col_stride
+
     def span(self, batch: Sequence[int]) -> int:
         """Elements from the first to just past the furthest."""
         within = (self.rows - 1) * self.row_stride + (self.cols - 1) * self.col_stride

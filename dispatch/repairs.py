@@ -8,8 +8,9 @@ from ..triton_kernels.config import CopyConfig, Parts
 from . import health, parts
 from .arch import Arch
 from .families import triton
+from .packing import Repair
 from .problem import Matrix, two_level
-from .validation import KERNEL_BATCH_DIMS, Repair, needs_wide_offsets
+from .validation import KERNEL_BATCH_DIMS, needs_wide_offsets
 
 LONG_ROW = 256
 

@@ -5,17 +5,16 @@ unusable, with the reason in plain words.
 """
 
 import math
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
 
 from . import parts
 from .lowering import contiguous_strides, merge_batches
+from .packing import Action, Packing, Repair, by_rows, padded, transposed
 from .problem import VECTOR_BYTES, Matrix, Problem, dtype_name, round_up
 
 TMA_STRIDE_LIMIT = 2**40  # bytes
-PADDED_PITCH = 128  # bytes: a padded row starts a cache line, so each TMA row touches only one
 KERNEL_BATCH_DIMS = 2
 INDEX_LIMIT = 2**31
 SMALLEST_TILE = 16
@@ -36,36 +35,6 @@ class Requirements(NamedTuple):
     # "k_major": both operands run along K. "rounded": they are also TF32 values already.
     # "parts": float32 comes as the bfloat16 parts that `parts` describes.
     form: Literal["k_major", "rounded", "parts"] | None = None
-
-
-Action = Literal["copy", "round", "split", "join"]
-Packing = Callable[[Matrix, tuple[int, ...]], Matrix]  # a batch's layout in a fresh buffer
-_COPY: Action = "copy"
-_ACTION_WORDS = {"copy": "padded", "round": "rounded", "split": "split", "join": "joined"}
-
-
-class Repair(NamedTuple):
-    """A copy of one matrix into a layout that the kernel can use, or for `out`, back from it."""
-
-    operand: str
-    reason: str
-    batch: tuple[int, ...]  # of the copy, which leaves broadcast dimensions out
-    source: Matrix
-    packed: Matrix
-    action: Action = "copy"
-
-    @property
-    def word(self) -> str:
-        transposes = self.action == "copy" and self.source.row_major != self.packed.row_major
-        return "transposed" if transposes else _ACTION_WORDS[self.action]
-
-    @property
-    def bytes(self) -> int:
-        lines, pitch = _lines_and_pitch(self.packed)
-        return math.prod(self.batch) * lines * pitch * self.packed.dtype.itemsize
-
-    def __str__(self) -> str:
-        return f"{self.operand}: {self.word} copy of {self.bytes:,} bytes, as {self.reason}"
 
 
 class Validated(NamedTuple):
@@ -92,28 +61,13 @@ def validate(problem: Problem, requirements: Requirements) -> Validated:
     _require_supported(problem, requirements)
     if requirements.form == "parts":
         return _in_parts(problem, requirements)
-    too_many_batches = len(problem.batch) > KERNEL_BATCH_DIMS
-    rounds = requirements.form == "rounded" and not problem.rounded
-    repairs, packed = [], {}
-    for name, matrix in problem.matrices.items():
-        reason, layout, action = None, padded, _COPY
-        if name in ("a", "b"):
-            reason = _access_fault(matrix, requirements.access)
-            if why := _needs_k_major(name, problem, requirements):
-                layout = _by_rows if name == "a" else _by_columns
-                reason = why if matrix.row_major != (name == "a") else reason
-            if rounds:
-                reason, action = "rounding to TF32 inside the kernel is slower", "round"
-        expand = too_many_batches and not _walks_as_one(problem.batch, matrix)
-        if expand:
-            reason = f"its batch strides {matrix.batch_strides} need over {KERNEL_BATCH_DIMS} loops"
-        if reason is not None:
-            expand = too_many_batches and any(matrix.batch_strides)
-            repairs.append(_repair(name, reason, problem.batch, matrix, layout, action, expand))
-            packed[name] = repairs[-1].packed
+    repairs = tuple(
+        filter(None, (_repair(name, problem, requirements) for name in problem.matrices))
+    )
     if repairs:
-        problem = merge_batches(problem.with_matrices(packed))._replace(rounded=rounds)
-    return Validated(problem, tuple(repairs))
+        problem = merge_batches(_repaired(problem, repairs))
+        problem = problem._replace(rounded=requirements.form == "rounded")
+    return Validated(problem, repairs)
 
 
 def require_usable(problem: Problem, requirements: Requirements) -> None:
@@ -128,10 +82,9 @@ def tma_fault(matrix: Matrix) -> str | None:
     """Why TMA cannot describe a matrix, if it cannot."""
     if fault := _vector_fault(matrix):
         return fault
-    pitch = _lines_and_pitch(matrix)[1]
-    if pitch == 0:
+    if matrix.pitch == 0:
         return "TMA cannot broadcast along rows or columns, and one of its strides is 0"
-    largest = max((pitch, *matrix.batch_strides)) * matrix.dtype.itemsize
+    largest = max((matrix.pitch, *matrix.batch_strides)) * matrix.dtype.itemsize
     if largest >= TMA_STRIDE_LIMIT:
         return f"TMA needs strides below 2^40 bytes, and one is {largest}"
     return None
@@ -149,7 +102,7 @@ def vector_width(matrix: Matrix) -> int:
         return 1
     line = matrix.cols if matrix.row_major else matrix.rows
     # With a pitch of 0 no next line follows, into which a line's last vector could reach.
-    pitch = _lines_and_pitch(matrix)[1] or line
+    pitch = matrix.pitch or line
     return math.gcd(max(matrix.alignment // matrix.dtype.itemsize, 1), pitch, *matrix.batch_strides)
 
 
@@ -161,24 +114,32 @@ def needs_wide_offsets(batch: tuple[int, ...], *matrices: Matrix) -> bool:
     )
 
 
-def padded(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:
-    """A fresh buffer's layout for a batch of such matrices: the same major, lines padded."""
-    return _by_rows(matrix, batch) if matrix.row_major else _by_columns(matrix, batch)
+def _repair(name: str, problem: Problem, requirements: Requirements) -> Repair | None:
+    matrix, batch = getattr(problem, name), problem.batch
+    reason: str | None = None
+    packing: Packing = padded
+    action: Action = "copy"
+    if name in ("a", "b"):
+        reason = _access_fault(matrix, requirements.access)
+        if why := _why_k_major(name, problem, requirements):
+            packing = by_rows if name == "a" else transposed(by_rows)
+            reason = reason if matrix.row_major == (name == "a") else why
+        if requirements.form == "rounded" and not problem.rounded:
+            reason, action = "rounding to TF32 inside the kernel is slower", "round"
+    too_many_batches = len(batch) > KERNEL_BATCH_DIMS
+    if too_many_batches and not _walks_as_one(batch, matrix):
+        reason = f"its batch strides {matrix.batch_strides} need over {KERNEL_BATCH_DIMS} loops"
+    if reason is None:
+        return None
+    expand = too_many_batches and any(matrix.batch_strides)
+    return Repair.of(name, reason, batch, matrix, packing, action, expand)
 
 
-def _by_columns(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:
-    return _by_rows(matrix.T, batch).T
+def _repaired(problem: Problem, repairs: tuple[Repair, ...]) -> Problem:
+    return problem.with_matrices({repair.operand: repair.packed for repair in repairs})
 
 
-def _by_rows(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:
-    pitch = round_up(matrix.cols, PADDED_PITCH // matrix.dtype.itemsize)
-    if matrix.cols < pitch // 2:  # short lines would be mostly padding
-        pitch = round_up(matrix.cols, VECTOR_BYTES // matrix.dtype.itemsize)
-    strides = contiguous_strides(batch, matrix.rows * pitch)
-    return Matrix(matrix.dtype, matrix.rows, matrix.cols, pitch, 1, strides)
-
-
-def _needs_k_major(name: str, problem: Problem, requirements: Requirements) -> str | None:
+def _why_k_major(name: str, problem: Problem, requirements: Requirements) -> str | None:
     if requirements.form is not None:
         return "the tensor cores read 32-bit values only along K"
     if name == "b" and problem.fusion.gated and requirements.access != "any":
@@ -187,19 +148,15 @@ def _needs_k_major(name: str, problem: Problem, requirements: Requirements) -> s
 
 
 def _in_parts(whole: Problem, requirements: Requirements) -> Validated:
-    def cut(name: str, layout: Packing, action: Action = "split") -> Repair:
+    def cut(name: str, packing: Packing, action: Action = "split") -> Repair:
         reason = "the tensor cores multiply float32 as three bfloat16 parts"
-        return _repair(name, reason, whole.batch, whole.matrices[name], layout, action)
-
-    def transposed(layout: Packing) -> Packing:
-        return lambda matrix, batch: layout(matrix.T, batch).T
+        return Repair.of(name, reason, whole.batch, getattr(whole, name), packing, action)
 
     if whole.is_mixed:
         cuts = cut("b", transposed(parts.in_own_rows)), cut("out", parts.unjoined, "join")
     else:
         cuts = cut("a", parts.along_k), cut("b", transposed(parts.along_k))
-    problem = whole.with_matrices({repair.operand: repair.packed for repair in cuts})
-    problem = problem._replace(scaled=True, tf32=False, whole=whole)
+    problem = _repaired(whole, cuts)._replace(scaled=True, tf32=False, whole=whole)
     problem, repairs = validate(problem, _for_parts(requirements))
     return Validated(problem, (*repairs, *cuts))
 
@@ -240,16 +197,10 @@ def _vector_fault(matrix: Matrix) -> str | None:
         return f"one stride must be 1, and they are ({matrix.row_stride}, {matrix.col_stride})"
     if matrix.alignment < VECTOR_BYTES:
         return f"its address must be 16-byte aligned, and is only {matrix.alignment}-byte aligned"
-    for stride in (_lines_and_pitch(matrix)[1], *matrix.batch_strides):
+    for stride in (matrix.pitch, *matrix.batch_strides):
         if (step := stride * matrix.dtype.itemsize) % VECTOR_BYTES:
             return f"its strides must be multiples of 16 bytes, and one is {step} bytes"
     return None
-
-
-def _lines_and_pitch(matrix: Matrix) -> tuple[int, int]:
-    return (
-        (matrix.rows, matrix.row_stride) if matrix.row_major else (matrix.cols, matrix.col_stride)
-    )
 
 
 def _normalise(matrix: Matrix) -> Matrix:
@@ -279,19 +230,3 @@ def _normalise_term(matrix: Matrix) -> Matrix:
 
 def _walks_as_one(batch: tuple[int, ...], matrix: Matrix) -> bool:
     return matrix.batch_strides == contiguous_strides(batch, matrix.batch_strides[-1])
-
-
-def _repair(
-    name: str,
-    reason: str,
-    batch: tuple[int, ...],
-    matrix: Matrix,
-    layout: Packing,
-    action: Action,
-    expand: bool = False,
-) -> Repair:
-    kept = [expand or stride != 0 for stride in matrix.batch_strides]
-    copied = tuple(size if keep else 1 for size, keep in zip(batch, kept, strict=True))
-    packed = layout(matrix, copied)
-    strides = tuple(s if keep else 0 for s, keep in zip(packed.batch_strides, kept, strict=True))
-    return Repair(name, reason, copied, matrix, packed._replace(batch_strides=strides), action)

@@ -23,9 +23,10 @@ from .. import compile_cache, parts
 from ..arch import Arch
 from ..compile_cache import Files
 from ..options import Options
+from ..packing import padded
 from ..plan import Choice, Plan, Split
 from ..problem import Matrix, Problem, dtype_name, two_level
-from ..validation import Requirements, UnusableError, padded, tma_can_store
+from ..validation import Requirements, UnusableError, tma_can_store
 from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
 from .base import Family, Kernel

@@ -7,9 +7,10 @@ from ...cute_kernels.sm90.config import Sm90Config, Tiling
 from ...cute_kernels.spec import MAX_CLUSTER_CTAS, GemmSpec
 from ..arch import Arch
 from ..options import Options
+from ..packing import PADDED_PITCH
 from ..plan import Choice
 from ..problem import Problem, round_up
-from ..validation import PADDED_PITCH, PARTS_DTYPES, Requirements, UnusableError, tma_can_store
+from ..validation import PARTS_DTYPES, Requirements, UnusableError, tma_can_store
 from ..workspace import PARTIAL_BYTES
 from .accuracy import promotion_run
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry, usable_splits

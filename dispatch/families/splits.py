@@ -33,7 +33,8 @@ def split_choices(
         yield unsplit
         return
     if options.split_k is not None:
-        mode: Split = "serial" if options.split_k_mode == "serial" else "parallel"
+        usual = "parallel" if "parallel" in modes else "serial"
+        mode: Split = "serial" if (options.split_k_mode or usual) == "serial" else "parallel"
         slices = min(options.split_k, k_steps, _room(mode, tiles, tile_elements, row_sums))
         if mode in modes and slices > 1:
             yield mode, slices

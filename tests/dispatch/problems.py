@@ -5,6 +5,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from hybrid.dispatch.lowering import Layout, contiguous_strides, lower, result_shape
+from hybrid.dispatch.problem import ACTIVATIONS, REDUCTIONS, Fusion
 from hybrid.dispatch.validation import normalise
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None)
@@ -64,3 +65,26 @@ def operand_layouts(draw, largest=20_000, dtypes=(torch.bfloat16, torch.float16,
 
 
 problems = operand_layouts().map(lambda operands: normalise(lower(*operands)))
+
+
+@st.composite
+def fused_problems(draw):
+    """What the fused functions can ask for: any `a`, `b` and residual, and a contiguous result."""
+    a, b, _ = draw(operand_layouts())
+    dtype, residual, addend = a.dtype, None, None
+    if reduction := draw(st.sampled_from([None, None, *REDUCTIONS])):
+        fusion = Fusion(reduction=reduction)
+        dtype = draw(st.sampled_from([dtype, torch.float32]))
+        b = b._replace(dtype=draw(st.sampled_from([b.dtype, dtype])))
+    else:
+        fusion = Fusion(
+            draw(st.sampled_from(ACTIVATIONS)), draw(st.booleans()), draw(st.booleans())
+        )
+        b = draw(layouts(dtype, (b.shape[-2], b.shape[-1] * (1 + fusion.gated))))
+        addend = draw(st.sampled_from([None, Layout.contiguous(dtype, b.shape[-1:])]))
+    *rows, n = result_shape(a.shape, b.shape)
+    out = Layout.contiguous(dtype, (*rows, n // (1 + fusion.gated)))
+    if not reduction and draw(st.booleans()):
+        residual = draw(layouts(dtype, out.shape))
+    tf32 = b.dtype == torch.float32 and draw(st.booleans())
+    return normalise(lower(a, b, out, addend, False, tf32, residual, fusion))

@@ -12,10 +12,10 @@ from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.planner import candidates, make_plan, realise
-from hybrid.dispatch.problem import Matrix
+from hybrid.dispatch.problem import Fusion, Matrix
 from hybrid.dispatch.validation import UnusableError, normalise
 from hybrid.dispatch.workspace import WORKSPACE_LIMIT
-from tests.dispatch.problems import problem, problems, seeded
+from tests.dispatch.problems import fused_problem, fused_problems, problem, problems, seeded
 
 HOPPER = ARCHS["sm_90"]
 
@@ -36,7 +36,7 @@ def plan(*sizes, options=Options(), arch=HOPPER, **details):  # noqa: B008 (immu
 
 
 @seeded
-@given(problems, archs, any_options)
+@given(problems | fused_problems(), archs, any_options)
 def test_every_problem_gets_a_plan_that_keeps_the_contracts(problem, arch, options):
     chosen = make_plan(problem, arch, options)
     assert chosen == make_plan(problem, arch, options)
@@ -51,12 +51,17 @@ def test_every_problem_gets_a_plan_that_keeps_the_contracts(problem, arch, optio
 
 
 @seeded
-@given(problems.filter(lambda p: p.dtype != "float32"), st.integers(1, 132))
-def test_every_hopper_candidate_is_a_legal_kernel(problem, sm_count):
+@given(problems | fused_problems(), st.integers(1, 132), any_options)
+def test_every_hopper_candidate_is_a_legal_kernel(problem, sm_count, options):
     arch, family = dataclasses.replace(HOPPER, sm_count=sm_count), FAMILIES["sm90"]
-    for candidate in candidates(family, problem, arch, Options()):
+    try:
+        found = candidates(family, problem, arch, options._replace(backend="cute"))
+    except UnusableError:
+        assert problem.b.dtype == torch.float32
+        return
+    for candidate in found:
         chosen = realise(candidate, arch)
-        assert chosen.choice.slices <= -(-problem.k // chosen.config.worker_tile[2])
+        assert chosen.choice.slices <= -(-chosen.problem.k // chosen.config.worker_tile[2])
         if chosen.choice.split == "cluster":
             assert chosen.choice.slices * chosen.choice.tiling.cluster_ctas <= 8
 
@@ -111,6 +116,20 @@ def test_a_forced_split_is_cut_down_only_as_far_as_it_must_be(backend, mode):
     assert (choice.split, choice.slices) == (mode, 8)
     assert plan(1024, 1024, 8, options=options).choice.slices == 1
     assert plan(16384, 16384, 8192, options=options).choice.slices == 1
+
+
+@pytest.mark.parametrize(
+    ("fusion", "asked", "mode"),
+    [
+        (Fusion("silu", gated=True), None, "serial"),
+        (Fusion(reduction="sum"), "serial", "serial"),
+        (Fusion(reduction="sum"), "parallel", "parallel"),
+    ],
+)
+def test_fused_kernels_split_when_asked_to(fusion, asked, mode):
+    options = Options("cute", split_k=8, split_k_mode=asked)
+    choice = make_plan(fused_problem(1024, 1024, 8192, fusion), HOPPER, options).choice
+    assert (choice.split, choice.slices) == (mode, 8)
 
 
 @pytest.mark.parametrize(
