@@ -13,7 +13,7 @@ from hybrid.cli.common import run_alone
 from .results import RESULTS_FILE, Results
 
 OUR_COLOURS = "#0b5cad", "#4aa3df", "#2a9d8f", "#7b5ea7"
-PEER_COLOURS = "#e08a1e", "#8a8a8a"
+PEER_COLOURS = "#e08a1e", "#8a8a8a", "#c8443c"
 BAR_INCHES = 0.19
 
 
@@ -31,6 +31,8 @@ def draw(results: Results) -> Figure:
     """A bar from torch's 1.0 to each geometric mean, and a dot for each case."""
     colours = dict(zip(results.ours, OUR_COLOURS, strict=False))
     colours |= zip(results.peers, PEER_COLOURS, strict=False)
+    drawn = (name for name in colours if any(results.summary(g, name) for g in results.groups))
+    colours = {name: colours[name] for name in drawn}
     figure = Figure(layout="constrained")
     axes = figure.subplots()
     row, centres = 0, {}
@@ -50,7 +52,8 @@ def draw(results: Results) -> Figure:
     _draw_scale(axes)
     axes.set_title(f"{results.card}, torch {results.versions['torch']}", fontsize=10)
     keys = [Line2D([], [], color=colour, linewidth=6) for colour in colours.values()]
-    figure.legend(keys, list(colours), loc="outside upper center", ncols=6, frameon=False)
+    columns = len(keys) if len(keys) <= 6 else 4
+    figure.legend(keys, list(colours), loc="outside upper center", ncols=columns, frameon=False)
     return figure
 
 
@@ -68,7 +71,7 @@ def _draw_row(axes: Axes, row: int, results: Results, group: str, name: str, col
 def _draw_scale(axes: Axes) -> None:
     axes.set_xscale("log")
     low, high = axes.get_xlim()
-    ticks = [x for x in (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8) if low <= x <= high]
+    ticks = [x for x in (0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 6, 8, 12) if low <= x <= high]
     axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)

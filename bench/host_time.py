@@ -1,5 +1,6 @@
 """Host time of a warm call, beside torch's: `python -m bench.host_time`."""
 
+import itertools
 import json
 import statistics
 import time
@@ -33,6 +34,13 @@ class Contender(NamedTuple):
     baseline: str  # the name of torch's equivalent
     backend: str | None = None
     setting: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+
+class Figures(NamedTuple):
+    """Medians over the rounds."""
+
+    us: float
+    ratio: float  # to the baseline's time in the same round
 
 
 TORCHS = [
@@ -88,14 +96,25 @@ def round_us(contender: Contender, names: dict[str, Any]) -> float:
     return seconds / CALLS * 1e6
 
 
-def measure(contenders: list[Contender], names: dict[str, Any]) -> dict[Contender, float]:
-    """Medians over interleaved rounds, in rotating order."""
-    rounds: dict[Contender, list[float]] = {contender: [] for contender in contenders}
-    for index in range(ROUNDS):
-        first = index % len(contenders)
-        for contender in contenders[first:] + contenders[:first]:
-            rounds[contender].append(round_us(contender, names))
-    return {contender: statistics.median(times) for contender, times in rounds.items()}
+def measure(contenders: list[Contender], names: dict[str, Any]) -> dict[Contender, Figures]:
+    """The figures of torch's calls, and then of ours.
+
+    A host's speed can change from one second to the next. So each of ours is timed right beside its
+    baseline, first and second in turn, and only the two times of one round are ever divided.
+    """
+    baselines = {contender.name: contender for contender in TORCHS}
+    times: dict[Contender, list[float]] = {c: [] for c in (*TORCHS, *contenders)}
+    ratios: dict[Contender, list[float]] = {c: [] for c in contenders}
+    for index, contender in itertools.product(range(ROUNDS), contenders):
+        baseline = baselines[contender.baseline]
+        for timed in (contender, baseline) if index % 2 else (baseline, contender):
+            times[timed].append(round_us(timed, names))
+        ratios[contender].append(times[contender][-1] / times[baseline][-1])
+    return {
+        c: Figures(statistics.median(us), statistics.median(ratios.get(c, [1.0])))
+        for c, us in times.items()
+        if us
+    }
 
 
 def planning_us(device: torch.device) -> list[float]:
@@ -118,18 +137,11 @@ def host_time(
     names = {"torch": torch, "hybrid": hybrid, "F": torch.nn.functional, "a": a, "b": b}
     names |= {"bias": b[0].clone(), "trained": trained.requires_grad_()}
     backends = dict.fromkeys([hybrid.explain(a, b).backend, "triton"])
-    contenders = TORCHS + [c for backend in backends if backend != "torch" for c in ours(backend)]
+    contenders = [c for backend in backends if backend != "torch" for c in ours(backend)]
 
-    times = measure(contenders, names)
-    torchs = {contender.name: times[contender] for contender in TORCHS}
     rows = [
-        {
-            "call": c.name,
-            "backend": c.backend or "torch",
-            "us": us,
-            "ratio": us / torchs[c.baseline],
-        }
-        for c, us in times.items()
+        {"call": c.name, "backend": c.backend or "torch", **figures._asdict()}
+        for c, figures in measure(contenders, names).items()
     ]
     print_table(
         ["call", "back end", ">us", ">of torch's"],

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hybrid.dispatch import parts
 from hybrid.dispatch.arch import Arch
 from hybrid.dispatch.shape import Shape
 
@@ -16,7 +17,9 @@ class Limits(NamedTuple):
 
     def floor_us(self, shape: Shape) -> float:
         """Of the arithmetic, or of moving each matrix once, whichever takes longer."""
-        rates = {"tf32": self.tf32_tflops, "float32": self.float32_tflops}
+        products = parts.PARTS if shape.work.a_dtype else len(parts.PRODUCTS)
+        float32 = max(self.float32_tflops, self.half_tflops / products)  # by FMA, or in parts
+        rates = {"tf32": self.tf32_tflops, "float32": float32}
         arithmetic = shape.flops / rates.get(shape.dtype, self.half_tflops)
         traffic = (shape.input_bytes + shape.result_bytes) / self.terabytes_per_s
         return max(arithmetic, traffic) / 1e6

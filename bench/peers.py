@@ -1,4 +1,4 @@
-"""Other GEMM libraries, as contenders. Each is used only where it is installed and applies."""
+"""Other libraries and compilers, as contenders. Each enters where it is installed and applies."""
 
 import functools
 import signal
@@ -7,19 +7,24 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hybrid.dispatch.health import summary
-from hybrid.dispatch.shape import Shape
+from hybrid.dispatch.problem import NO_FUSION, Fusion
+from hybrid.dispatch.shape import Operands, Shape
+from hybrid.harness import unfused
 from hybrid.harness.contest import Contender
+from hybrid.harness.planning import precision_of
+from hybrid.harness.timing import Call, Result
 
-REHEARSAL_LIMIT_S = 120
+REHEARSAL_LIMIT_S = 240
 HOPPER = 90
+INDUCTOR = "torch.compile"
 
-# (tile M, tile N, cluster M, cluster N, ping-pong)
+QUACK_FIELDS = "tile_m", "tile_n", "cluster_m", "cluster_n", "pingpong"
 QUACK_CONFIGS = (
     (128, 256, 2, 1, False),
     (256, 128, 1, 2, False),
@@ -29,29 +34,71 @@ QUACK_CONFIGS = (
     (128, 128, 1, 1, True),
     (64, 128, 1, 1, False),
 )
+QUACK_ACTIVATIONS = {
+    Fusion("relu"): "relu",
+    Fusion("gelu_tanh"): "gelu_tanh_approx",
+    Fusion("silu"): "silu",
+    Fusion("relu", gated=True): "reglu",
+    Fusion("gelu_tanh", gated=True): "geglu",
+    Fusion("silu", gated=True): "swiglu",
+}
+QUACK_GATED_TILE_N = 32  # must divide a gated tile's N
 
 
 class Peer(NamedTuple):
     module: str
     contenders: Callable[[Shape], Iterator[Contender]]
+    needs_hopper: bool = True
 
 
 def _quack(shape: Shape) -> Iterator[Contender]:
-    if shape.dtype in ("bfloat16", "float16") and _is_plain_and_aligned(shape):
-        for tile_m, tile_n, cluster_m, cluster_n, pingpong in QUACK_CONFIGS:
-            label = f"{tile_m}x{tile_n} cluster{cluster_m}x{cluster_n}" + " pingpong" * pingpong
-            call = functools.partial(_call_quack, (tile_m, tile_n, cluster_m, cluster_n), pingpong)
-            yield Contender("QuACK", label, call)
+    fusion = shape.work.fusion
+    # Its `C` is added before an activation, so it is a residual only where there is none.
+    activation = None if shape.work.residual else QUACK_ACTIVATIONS.get(fusion)
+    has_kernel = activation or (fusion == NO_FUSION and not shape.bias)
+    if not (has_kernel and shape.dtype in ("bfloat16", "float16") and _is_aligned(shape)):
+        return
+    for config in QUACK_CONFIGS:
+        tile_m, tile_n, cluster_m, cluster_n, pingpong = config
+        label = f"{tile_m}x{tile_n} cluster{cluster_m}x{cluster_n}" + " pingpong" * pingpong
+        if not activation:
+            yield Contender("QuACK", label, functools.partial(_call_quack, config))
+        elif not (fusion.gated and tile_n % QUACK_GATED_TILE_N):
+            call = functools.partial(_call_quack_activation, config, activation)
+            yield Contender("QuACK", label, call, _interleave if fusion.gated else None)
 
 
-def _call_quack(tiling: tuple[int, ...], pingpong: bool, a: Tensor, b: Tensor, _: object) -> Tensor:
-    out = _result(a, b)
-    import_module("quack.gemm").gemm(a, b.mT, out, None, None, *tiling, pingpong=pingpong)
+def _call_quack(
+    config: tuple[int, ...], a: Tensor, b: Tensor, _: object, residual: Tensor | None = None
+) -> Tensor:
+    out, (*tiling, pingpong) = _result(a, b), config
+    import_module("quack.gemm").gemm(a, b.mT, out, residual, None, *tiling, pingpong=pingpong)
     return out
 
 
+def _call_quack_activation(
+    config: tuple[int, ...], activation: str, a: Tensor, b: Tensor, bias: Tensor | None
+) -> Tensor:
+    gemm_act, tiling = import_module("quack.gemm_interface").gemm_act, _quack_config(config)
+    out: Tensor = gemm_act(a, b, None, bias, activation, store_preact=False, config=tiling)[1]
+    return out
+
+
+@functools.cache  # QuACK knows a config that it has seen by its identity
+def _quack_config(config: tuple[int, ...]) -> Any:
+    fields = dict(zip(QUACK_FIELDS, config, strict=True))
+    return import_module("quack.gemm_config").GemmConfig(**fields, is_dynamic_persistent=False)
+
+
+def _interleave(a: Tensor, b: Tensor, bias: Tensor | None) -> Operands:
+    """Each gate column beside its up column, which is the order that QuACK computes in."""
+    order = torch.arange(b.shape[-1], device=b.device).view(2, -1).mT.flatten()
+    return a, torch.empty_like(b).copy_(b[..., order]), None if bias is None else bias[order]
+
+
 def _deep_gemm(shape: Shape) -> Iterator[Contender]:
-    if shape.dtype == "bfloat16" and shape.batch == 1 and _is_plain_and_aligned(shape):
+    is_plain = not (shape.op or shape.bias)
+    if is_plain and shape.dtype == "bfloat16" and shape.batch == 1 and _is_aligned(shape):
         # As in DeepGEMM's own use, the sizes that do not count tokens are compiled in.
         fixed = "mn" if shape.layout[0] == "t" else "nk"
         yield Contender("DeepGEMM", "bf16_gemm", functools.partial(_call_deep_gemm, fixed))
@@ -65,14 +112,39 @@ def _call_deep_gemm(fixed: str, a: Tensor, b: Tensor, _: object) -> Tensor:
     return out
 
 
-PEERS = {"QuACK": Peer("quack", _quack), "DeepGEMM": Peer("deep_gemm", _deep_gemm)}
+def _inductor(shape: Shape) -> Iterator[Contender]:
+    if shape.op and not (shape.work.a_dtype or shape.work.fusion.saves_slopes):
+        yield Contender(INDUCTOR, "max-autotune", functools.partial(_call_inductor, shape))
+
+
+def _call_inductor(shape: Shape, *operands: Tensor | None) -> Result:
+    return _compiled(shape)(*operands)
+
+
+@functools.lru_cache(maxsize=1)
+def _compiled(shape: Shape) -> Call:
+    # Every shape's expression is the same code, of which torch compiles only a few variants.
+    torch.compiler.reset()
+    mode = "max-autotune-no-cudagraphs"  # the harness captures the graph
+    return torch.compile(unfused.expression(shape), mode=mode, fullgraph=True, dynamic=False)
+
+
+PEERS = {
+    "QuACK": Peer("quack", _quack),
+    "DeepGEMM": Peer("deep_gemm", _deep_gemm),
+    INDUCTOR: Peer("triton", _inductor, needs_hopper=False),
+}
 
 
 def absent(capability: int) -> dict[str, str]:
     """Why each peer that cannot take part cannot."""
-    if capability != HOPPER:
-        return dict.fromkeys(PEERS, "its configs here are for Hopper")
-    return {name: "it is not installed" for name, p in PEERS.items() if not find_spec(p.module)}
+    reasons = {}
+    for name, peer in PEERS.items():
+        if peer.needs_hopper and capability != HOPPER:
+            reasons[name] = "its configs here are for Hopper"
+        elif not find_spec(peer.module):
+            reasons[name] = "it is not installed"
+    return reasons
 
 
 class Rehearsal(NamedTuple):
@@ -86,26 +158,29 @@ class Rehearsal(NamedTuple):
         return summary(error) if error else self.run.result()
 
 
-def rehearse(pool: Executor, names: Sequence[str], shapes: Sequence[Shape]) -> list[Rehearsal]:
+def rehearse(
+    pool: Executor, names: Sequence[str], shapes: Sequence[Shape], device: torch.device
+) -> list[Rehearsal]:
     """Run each contender once in a worker. That compiles it, and keeps its crashes from us."""
     entries = [(s, c) for name in names for s in shapes for c in PEERS[name].contenders(s)]
     seen: Counter[object] = Counter()
 
     def turn(entry: tuple[Shape, Contender]) -> int:
         shape, contender = entry
-        kernel = contender.kernel, shape.dtype, shape.layout, shape.batch > 1
+        kernel = contender.kernel, shape.dtype, shape.layout, shape.batch > 1, shape.work
         seen[kernel] += 1
-        return seen[kernel]
+        return 0 if contender.name == INDUCTOR else seen[kernel]  # autotuning takes the longest
 
     # A repeat of a kernel goes late, as its worker would only wait for the first one's compile.
     entries.sort(key=turn)
-    return [Rehearsal(s, c, pool.submit(_run_once, s, c)) for s, c in entries]
+    return [Rehearsal(s, c, pool.submit(_run_once, s, c, device)) for s, c in entries]
 
 
-def _run_once(shape: Shape, contender: Contender) -> str | None:
+def _run_once(shape: Shape, contender: Contender, device: torch.device) -> str | None:
     signal.alarm(REHEARSAL_LIMIT_S)  # ends the worker, and so a hang
     try:
-        contender.call(*shape.tensors("cuda"))
+        with precision_of(shape):  # as in the timing, since torch's cache is keyed by it
+            contender.call(*contender.own(shape.tensors(device)))
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     except Exception as error:
@@ -115,12 +190,12 @@ def _run_once(shape: Shape, contender: Contender) -> str | None:
     return None
 
 
-def _is_plain_and_aligned(shape: Shape) -> bool:
-    """Both peers need every row to start on a 16-byte boundary."""
+def _is_aligned(shape: Shape) -> bool:
+    """Whether all matrices have one dtype, and every row starts on a 16-byte boundary."""
     a_line = shape.k if shape.layout[0] == "n" else shape.m
     b_line = shape.n if shape.layout[1] == "n" else shape.k
-    is_plain = shape == Shape(shape.m, shape.n, shape.k, shape.batch, shape.dtype, shape.layout)
-    return is_plain and all(line % 8 == 0 for line in (a_line, b_line, shape.n))
+    is_usual = not (shape.out_dtype or shape.align_a or shape.align_b)
+    return is_usual and all(line % 8 == 0 for line in (a_line, b_line, shape.result_cols))
 
 
 def _result(a: Tensor, b: Tensor) -> Tensor:

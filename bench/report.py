@@ -1,6 +1,8 @@
 """The tables of a run: `python -m bench.report [RESULTS.json]`. Needs no GPU."""
 
+import itertools
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -8,7 +10,7 @@ import typer
 
 from hybrid.cli.common import figure, print_table, run_alone
 
-from .results import RESULTS_FILE, CaseResult, Results, Summary
+from .results import RESULTS_FILE, CaseResult, Results
 
 
 def report(results_file: Annotated[Path, typer.Argument()] = RESULTS_FILE) -> None:
@@ -19,16 +21,28 @@ def report(results_file: Annotated[Path, typer.Argument()] = RESULTS_FILE) -> No
 def show(results: Results) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     typer.echo(f"{results.card}, {results.date}: {versions}")
-    speedups = [f">{name}" for name in results.contenders]
-    print_table(
-        ("group", "shape", ">torch us", ">us", ">TFLOP/s", ">of limit", *speedups, "kernel"),
-        (_case_row(case, results) for case in results.cases),
-    )
+    for names, cases in itertools.groupby(results.cases, lambda c: results.contenders_in(c.group)):
+        print_table(
+            (
+                "group",
+                "shape",
+                ">torch us",
+                ">us",
+                ">TFLOP/s",
+                ">of limit",
+                *_right(names),
+                "kernel",
+            ),
+            (_case_row(case, results.ours[0], names) for case in cases),
+        )
+    if rows := list(_yardstick_rows(results)):
+        typer.echo("Our time as a multiple of a yardstick's")
+        print_table(("shape", "yardstick", ">us", ">at most", *_right(results.ours)), rows)
     typer.echo("Speed-up over torch: geometric mean (worst case)")
     print_table(
-        ("group", *speedups),
+        ("group", *_right(results.contenders)),
         (
-            (group, *(_summary_cell(results.summary(group, name)) for name in results.contenders))
+            (group, *(_summary_cell(results, group, name) for name in results.contenders))
             for group in results.groups
         ),
     )
@@ -37,9 +51,13 @@ def show(results: Results) -> None:
     _show_faults(results)
 
 
-def _case_row(case: CaseResult, results: Results) -> tuple[str, ...]:
-    """Times, share and kernel are those of the first of our variants."""
-    ours = case.best(results.ours[0])
+def _right(headings: Sequence[str]) -> list[str]:
+    return [f">{heading}" for heading in headings]
+
+
+def _case_row(case: CaseResult, variant: str, names: Sequence[str]) -> tuple[str, ...]:
+    """Times, share and kernel are those of one of our variants."""
+    ours = case.best(variant)
     assert ours is not None
     return (
         case.group,
@@ -48,14 +66,21 @@ def _case_row(case: CaseResult, results: Results) -> tuple[str, ...]:
         figure(ours.us, ".1f"),
         figure(ours.us and case.flops / ours.us / 1e6, ".0f"),
         figure(ours.us and case.floor_us and case.floor_us / ours.us, ".0%"),
-        *(figure(case.speedup(name), ".3f") for name in results.contenders),
+        *(figure(case.speedup(name), ".3f") for name in names),
         ours.kernel,
     )
 
 
-def _summary_cell(summary: Summary | None) -> str:
-    if summary is None:
-        return "-"
+def _yardstick_rows(results: Results) -> Iterator[tuple[str, ...]]:
+    for case, (yardstick, target) in itertools.product(results.cases, results.targets.items()):
+        if unit := case.best(yardstick):
+            ratios = (figure(case.ratio(name, yardstick), ".3f") for name in results.ours)
+            yield case.shape, yardstick, figure(unit.us, ".1f"), f"{target:.2f}", *ratios
+
+
+def _summary_cell(results: Results, group: str, name: str) -> str:
+    if (summary := results.summary(group, name)) is None:
+        return "-" if name in results.contenders_in(group) else ""
     part = f", {summary.timed} of {summary.cases}" if summary.timed < summary.cases else ""
     return f"{summary.mean:.3f} ({summary.worst:.3f}){part}"
 

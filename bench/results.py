@@ -30,6 +30,11 @@ class CaseResult:
         best = self.best(name)
         return best.speedup_over(self.outcomes[0]) if best else None
 
+    def ratio(self, name: str, yardstick: str) -> float | None:
+        """A contender's time as a multiple of a yardstick's."""
+        best, unit = self.best(name), self.best(yardstick)
+        return unit.speedup_over(best) if best and unit else None
+
 
 class Summary(NamedTuple):
     mean: float  # geometric
@@ -47,6 +52,7 @@ class Results:
     peers: list[str]
     left_out: dict[str, str]  # groups and peers, with the reason
     cases: list[CaseResult] = field(default_factory=list)
+    targets: dict[str, float] = field(default_factory=dict)  # the most `ratio`, by yardstick
 
     @staticmethod
     def read(path: Path) -> "Results":
@@ -70,6 +76,10 @@ class Results:
     @property
     def groups(self) -> list[str]:
         return list(dict.fromkeys(case.group for case in self.cases))
+
+    def contenders_in(self, group: str) -> list[str]:
+        entered = {o.name for case in self.cases if case.group == group for o in case.outcomes}
+        return [name for name in self.contenders if name in entered]
 
     def speedups(self, group: str, name: str) -> list[float | None]:
         return [case.speedup(name) for case in self.cases if case.group == group]

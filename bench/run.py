@@ -22,7 +22,7 @@ from hybrid.harness.compiling import start_compiling, workers
 from hybrid.harness.planning import plans_for
 from hybrid.harness.timing import Schedule
 
-from . import cases, peers, report
+from . import cases, peers, report, yardsticks
 from .cases import SUSTAINED, Case
 from .limits import limits_of
 from .results import RESULTS_FILE, CaseResult, Results
@@ -63,6 +63,7 @@ def run(
     left_out = dict.fromkeys(missing_groups, "hybrid has no such operation") | absent
     today = datetime.date.today().isoformat()
     results = Results(str(arch.device_name), today, _versions(), list(variants), present, left_out)
+    results.targets = yardsticks.TARGETS
 
     rehearsals = _prepare(chosen, list(variants.values()), present, device)
     torch.manual_seed(0)
@@ -86,11 +87,14 @@ def _prepare(
 ) -> list[peers.Rehearsal]:
     """Compile everything on all cores, so that no compile disturbs a timing."""
     start = time.monotonic()
+    bare = filter(None, (yardsticks.bare_product(case.shape) for case in chosen))
+    plans = [*plans_for([case.shape for case in chosen], device, variants)]
+    plans += plans_for(bare, device, variants[:1])
     with workers() as pool:
         # Ours are first in the queue, as importing QuACK patches the CuTe DSL in that worker.
-        ours = start_compiling(pool, plans_for([case.shape for case in chosen], device, variants))
+        ours = start_compiling(pool, plans)
         shapes = [case.shape for case in chosen if case != SUSTAINED]
-        rehearsals = peers.rehearse(pool, names, list(dict.fromkeys(shapes)))
+        rehearsals = peers.rehearse(pool, names, list(dict.fromkeys(shapes)), device)
         wait(ours)
         wait(rehearsal.run for rehearsal in rehearsals)
     counts = f"{len(ours)} kernels of ours and {len(rehearsals)} calls of peers"
@@ -109,6 +113,7 @@ def _measure(
     if case == SUSTAINED:
         outcomes = contest.compare(shape, contenders[:1], device, SUSTAINED_SCHEDULE)
     else:
+        contenders += yardsticks.beside(shape, device, variants["hybrid"])
         rehearsed = [rehearsal for rehearsal in rehearsals if rehearsal.shape == shape]
         contenders += (rehearsal.contender for rehearsal in rehearsed if not rehearsal.fault)
         outcomes = contest.compare(shape, contenders, device)

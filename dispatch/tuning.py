@@ -26,7 +26,9 @@ from .validation import UnusableError, normalise
 VERSION = 1
 PATH_VARIABLE = "HYBRID_TUNING_FILE"
 
-Entry = dict[str, Any]  # "winner" is a plan's label or "torch"; the rest is for people
+# "winner" is a plan's label, or "torch", which for a fused call means torch's unfused equivalent.
+# The rest is for people.
+Entry = dict[str, Any]
 
 
 class TuningFileError(ValueError):
@@ -61,7 +63,7 @@ def tuned_plan(
     """The stored winner, if there is one, it is still a candidate, and the options allow it."""
     entries = _tuned_gpus(os.environ.get(PATH_VARIABLE)).get(gpu_model(arch))
     # Winners differ from one M to the next, and so would a row's bits.
-    if not entries or options.batch_invariant or problem.is_fused:
+    if not entries or options.batch_invariant:
         return None
     if (entry := entries.get(str(Shape.of(problem)))) is None:
         return None

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from .dispatch.compile_cache import locked, write_atomically
+from .dispatch.op import Op
 from .dispatch.problem import VECTOR_BYTES
 from .dispatch.shape import DTYPES, LAYOUTS, Shape
 from .spreadsheet import Row, Sheet, SheetError, whole_number
@@ -13,7 +14,7 @@ from .spreadsheet import Row, Sheet, SheetError, whole_number
 __all__ = ["Shape", "SheetError", "read", "record"]
 
 REQUIRED = ("m", "n", "k")
-COLUMNS = (*REQUIRED, "batch", "dtype", "layout", "bias", "out_dtype", "align_a", "align_b")
+COLUMNS = (*REQUIRED, "batch", "dtype", "layout", "bias", "out_dtype", "align_a", "align_b", "op")
 MAX_SIZE = 2**31 - 1
 MAX_BYTES = 2**48
 SPELLINGS = {
@@ -68,6 +69,8 @@ def parse(m: str, n: str, k: str, **optional: str) -> Shape:
     dtype = _word("dtype", optional.get("dtype") or Shape.dtype, DTYPES)
     stored = "float32" if dtype == "tf32" else dtype
     out_dtype = _word("out_dtype", optional.get("out_dtype") or stored, (stored, "float32"))
+    op = optional.get("op", "")
+    work = Op.parse(op)
     shape = Shape(
         _size("m", m),
         _size("n", n),
@@ -77,9 +80,14 @@ def parse(m: str, n: str, k: str, **optional: str) -> Shape:
         _word("layout", optional.get("layout") or Shape.layout, LAYOUTS),
         _word("bias", optional.get("bias") or "no", ("yes", "no")) == "yes",
         None if out_dtype == stored else out_dtype,
-        _alignment("align_a", optional.get("align_a"), stored),
+        _alignment("align_a", optional.get("align_a"), work.a_dtype or stored),
         _alignment("align_b", optional.get("align_b"), stored),
+        op,
     )
+    if work.fusion.gated and shape.n % 2:
+        raise ValueError(f"n counts gate and up together, so for {op} it must be even, not {n}")
+    if work.a_dtype and stored != "float32":
+        raise ValueError(f"dtype is b's, so for {op} it must be float32 or tf32, not {dtype}")
     if shape.input_bytes + shape.result_bytes > MAX_BYTES:
         raise ValueError(f"{shape} is too large for any GPU's memory")
     return shape

@@ -15,7 +15,7 @@ from ..harness.compiling import compile_ahead
 from ..harness.planning import plans_for
 from .common import BackendOption, BatchInvariantOption, figure, print_table, progress, the_gpu
 
-# One of each kind: square, training, prefill, decoding, deep K, batched and unaligned.
+# One of each kind: square, training, prefill, decoding, deep K, batched, unaligned and fused.
 SAMPLES = (
     Shape(4096, 4096, 4096),
     Shape(8192, 8192, 2048, layout="nt"),
@@ -25,6 +25,7 @@ SAMPLES = (
     Shape(512, 512, 32768, layout="tn"),
     Shape(512, 512, 64, batch=128, layout="nt"),
     Shape(2048, 30522, 1024, layout="nt"),
+    Shape(4096, 11008, 2048, layout="nt", op="swiglu"),
 )
 
 

@@ -1,5 +1,6 @@
 """`hybrid check`."""
 
+import itertools
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -42,8 +43,19 @@ CASES = (
     Case(Shape(128, 128, 1024, layout="tn"), Options(split_k=4, split_k_mode="serial")),
     Case(Shape(96, 160, 128, dtype="float32")),
     Case(Shape(96, 160, 128, dtype="tf32", layout="nt")),
+    Case(Shape(136, 72, 96, layout="nt", op="bias_gelu_slopes")),
+    Case(Shape(136, 72, 96, dtype="float16", op="bias_relu_residual")),
+    Case(Shape(136, 144, 96, layout="nt", op="swiglu")),
+    Case(Shape(136, 72, 256, layout="tn", op="reduce_sum"), Options(split_k=2)),
+    Case(Shape(136, 24, 256, dtype="float32", op="reduce_sumsq_of_bfloat16")),
 )
-GPU_CASES = (*CASES, Case(Shape(4096, 4096, 1024, layout="nt")))
+GPU_CASES = (
+    *CASES,
+    Case(Shape(4096, 4096, 1024, layout="nt")),
+    # Large enough for float32 to be cut into parts, on the GPUs where that gains.
+    Case(Shape(2048, 2048, 1024, dtype="float32", layout="nt")),
+    Case(Shape(8192, 24, 8192, dtype="float32", op="reduce_sumsq_of_bfloat16")),
+)
 
 
 def check() -> None:
@@ -81,14 +93,16 @@ def check() -> None:
 def run_cases(
     cases: Sequence[Case], backends: Sequence[str], device: torch.device
 ) -> list[Finding]:
-    """Every case on every back end that has a kernel for it."""
+    """Every case on each back end that may run it."""
     torch.manual_seed(0)
     findings = []
-    for shape, options in _runnable(cases, backends, device):
-        contender = contest.ours(str(options.backend), shape, device, options)
+    for case in _runnable(cases, backends, device):
+        shape, options = case
+        contender = contest.ours("", shape, device, options)
         operands = shape.tensors(device)
         with precision_of(shape):
             outcome = contest.verify(contender, operands, contest.reference_for(shape, operands))
+        outcome.name = options.backend or str(_backend_of(case, device))
         findings.append(Finding(str(shape), outcome))
     return findings
 
@@ -116,5 +130,15 @@ def _check_gpu(device: torch.device) -> list[Finding]:
 
 
 def _runnable(cases: Sequence[Case], backends: Sequence[str], device: torch.device) -> list[Case]:
-    forced = (Case(s, options._replace(backend=name)) for name in backends for s, options in cases)
-    return [case for case in forced if any(plans_for([case.shape], device, [case.options]))]
+    runnable = []
+    for backend, (shape, options) in itertools.product(backends, cases):
+        # Forcing CuTe for other cases would reach kernels that the planner keeps from users' calls.
+        may_force = backend == "triton" or not (shape.op or shape.operand_type == torch.float32)
+        case = Case(shape, options._replace(backend=backend if may_force else None))
+        if _backend_of(case, device) == backend:
+            runnable.append(case)
+    return runnable
+
+
+def _backend_of(case: Case, device: torch.device) -> str | None:
+    return next((plan.backend for plan in plans_for([case.shape], device, [case.options])), None)

@@ -21,13 +21,14 @@ def explain(
     layout: Annotated[str, typer.Option(help="A then B: n is row-major, t transposed.")] = "nn",
     batch: Annotated[str, typer.Option(help="How many matrices.")] = "1",
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias to each row.")] = False,
+    op: Annotated[str, typer.Option(help="Such as bias_gelu, swiglu or reduce_sum.")] = "matmul",
     arch: ArchOption = None,
     backend: BackendOption = None,
     batch_invariant: BatchInvariantOption = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
     """Show how (M x K) @ (K x N) would run, and why. Needs no GPU."""
-    shape = shapes.parse(m, n, k, dtype=dtype, layout=layout, batch=batch, bias=str(bias))
+    shape = shapes.parse(m, n, k, dtype=dtype, layout=layout, batch=batch, bias=str(bias), op=op)
     device, options = planning_target(
         arch=arch, backend=backend, batch_invariant=batch_invariant or None
     )

@@ -8,21 +8,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch.gemm import gemm
+from ..dispatch.gemm import fused_gemm, gemm
 from ..dispatch.health import summary
 from ..dispatch.options import Options, using
 from ..dispatch.shape import Operands, Shape
 from ..dispatch.validation import UnusableError
-from . import timing
+from . import timing, unfused
 from .planning import plans_for, precision_of
-from .reference import Reference
-from .timing import Call, Schedule
+from .reference import Reference, tensors_in
+from .timing import Call, Result, Schedule
 
 
 class Contender(NamedTuple):
     name: str
     kernel: str
     call: Call
+    repack: Callable[..., Operands] | None = None  # makes its own operands, outside the timing
+    is_yardstick: bool = False  # it does only a part of the work, so its result is not judged
+
+    def own(self, operands: Operands) -> Operands:
+        return self.repack(*operands) if self.repack else operands
 
 
 @dataclass
@@ -48,30 +53,20 @@ class LeftToTorchError(UnusableError):
     """The dispatcher gave the call to torch, so its time is not ours."""
 
 
-def torchs(shape: Shape) -> Contender:
-    """torch's fastest equivalent: one fused call."""
-    plain: Callable[..., Tensor] = torch.bmm if shape.batch > 1 else torch.mm
-    with_bias: Callable[..., Tensor] = torch.baddbmm if shape.batch > 1 else torch.addmm
-    widening = {"out_dtype": shape.result_type} if shape.out_dtype else {}
-
-    def call(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        if bias is None:
-            return plain(a, b, **widening)
-        # Some releases do not broadcast the bias when given `out_dtype`.
-        return with_bias(bias.expand(*a.shape[:-1], -1) if widening else bias, a, b, **widening)
-
-    return Contender("torch", "torch", call)
-
-
 def ours(name: str, shape: Shape, device: torch.device, options: Options) -> Contender:
     """The dispatcher, with its repairs and reductions, as a call under `options` reaches it."""
 
-    def call(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    fusion, dtype = shape.work.fusion, shape.result_type
+
+    def call(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Result:
         with using(options):
-            result = gemm(a, b, bias, out_dtype=shape.result_type)
-        if result is None:
+            if shape.op:
+                out, extra = fused_gemm(a, b, fusion, bias, residual, dtype) or (None, None)
+            else:
+                out, extra = gemm(a, b, bias, out_dtype=dtype), None
+        if out is None:
             raise LeftToTorchError("it went to torch")
-        return result
+        return out if extra is None else (out, extra)
 
     # The first call may drop a back end, and with it the plan that would have been named.
     with precision_of(shape), contextlib.suppress(Exception):
@@ -81,7 +76,7 @@ def ours(name: str, shape: Shape, device: torch.device, options: Options) -> Con
 
 
 def reference_for(shape: Shape, operands: Operands) -> Reference:
-    result = torchs(shape).call(*operands)
+    result = unfused.ways(shape, operands[0].device)[0](*operands)
     reference = Reference(shape, operands, result)
     _spoil(result)
     return reference
@@ -90,8 +85,9 @@ def reference_for(shape: Shape, operands: Operands) -> Reference:
 def verify(contender: Contender, operands: Operands, reference: Reference) -> Outcome:
     outcome = Outcome(contender.name, contender.kernel)
     try:
-        result = contender.call(*operands)
-        outcome.error, outcome.fault = reference.judge(result)
+        result = contender.call(*contender.own(operands))
+        if not contender.is_yardstick:
+            outcome.error, outcome.fault = reference.judge(result)
         _spoil(result)
     except UnusableError as error:
         outcome.fault, outcome.declined = str(error), True
@@ -108,28 +104,31 @@ def compare(
 ) -> list[Outcome]:
     """torch's outcome, then each contender's, from the same inputs in the same rounds."""
     torch.cuda.empty_cache()  # the memory of earlier graphs is returned no other way
-    contenders = [torchs(shape), *contenders]
     sets = timing.input_sets(shape, device)
     with precision_of(shape):
         reference = reference_for(shape, sets[0])
         outcomes = [verify(contender, sets[0], reference) for contender in contenders]
-        del reference
         # torch sets the standard, so it is timed whatever its own rounding is like.
-        outcomes[0].fault = None
-        recordings = [timing.record(contenders[0].call, sets)]
-        timed = outcomes[:1]
-        for contender, outcome in zip(contenders[1:], outcomes[1:], strict=True):
+        torchs = Outcome("torch", "torch", error=reference.torchs_error)
+        del reference
+        first, *others = unfused.ways(shape, device)
+        recordings = [timing.record(first, sets)]
+        recordings += (timing.record(call, sets, recordings[0]) for call in others)
+        timed = [torchs] * len(recordings)
+        for contender, outcome in zip(contenders, outcomes, strict=True):
             if outcome.fault is None:
                 try:
-                    recordings.append(timing.record(contender.call, sets, recordings[0]))
+                    own_sets = [contender.own(operands) for operands in sets]
+                    recordings.append(timing.record(contender.call, own_sets, recordings[0]))
                     timed.append(outcome)
                 except Exception as error:
                     outcome.fault = summary(error)
     for outcome, us in zip(timed, timing.race(recordings, schedule), strict=True):
-        outcome.us = round(us, 3)
-    return outcomes
+        outcome.us = round(min(us, outcome.us or us), 3)  # torch's fastest way counts
+    return [torchs, *outcomes]
 
 
-def _spoil(result: Tensor) -> None:
+def _spoil(result: Result) -> None:
     """The next contender reuses this memory, where a right answer would hide its omissions."""
-    result.fill_(torch.nan)
+    for tensor in tensors_in(result):
+        tensor.fill_(torch.nan)

@@ -28,8 +28,12 @@ def precision_of(shape: Shape) -> Iterator[None]:
 
 def request_for(shape: Shape, device: torch.device = META) -> Request:
     """Under the current options. On the meta device their `arch` says which GPU is meant."""
+    a, b, bias, *rest = shape.tensors(META)
+    residual, fusion = rest[0] if rest else None, shape.work.fusion
     with precision_of(shape):
-        request = Request.of(*shape.tensors(META), out_dtype=shape.result_type)
+        request = Request.of(
+            a, b, bias, out_dtype=shape.result_type, residual=residual, fusion=fusion
+        )
     return replace(request, device=device)
 
 

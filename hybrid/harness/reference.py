@@ -1,4 +1,4 @@
-"""Judging a result against float64, by the accuracy contract."""
+"""Judging a call's results against float64, by the accuracy contract."""
 
 import math
 from typing import NamedTuple
@@ -6,11 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..dispatch.problem import Fusion
 from ..dispatch.shape import Operands, Shape
+from . import unfused
+from .timing import Result
 
 ALLOWED_OVER_TORCH = 1.25
 TF32_ERROR = 3e-4  # of rounding normal inputs to TF32, which torch skips on a CPU and for vectors
 OUTLIER = 16  # times the allowed root-mean-square error: far beyond what rounding produces
+RELU_MARGIN = 0.01  # its slope jumps at 0, and rounding may put a product this close on either side
 
 
 class Verdict(NamedTuple):
@@ -18,29 +22,81 @@ class Verdict(NamedTuple):
     fault: str | None
 
 
-class Reference:
-    """The float64 result for random normal operands, and how far from it a result may be."""
+def tensors_in(result: Result) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else result
 
-    def __init__(self, shape: Shape, operands: Operands, torchs: Tensor) -> None:
-        a, b, bias = operands
-        self._exact = a.double() @ b.double()
+
+class Reference:
+    """The float64 results for random normal operands, and how far from them a call's may be."""
+
+    def __init__(self, shape: Shape, operands: Operands, torchs: Result) -> None:
+        (a, b, bias, *residual), fusion = operands, shape.work.fusion
+        out, *extra = tensors_in(torchs)
+        product = a.double() @ b.double()
         if bias is not None:
-            self._exact += bias
-        self._dtype, self._norm = shape.result_type, float(self._exact.norm())
-        torchs_error = float((self._exact - torchs).norm()) / self._norm
-        baseline = max(torchs_error, TF32_ERROR if shape.dtype == "tf32" else 0)
-        self.limit = max(ALLOWED_OVER_TORCH * baseline, 2**-24 * math.sqrt(shape.k))
+            product += bias
+        # A gated result has the errors of two products.
+        least = TF32_ERROR * math.sqrt(1 + fusion.gated) if shape.dtype == "tf32" else 0
+        exact = sum(residual, unfused.activate(fusion, product))
+        self._standards = {"result": _Standard(exact, out, shape.k, least)}
+        if fusion.saves_slopes:
+            slopes = _slopes(fusion, product), _slopes(fusion, extra[0])
+            unsure = _near_a_jump(fusion, product)
+            self._standards["slopes"] = _Standard(*slopes, shape.k, least, unsure)
+        elif fusion.reduction:
+            exact = unfused.row_sums(fusion, a, torch.float64)
+            self._standards["row sums"] = _Standard(exact, extra[0], shape.k)
+        self.torchs_error = self._standards["result"].torchs_error
+
+    def judge(self, result: Result) -> Verdict:
+        """The first fault, or else the error of the main result."""
+        tensors = tensors_in(result)
+        if len(tensors) != len(self._standards):
+            return Verdict(math.inf, f"it must return the {' and the '.join(self._standards)}")
+        errors: list[float] = []
+        for (name, standard), tensor in zip(self._standards.items(), tensors, strict=True):
+            error, fault = standard.judge(tensor)
+            if fault:
+                return Verdict(error, f"in the {name}, {fault}" if errors else fault)
+            errors.append(error)
+        return Verdict(errors[0], None)
+
+
+class _Standard:
+    """What one tensor must meet. Its `unsure` elements are not judged."""
+
+    def __init__(
+        self, exact: Tensor, torchs: Tensor, k: int, least: float = 0, unsure: Tensor | None = None
+    ) -> None:
+        self._exact, self._dtype, self._unsure = exact, torchs.dtype, unsure
+        self._norm = float(exact.norm()) or 1.0  # ReLU may leave a tiny result all zero
+        self.torchs_error = float(self._difference(torchs).norm()) / self._norm
+        self._limit = max(ALLOWED_OVER_TORCH * max(self.torchs_error, least), 2**-24 * math.sqrt(k))
 
     def judge(self, result: Tensor) -> Verdict:
         if (result.shape, result.dtype) != (self._exact.shape, self._dtype):
             return Verdict(math.inf, f"the result is {tuple(result.shape)} {result.dtype}")
-        difference = (self._exact - result).abs_()
+        difference = self._difference(result)
         error = float(difference.norm()) / self._norm
-        if not error <= self.limit:  # true of NaN too
-            return Verdict(error, f"its error is {error:.1e}, and {self.limit:.1e} is allowed")
+        if not error <= self._limit:  # true of NaN too
+            return Verdict(error, f"its error is {error:.1e}, and {self._limit:.1e} is allowed")
         # A few wrong elements hardly move the norm of a large matrix.
         beyond_rounding = difference.sub_(result.abs(), alpha=torch.finfo(self._dtype).eps)
-        allowed = OUTLIER * self.limit * self._norm / math.sqrt(result.numel())
+        allowed = OUTLIER * self._limit * self._norm / math.sqrt(result.numel())
         if wrong := int((beyond_rounding > allowed).sum()):
             return Verdict(error, f"{wrong} of its elements are wrong")
         return Verdict(error, None)
+
+    def _difference(self, result: Tensor) -> Tensor:
+        difference = (self._exact - result).abs_()
+        return difference if self._unsure is None else difference.masked_fill_(self._unsure, 0)
+
+
+def _slopes(fusion: Fusion, product: Tensor) -> Tensor:
+    product = product.detach().requires_grad_()
+    with torch.enable_grad():
+        return torch.autograd.grad(unfused.activate(fusion, product).sum(), product)[0]
+
+
+def _near_a_jump(fusion: Fusion, product: Tensor) -> Tensor | None:
+    return product.abs() < RELU_MARGIN if fusion.activation == "relu" else None

@@ -15,7 +15,8 @@ ROTATION_BYTES = 150e6  # three times an H100's L2 cache
 MAX_INPUT_SETS = 1024  # reached only by shapes so small that launching them is all of their time
 ROUNDS = 9
 
-Call = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # (a, b, bias) -> a new result
+Result = Tensor | tuple[Tensor, Tensor]  # the second is the slopes or the row sums
+Call = Callable[..., Result]  # from a shape's `Operands` to a new result
 
 
 class Schedule(NamedTuple):
@@ -27,6 +28,7 @@ class Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     calls: int
     estimate_us: float  # of one replay
+    sets: Sequence[Operands] = ()  # the graph holds only their addresses
 
 
 def input_sets(shape: Shape, device: torch.device, most: int = MAX_INPUT_SETS) -> list[Operands]:
@@ -50,7 +52,7 @@ def record(
     passes = max(round(graph_us / pass_us), 1)
     if passes > 1:
         graph = _capture(call, list(sets) * passes, graph.pool())
-    return Recording(graph, len(sets) * passes, pass_us * passes)
+    return Recording(graph, len(sets) * passes, pass_us * passes, sets)
 
 
 def race(recordings: Sequence[Recording], schedule: Schedule) -> list[float]:

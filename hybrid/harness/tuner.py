@@ -18,6 +18,7 @@ from ..dispatch.shape import Shape
 from ..dispatch.validation import UnusableError
 from .contest import Contender, Outcome, compare
 from .planning import request_for
+from .timing import Result
 
 CANDIDATES = 24
 
@@ -36,7 +37,7 @@ def shortlist(shape: Shape, device: torch.device, limit: int = CANDIDATES) -> li
 def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outcome]:
     """Time torch and the plans, store the fastest that is right, and return every outcome."""
     request = request_for(shape, device)
-    outcomes = compare(shape, [_contender(plan, request) for plan in plans], device)
+    outcomes = compare(shape, [_contender(plan, shape, request) for plan in plans], device)
     if best := winner(outcomes):
         arch = request.arch()
         assert arch is not None
@@ -52,14 +53,20 @@ def winner(outcomes: Sequence[Outcome]) -> Outcome | None:
     return min(timed, key=attrgetter("us")) if len(timed) > 1 else None
 
 
-def _contender(plan: Plan, request: Request) -> Contender:
+def _contender(plan: Plan, shape: Shape, request: Request) -> Contender:
     @functools.cache
     def bound() -> executor.Execute:
         if not FAMILIES[plan.kernel].admit(plan, request.device.index):
             raise UnusableError("it did not pass its self-check")
         return executor.bind(plan, request.result, request.device)
 
-    def call(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
-        return bound()(a, b, bias, 1.0, 1.0, None)
+    fusion, rows, dtype = shape.work.fusion, request.result.shape[:-1], shape.result_type
+
+    def call(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Result:
+        slopes = a.new_empty(*rows, shape.n, dtype=dtype) if fusion.saves_slopes else None
+        sums = a.new_empty(rows, dtype=torch.float32) if fusion.reduction else None
+        extras = executor.Extras(residual, slopes, sums) if shape.op else None
+        out, extra = bound()(a, b, bias, 1.0, 1.0, None, extras), sums if slopes is None else slopes
+        return out if extra is None else (out, extra)
 
     return Contender(plan.backend, plan.label, call)
