@@ -35,17 +35,19 @@ class Reference:
         product = a.double() @ b.double()
         if bias is not None:
             product += bias
-        # A gated result has the errors of two products.
-        least = TF32_ERROR * math.sqrt(1 + fusion.gated) if shape.dtype == "tf32" else 0
+        # A gated result has the errors of two products, and each is scaled by the other product.
+        factors = 1 + fusion.gated
+        least = TF32_ERROR * math.sqrt(factors) if shape.dtype == "tf32" else 0
+        leeway = _Leeway(shape.k, least, OUTLIER * factors)
         exact = sum(residual, unfused.activate(fusion, product))
-        self._standards = {"result": _Standard(exact, out, shape.k, least)}
+        self._standards = {"result": _Standard(exact, out, leeway)}
         if fusion.saves_slopes:
             slopes = _slopes(fusion, product), _slopes(fusion, extra[0])
             unsure = _near_a_jump(fusion, product)
-            self._standards["slopes"] = _Standard(*slopes, shape.k, least, unsure)
+            self._standards["slopes"] = _Standard(*slopes, leeway, unsure)
         elif fusion.reduction:
             exact = unfused.row_sums(fusion, a, torch.float64)
-            self._standards["row sums"] = _Standard(exact, extra[0], shape.k)
+            self._standards["row sums"] = _Standard(exact, extra[0], _Leeway(shape.k))
         self.torchs_error = self._standards["result"].torchs_error
 
     def judge(self, result: Result) -> Verdict:
@@ -62,16 +64,26 @@ class Reference:
         return Verdict(errors[0], None)
 
 
+class _Leeway(NamedTuple):
+    k: int
+    least_error: float = 0  # that torch is taken to have
+    outlier: float = OUTLIER
+
+    def limit(self, torchs_error: float) -> float:
+        baseline = max(torchs_error, self.least_error)
+        return max(ALLOWED_OVER_TORCH * baseline, 2**-24 * math.sqrt(self.k))
+
+
 class _Standard:
     """What one tensor must meet. Its `unsure` elements are not judged."""
 
     def __init__(
-        self, exact: Tensor, torchs: Tensor, k: int, least: float = 0, unsure: Tensor | None = None
+        self, exact: Tensor, torchs: Tensor, leeway: _Leeway, unsure: Tensor | None = None
     ) -> None:
         self._exact, self._dtype, self._unsure = exact, torchs.dtype, unsure
         self._norm = float(exact.norm()) or 1.0  # ReLU may leave a tiny result all zero
         self.torchs_error = float(self._difference(torchs).norm()) / self._norm
-        self._limit = max(ALLOWED_OVER_TORCH * max(self.torchs_error, least), 2**-24 * math.sqrt(k))
+        self._limit, self._outlier = leeway.limit(self.torchs_error), leeway.outlier
 
     def judge(self, result: Tensor) -> Verdict:
         if (result.shape, result.dtype) != (self._exact.shape, self._dtype):
@@ -82,7 +94,7 @@ class _Standard:
             return Verdict(error, f"its error is {error:.1e}, and {self._limit:.1e} is allowed")
         # A few wrong elements hardly move the norm of a large matrix.
         beyond_rounding = difference.sub_(result.abs(), alpha=torch.finfo(self._dtype).eps)
-        allowed = OUTLIER * self._limit * self._norm / math.sqrt(result.numel())
+        allowed = self._outlier * self._limit * self._norm / math.sqrt(result.numel())
         if wrong := int((beyond_rounding > allowed).sum()):
             return Verdict(error, f"{wrong} of its elements are wrong")
         return Verdict(error, None)

@@ -59,6 +59,20 @@ def test_every_shortlisted_plan_is_found_again(shape):
         assert "hybrid tune" in str(tuned)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [replace(SHAPE, op="swiglu"), Shape(8192, 24, 8192, dtype="tf32", op="sumsq_of_bfloat16")],
+    ids=str,
+)
+def test_a_fused_shape_has_its_own_winner(shape):
+    untuned, *_, last = tuner.shortlist(shape, device_of(HOPPER))
+    store("torch", replace(shape, op=""))
+    assert plan(shape).label == untuned.label
+    for winner in last.label, "torch":
+        store(winner, shape)
+        assert plan(shape).label == winner
+
+
 def test_a_winner_holds_only_for_its_shape_and_card():
     store("torch")
     assert plan().backend == "torch"

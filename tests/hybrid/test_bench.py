@@ -7,16 +7,17 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from bench import cases, chart, peers, report, run
+from bench import cases, chart, host_time, peers, report, run, yardsticks
 from bench.limits import DATA_SHEETS
-from bench.results import CaseResult, Results
+from bench.results import RESULTS_FILE, CaseResult, Results
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.options import Options
-from hybrid.harness import contest, timing
+from hybrid.harness import contest, timing, unfused
 from hybrid.harness.contest import Contender, Outcome
 from hybrid.shapes import Shape
+from tests import fusions
 from tests.stopwatch import interpreted_timing
-from tests.support import HAS_GPU, output_of
+from tests.support import DEVICE, HAS_GPU, output_of, runs_triton
 
 SHAPE = Shape(512, 512, 64)
 
@@ -45,6 +46,42 @@ def test_only_right_results_pass(call, fault):
     assert (fault or "") in (outcome.fault or "")
 
 
+@pytest.mark.parametrize(
+    ("op", "spoil", "fault"),
+    [
+        ("reduce_sum", lambda out, sums: (out, sums), None),
+        ("reduce_sum", lambda out, sums: (out, sums.bfloat16().float()), "in the row sums, its"),
+        ("reduce_sumsq", lambda out, sums: (out, sums.sqrt()), "in the row sums, its"),
+        ("reduce_sumsq", lambda out, sums: out, "must return the result and the row sums"),
+        ("bias_relu_slopes", lambda out, slopes: (out, slopes), None),
+        ("swiglu_slopes_residual", lambda out, slopes: (out, slopes), None),
+        ("gelu_slopes", lambda out, slopes: (out, nudged(slopes, 1)), "in the slopes"),
+        ("gelu_slopes", lambda out, slopes: (out.relu(), slopes), "its error is"),
+    ],
+)
+def test_both_results_of_a_fused_call_are_judged(op, spoil, fault):
+    shape = Shape(64, 64, 64, op=op)
+    operands, fusion = shape.tensors("cpu"), shape.work.fusion
+    out, slopes = (x.bfloat16() for x in fusions.expected(fusion, *operands))
+    sums = (operands[0].double() ** (1 + (op == "reduce_sumsq"))).sum(1).float()
+    result = spoil(out, sums if fusion.reduction else slopes)
+    found = contest.reference_for(shape, operands).judge(result).fault
+    assert fault in found if fault else found is None
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "op", ["bias_relu", "bias_gelu", "bias_gelu_tanh", "residual", "bias_geglu_residual", "silu"]
+)
+def test_each_of_torchs_ways_computes_the_op(op, device):
+    """The two forms of GELU differ by up to 5e-4."""
+    shape = Shape(64, 64, 64, dtype="float32", op=op)
+    operands = shape.tensors(device)
+    expected, _ = fusions.expected(shape.work.fusion, *operands)
+    for call in unfused.ways(shape, torch.device(device)):
+        torch.testing.assert_close(call(*operands).double(), expected, rtol=0, atol=1e-4)
+
+
 def test_a_call_that_went_to_torch_is_not_ours():
     operands = SHAPE.tensors("cpu")
     contender = contest.ours("hybrid", SHAPE, torch.device("cpu"), Options())
@@ -55,7 +92,7 @@ def test_a_call_that_went_to_torch_is_not_ours():
 def test_inputs_outgrow_the_cache_in_every_case():
     for case in cases.load()[0]:
         sets = timing.input_sets(case.shape, torch.device("meta"))
-        assert sum(a.nbytes + b.nbytes for a, b, _ in sets) > 150e6
+        assert sum(a.nbytes + b.nbytes for a, b, *_ in sets) > 150e6
 
 
 def test_rounds_are_interleaved_in_rotating_order_and_the_median_counts(monkeypatch):
@@ -75,9 +112,12 @@ def test_rounds_are_interleaved_in_rotating_order_and_the_median_counts(monkeypa
 def test_cases_are_chosen_by_group_and_the_rest_are_named():
     chosen, left_out = cases.load(groups=["deep_k"])
     assert [case.group for case in chosen] == ["deep_k"] * 4
-    assert left_out == ["fused", "fp8", "int8", "grouped"]
+    assert left_out == ["fp8", "int8", "grouped"]
     with pytest.raises(ValueError, match="--group must be one of large, medium"):
         cases.load(groups=["fp8"])
+    ops = [case.shape.op for case in cases.load(groups=["fused"])[0]]
+    assert ops == ["gelu_tanh", "gelu_tanh", "swiglu", "swiglu", "residual", "reduce_sum"]
+    assert cases.load(groups=["prenorm"])[0] == cases.PRENORM == cases.load()[0][-2:]
 
 
 @pytest.mark.parametrize(
@@ -95,7 +135,36 @@ def test_peers_enter_only_where_they_apply():
         if any(peer.contenders(case.shape))
     }
     aligned = "large", "medium", "decode", "deep_k"
-    assert entered == {(n, g) for n in peers.PEERS for g in aligned} | {("QuACK", "batched")}
+    others = {("QuACK", "batched"), ("QuACK", "fused"), ("torch.compile", "fused")}
+    assert entered == {(n, g) for n in ("QuACK", "DeepGEMM") for g in aligned} | others
+
+
+def test_quack_gets_each_gate_column_beside_its_up_column():
+    shape = Shape(8, 16, 8, layout="nt", op="bias_swiglu")
+    _, b, bias = operands = shape.tensors("cpu")
+    _, packed, packed_bias = next(peers.PEERS["QuACK"].contenders(shape)).own(operands)
+    assert packed.stride() == b.stride()
+    for ours, theirs in (b, packed), (bias, packed_bias):
+        assert torch.equal(torch.cat([theirs[..., ::2], theirs[..., 1::2]], -1), ours)
+
+
+@pytest.mark.parametrize("device", [pytest.param(DEVICE, marks=runs_triton)])
+def test_reading_a_once_reads_all_of_it(device):
+    shape = Shape(130, 24, 260, dtype="float32", op="reduce_sumsq_of_bfloat16")
+    a, b, _ = shape.tensors(device)
+    for read in yardsticks.beside(shape, torch.device(device), Options()):
+        total = read.call(*read.own((a, b, None))).sum()
+        assert float(total) == pytest.approx(float(a.view(torch.float32).double().sum()), abs=0.01)
+
+
+def test_host_times_are_divided_only_by_their_neighbours(monkeypatch):
+    """The host slows down for good between the two calls of the second round."""
+    order, times = [], iter([10, 9, 9, 13, 13, 11.7])
+    monkeypatch.setattr(host_time, "ROUNDS", 3)
+    monkeypatch.setattr(host_time, "round_us", lambda c, _: order.append(c) or next(times))
+    ours, torchs = host_time.ours("triton")[0], host_time.TORCHS[0]
+    assert host_time.measure([ours], {}) == {torchs: (13, 1), ours: pytest.approx((9, 0.9))}
+    assert order == [torchs, ours, ours, torchs, torchs, ours]
 
 
 @pytest.fixture
@@ -121,6 +190,18 @@ def test_the_report_counts_only_what_was_timed(results, tmp_path, capsys):
     assert "Left out: fp8, as why." in lines
 
 
+def test_the_saved_run_prints_each_contender_only_where_it_took_part(capsys):
+    report.report(RESULTS_FILE)
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    tables = {
+        row[0]: heading
+        for heading, row in zip(lines, lines[2:], strict=False)
+        if row and "kernel" in heading
+    }
+    assert "DeepGEMM" in tables["large"]
+    assert "DeepGEMM" not in tables["batched"]
+
+
 def test_the_chart_has_a_bar_to_each_mean(results):
     (axes,) = chart.draw(results).axes
     assert [bar.get_x() + bar.get_width() for bar in axes.patches] == pytest.approx([1, 1.25])
@@ -135,7 +216,7 @@ def cases_file(tmp_path):
 
 @pytest.mark.skipif(HAS_GPU, reason="the next test runs it for real")
 def test_failing_peers_do_not_stop_a_run(cases_file, tmp_path, monkeypatch):
-    def rehearse(_pool, _names, shapes):
+    def rehearse(_pool, _names, shapes, _device):
         for kernel, call in {"right": torch.mm, "wrong": lambda a, b: -a @ b, "dead": None}.items():
             finished = Future()
             finished.set_result(None) if call else finished.set_exception(OSError("it crashed"))
@@ -151,6 +232,36 @@ def test_failing_peers_do_not_stop_a_run(cases_file, tmp_path, monkeypatch):
     (case,) = Results.read(out).cases
     assert [case.speedup(name) for name in ("hybrid", "invariant", "QuACK")] == [2, 1.6, 0.5]
     assert [outcome.kernel for outcome in case.outcomes if outcome.failed] == ["wrong", "dead"]
+
+
+@pytest.fixture
+def fused_file(tmp_path):
+    rows = "f,residual,bfloat16,nt,64,128,256\np,reduce_sumsq_of_bfloat16,tf32,nn,64,24,256\n"
+    (tmp_path / "fused.csv").write_text(f"group,op,dtype,layout,m,n,k\n{rows}")
+    return tmp_path / "fused.csv"
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the next test runs it for real")
+def test_fused_cases_are_timed_beside_their_yardsticks(fused_file, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HYBRID_TUNING_FILE", "")
+    monkeypatch.setattr(run, "arch_of_device", lambda _: ARCHS["sm_90"])
+    with interpreted_timing(monkeypatch, run, (12, 6, 5, 4)):
+        run.run(with_peers=False, cases_file=fused_file, out=tmp_path / "results.json")
+    residual, _ = Results.read(tmp_path / "results.json").cases
+    assert residual.speedup("hybrid") == 6 / 5  # the faster of torch's two ways counts
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "64x128x256 bfloat16 nt residual bare GEMM 4.0 1.08 1.250" in lines
+    assert "64x24x256 tf32 nn reduce_sumsq_of_bfloat16 read a once 4.0 1.15 1.500" in lines
+
+
+@pytest.mark.gpu
+def test_a_run_times_fused_cases_and_their_yardsticks(fused_file, tmp_path):
+    output_of(
+        ["-m", "bench.run", "--no-peers"], "--cases", fused_file, "--out", tmp_path / "r.json"
+    )
+    residual, prenorm = Results.read(tmp_path / "r.json").cases
+    assert residual.ratio("hybrid", yardsticks.BARE) > 0
+    assert prenorm.ratio("hybrid", yardsticks.READ) > 0
 
 
 @pytest.mark.gpu

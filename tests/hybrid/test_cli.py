@@ -59,6 +59,10 @@ def test_explain_takes_the_shapes_files_words_and_restores_torchs_flags():
     assert torch.backends.cuda.matmul.fp32_precision == before
 
 
+def test_explain_takes_an_op():
+    assert "nn, gated silu, residual" in invoke("explain 8 16 32 --op swiglu_residual").stdout
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -66,6 +70,7 @@ def test_explain_takes_the_shapes_files_words_and_restores_torchs_flags():
         ("explain 0 2 3", "m must be from 1 to"),
         ("explain 2147483647 2147483647 2147483647", "too large"),
         ("explain 1 2 3 --dtype int4", "dtype must be one of"),
+        ("explain 1 2 3 --op softmax", "op must be matmul, or"),
         ("explain 1 2 3 --arch h100", "arch must be one of"),
         ("explain 1 2 3 --arch sm_80 --backend cute", "no kernel for sm_80"),
         ("precompile missing.csv", "missing.csv: No such file"),
@@ -105,6 +110,16 @@ def test_check_exits_with_1_on_a_mismatch(monkeypatch):
     monkeypatch.setattr(check, "CASES", [check.Case(SMALL)])
     with interpreted_timing(monkeypatch, check, ()):
         assert "FAILED: its error is" in invoke("check", status=1).stdout
+
+
+def test_check_forces_cute_only_for_plain_16_bit_products():
+    cases = [check.Case(s, options._replace(arch="sm_90")) for s, options in check.GPU_CASES]
+    runnable = check._runnable(cases, ["cute", "triton"], META)
+    forced = [shape for shape, options in runnable if options.backend == "cute"]
+    assert forced == [s for s, _ in cases if not s.op and s.dtype in ("bfloat16", "float16")]
+    assert sum(options.backend == "triton" for _, options in runnable) == len(cases)
+    in_parts = {s.op for s, o in runnable if next(plans_for([s], META, [o])).standby}
+    assert in_parts == {"", "reduce_sumsq_of_bfloat16"}
 
 
 @pytest.mark.parametrize(
@@ -153,6 +168,16 @@ def test_tune_stores_the_fastest(folder, monkeypatch, times, place):
 
 
 @no_gpu
+@pytest.mark.parametrize("op", ["bias_gelu_slopes_residual", "reduce_sumsq"])
+def test_tune_times_fused_plans(folder, monkeypatch, op):
+    (folder / "fused.csv").write_text(f"m,n,k,op\n24,32,64,{op}\n")
+    with interpreted_timing(monkeypatch, tune, (9, 8, 5)):
+        invoke("tune fused.csv --candidates 2")
+    (entries,) = json.loads((folder / "tuning.json").read_text())["gpus"].values()
+    assert entries[str(Shape(24, 32, 64, op=op))]["us"] == 5
+
+
+@no_gpu
 def test_a_plan_that_writes_nothing_cannot_win(folder, monkeypatch):
     monkeypatch.setattr(
         tuner.executor, "bind", lambda _, result, __: lambda a, *_: a.new_empty(result.shape)
@@ -177,5 +202,7 @@ def test_a_call_after_tuning_runs_the_winner(folder):
 @pytest.mark.gpu
 def test_bench_times_every_kind_of_row(folder):
     rows = "512,512,512,1,bf16,yes,fp32\n64,64,64,8,fp16,yes,\n256,256,256,1,tf32,no,\n"
-    (folder / "kinds.csv").write_text(f"m,n,k,batch,dtype,bias,out_dtype\n{rows}")
-    assert "over the 3 that ran on our kernels" in invoke("bench kinds.csv").stdout
+    for op in "bias_gelu_tanh", "swiglu_slopes", "residual", "reduce_sum":
+        rows += f"512,512,512,1,bf16,no,,{op}\n"
+    (folder / "kinds.csv").write_text(f"m,n,k,batch,dtype,bias,out_dtype,op\n{rows}")
+    assert "over the 7 that ran on our kernels" in invoke("bench kinds.csv").stdout

@@ -17,6 +17,8 @@ INTERPRETED = {} if HAS_GPU else {"TRITON_INTERPRET": 1, "HYBRID_BACKEND": "trit
 SCRIPT = f"""
     import multiprocessing, os, sys, torch
     import sibling
+    from hybrid.dispatch.gemm import fused_gemm
+    from hybrid.dispatch.problem import Fusion
 
     def multiply(rows):
         a = torch.ones(rows, 32, dtype=torch.bfloat16, device="{DEVICE}")
@@ -28,6 +30,8 @@ SCRIPT = f"""
         worker.start()
         os.chdir("/")
         multiply(16), multiply(16), multiply(8)
+        a = torch.ones(32, 32, dtype=torch.bfloat16, device="{DEVICE}")
+        fused_gemm(a, a, Fusion("silu", gated=True))
         worker.join()
         sys.exit(7 + worker.exitcode)
 """
@@ -45,7 +49,8 @@ def test_a_script_with_a_worker(tmp_path):
     assert sorted(row[:2] for row in rows) == [("16", "1"), ("16", "2"), ("8", "1")]
     assert "torch" not in [row[2] for row in rows]
     with record.open() as file:
-        assert {row["m"]: row["calls"] for row in csv.DictReader(file)} == {"16": "3", "8": "1"}
+        recorded = {(row["m"], row["op"] or "", row["calls"]) for row in csv.DictReader(file)}
+    assert recorded == {("16", "", "3"), ("8", "", "1"), ("32", "swiglu", "1")}
 
 
 def test_a_module_that_fails(tmp_path, monkeypatch):

@@ -8,9 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hybrid import shapes
+from hybrid.dispatch.problem import ACTIVATIONS, REDUCTIONS, Fusion
 from hybrid.dispatch.request import Request
 from hybrid.harness.planning import request_for
 from hybrid.shapes import Shape, SheetError
+from tests.support import allowing_tf32
 
 CLEAN = "m,n,k,dtype,layout\n4096,1024,64,bfloat16,nt\n16,50257,768,float16,nn\n"
 LISTED = [Shape(4096, 1024, 64, layout="nt"), Shape(16, 50257, 768, dtype="float16")]
@@ -60,6 +62,11 @@ REFUSED = {
     "m,n,k,layout\n1,2,3,row\n": "line 2: layout must be one of nn, nt, tn, tt, not 'row'",
     "m,n,k,out_dtype\n1,2,3,fp16\n": "line 2: out_dtype must be one of bfloat16, float32",
     "m,n,k,align_a\n1,2,3,3\n": "line 2: align_a must be one of 2, 4, 8, 16",
+    "m,n,k,op\n1,2,3,tanh\n": "line 2: op must be matmul, or some of these in this order",
+    "m,n,k,op\n1,2,3,residual_gelu\n": "not 'residual_gelu'",
+    "m,n,k,op\n1,2,3,?\n": "not '?'",
+    "m,n,k,op\n1,3,3,swiglu\n": "line 2: n counts gate and up together",
+    "m,n,k,op\n1,2,3,reduce_sum_of_bfloat16\n": "line 2: dtype is b's",
     "PK\x03\x04": "save the sheet as CSV",
 }
 
@@ -76,6 +83,27 @@ def test_reads_files_as_people_save_them(path, form):
     assert shapes.read(path) == LISTED
     shapes.record(path, {Shape(1, 2, 3, bias=True): 1})
     assert shapes.read(path) == [*LISTED, Shape(1, 2, 3, bias=True)]
+
+
+@pytest.mark.parametrize(
+    ("op", "key"),
+    [
+        ("", ""),
+        ("MatMul", ""),
+        ("bias", " bias"),
+        ("bias_gelu", " bias gelu"),
+        ("Bias + GELU (tanh)", " bias gelu_tanh"),
+        ("SwiGLU", " swiglu"),
+        ("gated silu", " swiglu"),
+        ("bias_geglu_tanh_slopes", " bias geglu_tanh_slopes"),
+        ("relu-residual", " relu_residual"),
+        ("reduce_sum", " reduce_sum"),
+        ("sumsq of bfloat16", " reduce_sumsq_of_bfloat16"),
+    ],
+)
+def test_each_op_has_one_key_however_it_is_spelled(path, op, key):
+    path.write_text(f"m,n,k,dtype,Op\n8,16,32,fp32,{op}\n")
+    assert list(map(str, shapes.read(path))) == [f"8x16x32 float32 nn{key}"]
 
 
 @pytest.mark.parametrize(("text", "cause"), REFUSED.items())
@@ -117,7 +145,13 @@ def calls(draw):
     m, n, k = (draw(st.sampled_from([1, 2, 7, 8, 12, 64])) for _ in range(3))
     dtype = draw(st.sampled_from([torch.bfloat16, torch.float32]))
 
-    def operand(rows, cols):
+    activation, gated = draw(st.sampled_from([None, *ACTIVATIONS])), draw(st.booleans())
+    epilogue = Fusion(activation, gated and n % 2 == 0, saves_slopes=draw(st.booleans()))
+    reduction = Fusion(reduction=draw(st.sampled_from(REDUCTIONS)))
+    fusion = draw(st.sampled_from([Fusion(), epilogue, reduction]))
+    a_dtype = draw(st.sampled_from([dtype, torch.bfloat16])) if fusion.reduction else dtype
+
+    def operand(rows, cols, dtype):
         transposed = draw(st.booleans())
         lines, line = (cols, rows) if transposed else (rows, cols)
         batch, step = draw(st.sampled_from([(), (3,), (2, 3)])), draw(st.sampled_from([1, 1, 2]))
@@ -128,7 +162,10 @@ def calls(draw):
 
     bias = torch.empty(n, dtype=dtype, device="meta") if draw(st.booleans()) else None
     out_dtype = draw(st.sampled_from([None, torch.float32]))
-    return Request.of(operand(m, k), operand(k, n), bias, out_dtype=out_dtype)
+    residual = torch.empty(m, 1, dtype=dtype, device="meta") if draw(st.booleans()) else None
+    a, b = operand(m, k, a_dtype), operand(k, n, dtype)
+    with allowing_tf32(draw(st.booleans())):
+        return Request.of(a, b, bias, out_dtype=out_dtype, residual=residual, fusion=fusion)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -138,7 +175,10 @@ def test_a_recorded_call_is_tuned_under_its_own_shape(tmp_path_factory, request_
     path.unlink(missing_ok=True)
     shapes.record(path, {shape: 1})
     (listed,) = shapes.read(path)
-    assert Shape.of(request_for(listed).problem) == shape
+    problem = request_for(listed).problem
+    assert Shape.of(problem) == shape
+    assert (problem.fusion, problem.dtype) == (request_.problem.fusion, request_.problem.dtype)
+    assert problem.matrices.keys() == request_.problem.matrices.keys()
 
 
 @pytest.mark.parametrize(
