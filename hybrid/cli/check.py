@@ -47,7 +47,7 @@ CASES = (
     Case(Shape(136, 72, 96, dtype="float16", op="bias_relu_residual")),
     Case(Shape(136, 144, 96, layout="nt", op="swiglu")),
     Case(Shape(136, 72, 256, layout="tn", op="reduce_sum"), Options(split_k=2)),
-    Case(Shape(136, 24, 256, dtype="float32", op="reduce_sumsq_of_bfloat16")),
+    Case(Shape(256, 24, 512, dtype="float32", op="reduce_sumsq_of_bfloat16")),
 )
 GPU_CASES = (
     *CASES,
