@@ -2,6 +2,7 @@
 
 import functools
 import signal
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
@@ -114,7 +115,9 @@ def _call_deep_gemm(fixed: str, a: Tensor, b: Tensor, _: object) -> Tensor:
 
 def _inductor(shape: Shape) -> Iterator[Contender]:
     if shape.op and not (shape.work.a_dtype or shape.work.fusion.saves_slopes):
-        yield Contender(INDUCTOR, "max-autotune", functools.partial(_call_inductor, shape))
+        # Where it picks cuBLAS, the product is rounded before the rest, as in eager code.
+        call = functools.partial(_call_inductor, shape)
+        yield Contender(INDUCTOR, "max-autotune", call, roundings=2)
 
 
 def _call_inductor(shape: Shape, *operands: Tensor | None) -> Result:
@@ -123,6 +126,9 @@ def _call_inductor(shape: Shape, *operands: Tensor | None) -> Result:
 
 @functools.lru_cache(maxsize=1)
 def _compiled(shape: Shape) -> Call:
+    # torch's cache key is a pickle, which names the first loaded module that has imported torch.
+    # In a worker that would be this alias of the main module, and the timing process would miss.
+    sys.modules["__mp_main__"] = sys.modules.pop("__mp_main__")
     # Every shape's expression is the same code, of which torch compiles only a few variants.
     torch.compiler.reset()
     mode = "max-autotune-no-cudagraphs"  # the harness captures the graph

@@ -25,6 +25,7 @@ class Contender(NamedTuple):
     call: Call
     repack: Callable[..., Operands] | None = None  # makes its own operands, outside the timing
     is_yardstick: bool = False  # it does only a part of the work, so its result is not judged
+    roundings: int = 1  # how often it may round, for each time that torch's fastest does
 
     def own(self, operands: Operands) -> Operands:
         return self.repack(*operands) if self.repack else operands
@@ -87,7 +88,7 @@ def verify(contender: Contender, operands: Operands, reference: Reference) -> Ou
     try:
         result = contender.call(*contender.own(operands))
         if not contender.is_yardstick:
-            outcome.error, outcome.fault = reference.judge(result)
+            outcome.error, outcome.fault = reference.judge(result, contender.roundings)
         _spoil(result)
     except UnusableError as error:
         outcome.fault, outcome.declined = str(error), True

@@ -50,14 +50,14 @@ class Reference:
             self._standards["row sums"] = _Standard(exact, extra[0], _Leeway(shape.k))
         self.torchs_error = self._standards["result"].torchs_error
 
-    def judge(self, result: Result) -> Verdict:
+    def judge(self, result: Result, roundings: int = 1) -> Verdict:
         """The first fault, or else the error of the main result."""
         tensors = tensors_in(result)
         if len(tensors) != len(self._standards):
             return Verdict(math.inf, f"it must return the {' and the '.join(self._standards)}")
         errors: list[float] = []
         for (name, standard), tensor in zip(self._standards.items(), tensors, strict=True):
-            error, fault = standard.judge(tensor)
+            error, fault = standard.judge(tensor, roundings)
             if fault:
                 return Verdict(error, f"in the {name}, {fault}" if errors else fault)
             errors.append(error)
@@ -85,16 +85,16 @@ class _Standard:
         self.torchs_error = float(self._difference(torchs).norm()) / self._norm
         self._limit, self._outlier = leeway.limit(self.torchs_error), leeway.outlier
 
-    def judge(self, result: Tensor) -> Verdict:
+    def judge(self, result: Tensor, roundings: int) -> Verdict:
         if (result.shape, result.dtype) != (self._exact.shape, self._dtype):
             return Verdict(math.inf, f"the result is {tuple(result.shape)} {result.dtype}")
-        difference = self._difference(result)
+        difference, limit = self._difference(result), self._limit * math.sqrt(roundings)
         error = float(difference.norm()) / self._norm
-        if not error <= self._limit:  # true of NaN too
-            return Verdict(error, f"its error is {error:.1e}, and {self._limit:.1e} is allowed")
+        if not error <= limit:  # true of NaN too
+            return Verdict(error, f"its error is {error:.1e}, and {limit:.1e} is allowed")
         # A few wrong elements hardly move the norm of a large matrix.
         beyond_rounding = difference.sub_(result.abs(), alpha=torch.finfo(self._dtype).eps)
-        allowed = self._outlier * self._limit * self._norm / math.sqrt(result.numel())
+        allowed = self._outlier * limit * self._norm / math.sqrt(result.numel())
         if wrong := int((beyond_rounding > allowed).sum()):
             return Verdict(error, f"{wrong} of its elements are wrong")
         return Verdict(error, None)

@@ -14,6 +14,7 @@ from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.options import Options
 from hybrid.harness import contest, timing, unfused
 from hybrid.harness.contest import Contender, Outcome
+from hybrid.harness.reference import Reference
 from hybrid.shapes import Shape
 from tests import fusions
 from tests.stopwatch import interpreted_timing
@@ -80,6 +81,16 @@ def test_each_of_torchs_ways_computes_the_op(op, device):
     expected, _ = fusions.expected(shape.work.fusion, *operands)
     for call in unfused.ways(shape, torch.device(device)):
         torch.testing.assert_close(call(*operands).double(), expected, rtol=0, atol=1e-4)
+
+
+def test_only_torch_compile_may_round_the_product_before_the_activation():
+    shape = Shape(256, 256, 64, op="bias_gelu_tanh")
+    operands = shape.tensors("cpu")
+    rounded_once = fusions.expected(shape.work.fusion, *operands)[0].bfloat16()
+    reference, twice = Reference(shape, operands, rounded_once), unfused.expression(shape)
+    (compiled,) = peers.PEERS["torch.compile"].contenders(shape)
+    assert not contest.verify(compiled._replace(call=twice), operands, reference).failed
+    assert contest.verify(Contender("hybrid", "", twice), operands, reference).failed
 
 
 def test_a_call_that_went_to_torch_is_not_ours():
