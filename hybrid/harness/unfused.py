@@ -1,23 +1,14 @@
 """A shape's call as eager torch makes it fastest: what we are timed and judged beside."""
 
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..dispatch.problem import NO_FUSION, Fusion
 from ..dispatch.shape import Shape
+from ..fused.unfused import ACTIVATIONS
 from .timing import Call, Result
-
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 
 def ways(shape: Shape, device: torch.device) -> list[Call]:
@@ -51,11 +42,10 @@ def expression(shape: Shape, with_epilogue: bool = False) -> Call:
 
 
 def activate(fusion: Fusion, product: Tensor) -> Tensor:
-    activation = ACTIVATIONS[fusion.activation]
-    if not fusion.gated:
-        return activation(product)
-    gate, up = product.chunk(2, -1)
-    return activation(gate) * up
+    gate, up = product.chunk(2, -1) if fusion.gated else (product, None)
+    if fusion.activation:
+        gate = ACTIVATIONS[fusion.activation].function(gate)
+    return gate if up is None else gate * up
 
 
 def row_sums(fusion: Fusion, a: Tensor, dtype: torch.dtype) -> Tensor:

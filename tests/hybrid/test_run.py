@@ -16,9 +16,7 @@ INTERPRETED = {} if HAS_GPU else {"TRITON_INTERPRET": 1, "HYBRID_BACKEND": "trit
 
 SCRIPT = f"""
     import multiprocessing, os, sys, torch
-    import sibling
-    from hybrid.dispatch.gemm import fused_gemm
-    from hybrid.dispatch.problem import Fusion
+    import hybrid, sibling
 
     def multiply(rows):
         a = torch.ones(rows, 32, dtype=torch.bfloat16, device="{DEVICE}")
@@ -31,7 +29,7 @@ SCRIPT = f"""
         os.chdir("/")
         multiply(16), multiply(16), multiply(8)
         a = torch.ones(32, 32, dtype=torch.bfloat16, device="{DEVICE}")
-        fused_gemm(a, a, Fusion("silu", gated=True))
+        hybrid.gated_linear(a, a)
         worker.join()
         sys.exit(7 + worker.exitcode)
 """
