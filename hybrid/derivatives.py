@@ -19,12 +19,17 @@ Multiply = Callable[[Tensor, Tensor, float, torch.dtype | None, str | None], Ten
 Settings = tuple[Any, ...]
 
 
-class Product(torch.autograd.function._SingleLevelFunction):
-    """Gives a product its place in the graph.
+class Node(torch.autograd.function._SingleLevelFunction):
+    """`autograd.Function` without what it adds for `torch.func`, which costs microseconds.
 
-    The base class leaves out what `autograd.Function` adds for `torch.func`, which costs
-    microseconds. Transforms reach this through an operator, and so one level at a time.
+    Transforms reach these through an operator, and so one level at a time.
     """
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+class Product(Node):
+    """Gives a product its place in the graph."""
 
     @staticmethod
     def forward(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..derivatives import Product, Settings, gradients
+from ..derivatives import Node, Product, Settings, gradients
 from ..dispatch.options import pin_options
 from ..dispatch.problem import Fusion
 from ..ops import gemm_op
@@ -21,7 +21,7 @@ def needs_slopes(activation: str | None, gated: bool, residual: Tensor | None) -
     return activation is not None and (gated or activation != "relu" or residual is not None)
 
 
-class Epilogue(torch.autograd.function._SingleLevelFunction):
+class Epilogue(Node):
     """activation(a @ b + addend) + residual, or its gated form."""
 
     @staticmethod
@@ -65,7 +65,7 @@ class Epilogue(torch.autograd.function._SingleLevelFunction):
         return *gradients(ctx.call, grad, *operands), grad_residual, None, None, None
 
 
-class Reduction(torch.autograd.function._SingleLevelFunction):
+class Reduction(Node):
     """a @ b, and a reduction of `a` over K."""
 
     @staticmethod

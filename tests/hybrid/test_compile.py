@@ -1,5 +1,6 @@
 """The registered operators under opcheck, `torch.compile` and `torch.export`."""
 
+import functools
 import io
 
 import pytest
@@ -261,3 +262,21 @@ def test_reduce_overhead_replays_our_kernels(way):
             assert after["torch"] == before["torch"]
             # The first step runs our Python, and the last is only a replay.
             assert step not in (0, 5) or (after == before) == (step == 5)
+
+
+def test_compiled_autograd_tells_eager_calls_of_one_shape_apart():
+    x, weight, bias = (small(*shape, grad=True) for shape in ((8, 16), (24, 16), (24,)))
+    calls = [
+        lambda: hybrid.addmm(bias, x, weight.T),
+        lambda: hybrid.addmm(bias, x, weight.T, alpha=2),
+        lambda: hybrid.linear(x, weight, bias, activation="relu"),
+    ]
+    compiling = functools.partial(
+        torch._dynamo.compiled_autograd._enable, torch.compile(backend="aot_eager")
+    )
+    for call in calls:
+        with through("direct"):
+            expected = torch.autograd.grad(call().sum(), (x, weight, bias))
+            loss = call().sum()
+            with compiling(), expect_ours():
+                assert_all_exact(torch.autograd.grad(loss, (x, weight, bias)), expected)
