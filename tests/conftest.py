@@ -3,6 +3,7 @@
 Interpreting and compiling cannot share a process: tests that compile Triton use `run_python`.
 """
 
+import contextlib
 import os
 import shutil
 import tempfile
@@ -14,7 +15,31 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate",
+        choices=["sm_90"],
+        help="run this GPU's CuTe kernels on the CPU, from their PTX",
+    )
+
+
 def pytest_configure(config):
+    _isolate_files(config)
+    if name := config.getoption("emulate"):
+        _emulate(config, name)
+
+
+def _emulate(config, name):
+    if torch.cuda.is_available():
+        raise pytest.UsageError("--emulate needs the GPU hidden: set CUDA_VISIBLE_DEVICES=")
+    from tests.emulator.switch import emulating
+
+    stack = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(emulating(name))
+
+
+def _isolate_files(config):
     """Keep the user's cache and tuning file out of it. Workers inherit the folder."""
     if "HYBRID_CACHE_DIR" not in os.environ:
         os.environ["HYBRID_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="hybrid-tests-")

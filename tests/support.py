@@ -19,15 +19,18 @@ from hybrid.dispatch.lowering import Layout
 from hybrid.dispatch.planner import Candidate, realise
 from hybrid.dispatch.request import Request
 from hybrid.dispatch.validation import normalise, validate
+from tests.emulator import switch
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
-ARCH = arch_of_device(0) if HAS_GPU else None
-HAS_CUTE = HAS_GPU and any(FAMILIES[name].backend == "cute" for name in ARCH.families)
+ARCH = arch_of_device(0) if HAS_GPU else switch.emulated  # None, unless under `--emulate`
+HAS_CUTE = bool(ARCH) and any(FAMILIES[name].backend == "cute" for name in ARCH.families)
 GUARD = 256  # elements on each side of a buffer
 
 needs_cute = [pytest.mark.gpu, pytest.mark.skipif(not HAS_CUTE, reason="no CuTe kernel here")]
+if switch.emulated:
+    needs_cute = []
 # Triton runs everywhere: compiled on a GPU, where `-m gpu` selects it, and otherwise interpreted.
 runs_triton = [pytest.mark.gpu] if HAS_GPU else []
 BACKENDS = [pytest.param("triton", marks=runs_triton), pytest.param("cute", marks=needs_cute)]

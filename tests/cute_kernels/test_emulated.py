@@ -1,0 +1,114 @@
+"""A few Hopper kernels in the emulator, and broken ones that it must catch."""
+
+import re
+
+import pytest
+import torch
+
+from hybrid.cute_kernels.sm90.config import Tiling
+from hybrid.dispatch.families import cute
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.plan import Choice
+from tests import support
+from tests.emulator.errors import DeadlockError, KernelError, UnmodelledError
+from tests.emulator.switch import emulating
+from tests.fusions import EPILOGUES, check_epilogue, check_reduction
+from tests.support import assert_exact, assert_guards_intact, embedded, integers
+
+pytestmark = pytest.mark.skipif(support.HAS_GPU, reason="the emulator is for machines with no GPU")
+
+FAMILY = FAMILIES["sm90"]
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+SMALL = Tiling(64, 64, consumers=1)
+CLUSTERED = Choice(Tiling(128, 64, cluster_m=2))
+NARROW = Tiling(64, 16, 128, consumers=1)
+SIZES = 152, 136, 296
+
+
+@pytest.fixture(autouse=True)
+def hopper():
+    with emulating("sm_90"):
+        yield
+
+
+def check(choice, sizes=SIZES, layout="nt", dtype=BF16, **out_layout):
+    m, n, k = sizes
+    a, b = integers((m, k), dtype, layout[0]), integers((k, n), dtype, layout[1])
+    out = embedded((m, n), dtype, **out_layout)
+    plan = support.plan_with(FAMILY, choice, a, b, out, sm_count=2)
+    assert_exact(support.run_plan(plan, a, b, out), a.double() @ b.double())
+    assert_guards_intact(out)
+
+
+@pytest.mark.parametrize(
+    ("choice", "options"),
+    [
+        (CLUSTERED, {}),
+        (Choice(Tiling(64, 64, pingpong=True)), {"layout": "tn", "dtype": FP16, "pad": 3}),
+        (Choice(NARROW, True, "cluster", 3), {"sizes": (24, 136, 488), "layout": "nn"}),
+        (Choice(NARROW, True, "serial", 3), {"sizes": (24, 136, 488), "layout": "tt"}),
+        (Choice(SMALL, False, "parallel", 2), {}),
+    ],
+    ids=str,
+)
+def test_products(choice, options):
+    check(choice, **options)
+
+
+def test_tf32():
+    with support.allowing_tf32():
+        check(Choice(SMALL), dtype=FP32)
+
+
+def test_a_gate_with_a_bias_and_slopes():
+    check_epilogue(FAMILY, Choice(SMALL), SIZES, EPILOGUES[4], sm_count=2)
+
+
+def test_row_sums():
+    check_reduction(FAMILY, Choice(SMALL), SIZES, "sumsq", sm_count=2)
+
+
+# Each is an edit of the PTX of `CLUSTERED`, and what must come of it.
+FAULTS = {
+    "an arrival too many": (
+        (r"(mbarrier\.init\S+\s+\[.*\]), .*;", r"\1, 17;"),
+        (DeadlockError, r"warp 0, at `mbarrier.try_wait.*\n.*lacks \d+ of 17 arrivals"),
+    ),
+    "a stage released early": (
+        (r"(wgmma\.wait_group\S+)\s+1;", r"\1 2;"),
+        (AssertionError, "Mismatched elements"),
+    ),
+    "sums read early": (
+        (r"(wgmma\.wait_group\S+)\s+0;", r"\1 1;"),
+        (AssertionError, "Mismatched elements"),
+    ),
+    "an exit before the last store": (
+        (r"(cp\.async\.bulk\.wait_group\S*)\s+0;", r"\1 99;"),
+        (KernelError, "exits while a TMA store"),
+    ),
+    "a misaligned store": (
+        (r"(stmatrix\S+\s+\[%r\d+)\]", r"\1+8]"),
+        (KernelError, "not 16-byte aligned"),
+    ),
+    "a store out of range": (
+        (r"(stmatrix\S+\s+\[%r\d+)\]", r"\1+262144]"),
+        (KernelError, "shared bytes .* are outside"),
+    ),
+    "an unknown instruction": (
+        (r"shr\.u32", "rotate.u32"),
+        (UnmodelledError, "unknown instruction: rotate"),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_broken_kernel_fails(fault, monkeypatch):
+    (edit, (error, message)), compile_sound = FAULTS[fault], cute._compile
+
+    def compile_broken(config, target):
+        files = compile_sound(config, target)
+        return {**files, "kernel.ptx": re.sub(*edit, files["kernel.ptx"].decode()).encode()}
+
+    monkeypatch.setattr(cute, "_compile", compile_broken)
+    with pytest.raises(error, match=message):
+        check(CLUSTERED, sizes=(152, 72, 1000))

@@ -1,0 +1,150 @@
+"""TMA's tiled loads and stores.
+
+A load spoils its destination at once, and lands when the scheduler has nothing else to do. A store
+reads shared memory at the wait that covers it.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import KernelError
+from ..formats import GARBAGE, LANES
+from ..machine import ALL_LANES, Cluster, Delay, Warp, lanes_of
+from ..memory import CHUNK, RANK_SHIFT, in_cta, swizzled_chunks
+from ..tensor_map import DESCRIPTOR_BYTES, TensorMap
+from .table import decodes
+
+TENSOR = r"cp.async.bulk.tensor.[1-5]d"
+HINT = r"(.L2::cache_hint)?"
+SHARED_ALIGNMENT = 128
+SPOILT = np.full(CHUNK, GARBAGE, np.uint8).view(f"V{CHUNK}")
+
+
+class Transfer(NamedTuple):
+    tensor: TensorMap
+    corner: tuple[int, ...]
+    address: int  # in shared memory
+
+    def chunks(self, cluster: Cluster) -> np.ndarray:
+        size = self.tensor.box_bytes
+        cluster.shared.require_aligned(self.address, SHARED_ALIGNMENT)
+        cluster.shared.require_range(self.address, self.address + size)
+        return _box_chunks(self.address, size, self.tensor.swizzle)
+
+
+class Store(NamedTuple):
+    """One transfer, which several lanes may have asked for."""
+
+    transfer: Transfer
+    lanes: np.ndarray  # those that have yet to wait for it
+    groups: np.ndarray  # its group's number in each lane
+
+
+@functools.lru_cache(1024)
+def _box_chunks(address: int, size: int, swizzle: int) -> np.ndarray:
+    return swizzled_chunks(np.arange(address, address + size, CHUNK), swizzle)
+
+
+def _transfers(slots, shared_place, tensor_place):
+    """Gives the distinct transfers that the running lanes ask for, each with its lanes."""
+    readers = [slots.address(shared_place), slots.address(tensor_place, "b64")]
+    readers += [slots.reader(coordinate, "s32") for coordinate in tensor_place.coordinates]
+
+    def transfers(warp: Warp, mask):
+        operands = list(zip(*(read(warp.registers).tolist() for read in readers), strict=True))
+        asked, memory = {}, warp.cluster.global_memory
+        for lane in lanes_of(mask):
+            asked.setdefault(operands[lane], []).append(lane)
+        for (address, descriptor, *corner), lanes in asked.items():
+            data = memory.read(np.array([descriptor]) + np.arange(0, DESCRIPTOR_BYTES, 16), 16)
+            memory.require_aligned(descriptor, DESCRIPTOR_BYTES)
+            tensor = TensorMap.decode(data.tobytes())
+            if len(corner) != len(tensor.sizes):
+                raise KernelError(f"{len(corner)} coordinates for {tensor}")
+            memory.require_aligned(tensor.address + corner[0] * tensor.strides[0], CHUNK)
+            yield Transfer(tensor, tuple(corner), address), lanes
+
+    return transfers
+
+
+@decodes(
+    rf"{TENSOR}.shared::(cta|cluster).global(.tile)?.mbarrier::complete_tx::bytes"
+    rf"(?P<multicasts>.multicast::cluster)?{HINT}"
+)
+def load(slots, shared_place, tensor_place, mbarrier_place, *options, multicasts):
+    transfers = _transfers(slots, shared_place, tensor_place)
+    mbarrier_address = slots.address(mbarrier_place)
+    receivers = slots(options[0], "b16") if multicasts else None
+
+    def run(warp, mask):
+        for transfer, lanes in transfers(warp, mask):
+            for lane in lanes:
+                mbarrier = mbarrier_address(warp.registers).item(lane)
+                if not multicasts:
+                    _start_load(warp.cluster, transfer, mbarrier)
+                    continue
+                ranks = warp.registers[receivers].item(lane)
+                for rank in (rank for rank in range(16) if ranks >> rank & 1):
+                    copy = transfer._replace(address=in_cta(transfer.address, rank))
+                    _start_load(warp.cluster, copy, in_cta(mbarrier, rank))
+
+    return run
+
+
+def _start_load(cluster: Cluster, transfer: Transfer, mbarrier: int) -> None:
+    def land():
+        data = transfer.tensor.read(cluster.global_memory, transfer.corner)
+        cluster.shared.chunks[transfer.chunks(cluster)] = data
+        cluster.mbarriers[mbarrier].expect_bytes(-data.nbytes)
+
+    if mbarrier >> RANK_SHIFT != transfer.address >> RANK_SHIFT:
+        raise KernelError("a load's mbarrier must be in the CTA that gets the data")
+    cluster.mbarriers[mbarrier]  # it could land now, so the mbarrier must exist already
+    cluster.shared.chunks[transfer.chunks(cluster)] = SPOILT
+    cluster.loads_in_flight.append(land)
+
+
+@decodes(rf"{TENSOR}.global.shared::cta(.tile)?.bulk_group{HINT}")
+def store(slots, tensor_place, shared_place, hint=None):
+    transfers = _transfers(slots, shared_place, tensor_place)
+
+    def run(warp, mask):
+        for transfer, lanes in transfers(warp, mask):
+            if min(transfer.corner) < 0:
+                raise KernelError(f"a store cannot start at {transfer.corner}")
+            asking = np.zeros(LANES, bool)
+            asking[lanes] = True
+            warp.stores.append(Store(transfer, asking, warp.store_groups))
+
+    return run
+
+
+@decodes(r"cp.async.bulk.commit_group")
+def commit(slots):
+    def run(warp, mask):
+        warp.store_groups = warp.store_groups + (1 if mask is None else mask)
+
+    return run
+
+
+@decodes(r"cp.async.bulk.wait_group(.read)?")
+def wait(slots, allowed):
+    def run(warp, mask):
+        waiting = ALL_LANES >= 0 if mask is None else mask
+        unfinished = np.where(waiting, warp.store_groups - int(allowed), 0)
+        if warp.stores:
+            return Delay(lambda: _finish_stores(warp, unfinished))
+
+    return run
+
+
+def _finish_stores(warp: Warp, first_unfinished: np.ndarray) -> None:
+    cluster = warp.cluster
+    for transfer, lanes, groups in warp.stores:
+        if (covered := lanes & (groups < first_unfinished)).any():
+            data = cluster.shared.chunks.take(transfer.chunks(cluster))
+            transfer.tensor.write(cluster.global_memory, transfer.corner, data)
+            lanes &= ~covered
+    warp.stores = [store for store in warp.stores if store.lanes.any()]
