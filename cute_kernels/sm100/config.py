@@ -1,6 +1,6 @@
 """The Blackwell kernel's compile-time choices, what follows from them, and their limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
 from typing import ClassVar
@@ -9,6 +9,7 @@ from ..spec import (
     ELEMENT_BYTES,
     MBARRIER_BYTES,
     WARP_THREADS,
+    WARPGROUP_THREADS,
     GemmSpec,
     TileRing,
     require,
@@ -30,7 +31,14 @@ SMEM_LIMIT = 225 * 1024
 EPILOGUE_WARPS = TMEM_LANES // WARP_THREADS
 MMA_WARP = EPILOGUE_WARPS
 TMA_WARP = MMA_WARP + 1
-THREADS = (TMA_WARP + 1) * WARP_THREADS
+FIRST_REDUCER_WARP = TMA_WARP + 1  # only a kernel with row sums has these
+
+
+def widest_tile(promotes: bool, reduces: bool) -> int:
+    """The largest tile_n. An accumulator has half of TMEM, and promoted sums a register a column."""
+    if not promotes:
+        return 256
+    return 96 if reduces else 128  # the reducer's warps leave a thread 168 registers, not 255
 
 
 @dataclass(frozen=True)
@@ -47,10 +55,7 @@ class Tiling:
     @property
     def worker_tile(self) -> tuple[int, int, int]:
         """For 16-bit operands."""
-        return self.worker_tile_of(element_bytes=2)
-
-    def worker_tile_of(self, element_bytes: int) -> tuple[int, int, int]:
-        return self.tile_m, self.tile_n, K_STEP_BYTES // element_bytes
+        return self.tile_m, self.tile_n, K_STEP_BYTES // 2
 
     @property
     def cta_stage_bytes(self) -> int:
@@ -72,6 +77,7 @@ class Sm100Config:
 
     def __post_init__(self) -> None:
         self._check_shape()
+        self._check_fusion()
 
     def __str__(self) -> str:
         return f"{self.spec} {self.tiling} stages{self.stages}"
@@ -82,11 +88,27 @@ class Sm100Config:
 
     @property
     def worker_tile(self) -> tuple[int, int, int]:
-        return self.tiling.worker_tile_of(ELEMENT_BYTES[self.spec.dtype])
+        return self.tiling.tile_m, self.tiling.tile_n, self.spec.step_k(K_STEP_BYTES)
 
     @property
     def relay_warps(self) -> int:
         return self.ctas * EPILOGUE_WARPS
+
+    @property
+    def run_steps(self) -> int:
+        """How many K steps one accumulator sums before they are promoted."""
+        assert self.spec.promote_every is not None
+        return self.spec.promote_every // self.worker_tile[2]
+
+    # Warps
+
+    @property
+    def reducer_warps(self) -> int:
+        return WARPGROUP_THREADS // WARP_THREADS if self.spec.reduction else 0
+
+    @property
+    def threads(self) -> int:
+        return (FIRST_REDUCER_WARP + self.reducer_warps) * WARP_THREADS
 
     # Tensor memory
 
@@ -99,15 +121,14 @@ class Sm100Config:
 
     @property
     def a_ring(self) -> TileRing:
-        return self._operand_ring(self.tiling.tile_m, self.spec.a_k_major)
+        return self.spec.operand_ring("m", TMEM_LANES, K_STEP_BYTES, self.stages)
 
     @property
     def b_ring(self) -> TileRing:
-        return self._operand_ring(self.tiling.tile_n, self.spec.b_k_major)
-
-    def _operand_ring(self, rows: int, k_major: bool) -> TileRing:
-        _, _, tile_k = self.worker_tile
-        return TileRing(self.spec.dtype, rows // self.ctas, tile_k, k_major, self.stages)
+        rows = self.tiling.tile_n // self.ctas
+        ring = self.spec.operand_ring("n", rows, K_STEP_BYTES, self.stages)
+        # A pair's halves of B are the gate and the up, so neither CTA stacks them.
+        return replace(ring, halves=1) if self.ctas > 1 else ring
 
     @property
     def out_ring(self) -> TileRing:
@@ -118,7 +139,17 @@ class Sm100Config:
 
     @property
     def subtiles(self) -> int:
+        """Of an accumulator. A gate's come first, and then as many of the up's."""
         return self.tiling.tile_n // SUBTILE_COLS
+
+    @property
+    def out_subtiles(self) -> int:
+        return self.subtiles // self.spec.halves
+
+    @property
+    def out_block(self) -> tuple[int, int]:
+        """The rows and columns that one CTA stores per tile."""
+        return TMEM_LANES, self.out_subtiles * SUBTILE_COLS
 
     def _smem_bytes(self, stages: int) -> int:
         barriers = 2 * (stages + ACC_STAGES) * MBARRIER_BYTES
@@ -135,12 +166,17 @@ class Sm100Config:
         most = SMEM_LIMIT // self.tiling.cta_stage_bytes
         return next(s for s in range(most, 0, -1) if self._smem_bytes(s) <= SMEM_LIMIT)
 
-    # Barriers. The other three each take one arrival, from one thread of the leader CTA.
+    # Barriers. The two full barriers each take one arrival, from one thread of the leader CTA.
 
     @property
     def stage_bytes(self) -> int:
         """What a stage's full barrier expects. Both CTAs' loads report to the leader's barrier."""
         return self.ctas * self.tiling.cta_stage_bytes
+
+    @property
+    def stage_releases(self) -> int:
+        """Arrivals that free a stage: the commit of its MMAs, and one from each reducer warp."""
+        return 1 + self.reducer_warps
 
     @property
     def acc_releases(self) -> int:
@@ -167,6 +203,24 @@ class Sm100Config:
         require(
             spec.split in (None, "serial", "parallel"),
             f"the split must be serial or parallel, not {spec.split}",
+        )
+
+    def _check_fusion(self) -> None:
+        tiling, spec = self.tiling, self.spec
+        require(spec.gated != "m", "a thread reads its own rows of TMEM, so A cannot be gated")
+        require(
+            self.subtiles % spec.halves == 0,
+            f"a gate and its up each need whole subtiles of {SUBTILE_COLS} columns, "
+            f"and tile_n = {tiling.tile_n}",
+        )
+        require(
+            not spec.reduction or self.ctas == 1,
+            "row sums need a tile of one CTA, as only a pair's leader learns that a stage is full",
+        )
+        widest = widest_tile(bool(spec.promote_every), bool(spec.reduction))
+        require(
+            tiling.tile_n <= widest,
+            f"the registers hold {widest} columns of promoted sums, not tile_n = {tiling.tile_n}",
         )
 
 

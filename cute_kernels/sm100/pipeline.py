@@ -13,7 +13,7 @@ from .config import ACC_STAGES, Sm100Config
 
 
 def stage_pipeline(smem: cutlass.memory.SmemAllocator, config: Sm100Config) -> PipelineTmaUmma:
-    """A stage is full when its bytes have landed, and empty when the MMAs that read it are done."""
+    """A stage is full when its bytes have landed, and empty when all that read it are done."""
     loaded = config.ctas * (config.a_ring.tile_bytes + config.b_ring.tile_bytes)
     require(
         loaded == config.stage_bytes,
@@ -23,7 +23,7 @@ def stage_pipeline(smem: cutlass.memory.SmemAllocator, config: Sm100Config) -> P
         barrier_storage=smem.allocate_array(Int64, 2 * config.stages),
         num_stages=config.stages,
         producer_group=_arrivals(1),
-        consumer_group=_arrivals(1),
+        consumer_group=_arrivals(config.stage_releases),
         tx_count=config.stage_bytes,
         cta_layout_vmnk=_cluster_layout(config),
         defer_sync=True,

@@ -6,16 +6,17 @@ Nothing here was measured. The estimate is wave fill and traffic, at data-sheet 
 import math
 from collections.abc import Iterator
 
-from ...cute_kernels.sm100.config import TMEM_LANES, Sm100Config, Tiling
+from ...cute_kernels.sm100.config import K_STEP_BYTES, TMEM_LANES, Sm100Config, Tiling, widest_tile
 from ...cute_kernels.spec import GemmSpec
-from .. import self_check
+from .. import parts, self_check
 from ..arch import Arch
 from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import Problem
-from ..validation import Requirements, UnusableError
+from ..validation import PARTS_DTYPES, Requirements
 from ..workspace import PARTIAL_BYTES
-from .cute import MAX_EXTENT, CuteFamily, MenuEntry, count_tiles
+from .accuracy import promotion_run
+from .cute import MAX_EXTENT, CuteFamily, MenuEntry, count_tiles, usable_splits
 from .splits import split_choices
 
 SPLITS: tuple[Split, ...] = "parallel", "serial"
@@ -29,7 +30,14 @@ MENU = (
     MenuEntry(Tiling(128, 64), swapped=True, splits=SPLITS),
     MenuEntry(Tiling(128, 32), swapped=True, splits=SPLITS),
 )
-BATCH_INVARIANT_MENU = (MenuEntry(Tiling(128, 128)),)
+GATED_MENU = tuple(entry for entry in MENU if not entry.swapped)
+REDUCING_MENU = (
+    MenuEntry(Tiling(128, 256)),
+    MenuEntry(Tiling(128, 128), splits=SPLITS),
+    MenuEntry(Tiling(128, 96), splits=SPLITS),  # the three parts of a narrow float32 b
+    MenuEntry(Tiling(128, 64), splits=SPLITS),
+)
+BATCH_INVARIANT_TILE_N = 128
 
 SM_BYTES_PER_US = 100e3  # between L2 and one SM: 64 bytes a cycle
 LATENCY_US = 2.0  # of starting a kernel, or of passing a sum to another SM
@@ -38,7 +46,11 @@ LATENCY_US = 2.0  # of starting a kernel, or of passing a sum to another SM
 class BlackwellFamily(CuteFamily):
     name = "sm100"
     menu = MENU
-    requirements = (Requirements(frozenset({"float16", "bfloat16", "tf32"}), "tma", MAX_EXTENT),)
+    promotes = True
+    requirements = (
+        Requirements(frozenset({"float16", "bfloat16", "tf32"}), "tma", MAX_EXTENT),
+        Requirements(PARTS_DTYPES, "tma", MAX_EXTENT, "parts"),
+    )
 
     def describe(self, arch: Arch) -> str:
         return f"{arch.name} has TMA, tcgen05 and TMEM; the kernel runs once its self-check passes"
@@ -52,10 +64,9 @@ class BlackwellFamily(CuteFamily):
     def slots(self, tiling: Tiling, arch: Arch) -> int:
         return max(arch.sm_count // tiling.cluster_ctas, 1)
 
-    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
-        if problem.is_fused:
-            raise UnusableError("it fuses no work around the product")
-        return super().ways(problem, arch, options)
+    def menu_for(self, problem: Problem) -> tuple[MenuEntry, ...]:
+        fusion = problem.fusion
+        return GATED_MENU if fusion.gated else REDUCING_MENU if fusion.reduction else self.menu
 
     def candidates(
         self, problem: Problem, arch: Arch, options: Options
@@ -69,16 +80,33 @@ class BlackwellFamily(CuteFamily):
     def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        for tiling, swapped, modes in BATCH_INVARIANT_MENU if options.batch_invariant else MENU:
-            tile_m, tile_n, tile_k = tile = tiling.worker_tile_of(problem.a.dtype.itemsize)
-            tiles = count_tiles(problem.T if swapped else problem, tile)
-            k_steps, slots = -(-problem.k // tile_k), self.slots(tiling, arch)
+        for tiling, swapped, modes in self._offered(problem, options):
+            tiles = count_tiles(problem.T if swapped else problem, tiling.worker_tile)
+            k_steps, slots = _count_k_steps(problem), self.slots(tiling, arch)
             for split, slices in split_choices(
-                modes, options, tiles, tile_m * tile_n, k_steps, slots
+                usable_splits(problem, modes),
+                options,
+                tiles,
+                tiling.tile_m * tiling.tile_n,
+                k_steps,
+                slots,
+                row_sums=problem.row_sums,
             ):
                 choice = Choice(tiling, swapped, split, slices)
                 steps = -(-tiles * slices // slots) * -(-k_steps // slices)
                 yield _estimate_us(problem, arch, choice, steps), choice
+
+    def _offered(self, problem: Problem, options: Options) -> list[MenuEntry]:
+        widest = widest_tile(promotion_run(problem) is not None, bool(problem.fusion.reduction))
+        if options.batch_invariant:
+            return [MenuEntry(Tiling(TMEM_LANES, min(widest, BATCH_INVARIANT_TILE_N)))]
+        return [entry for entry in self.menu_for(problem) if entry.tiling.tile_n <= widest]
+
+
+def _count_k_steps(problem: Problem) -> int:
+    if problem.in_parts:
+        return problem.k // (parts.PARTS * parts.BLOCK) * len(parts.PRODUCTS)
+    return -(-problem.k * problem.a.dtype.itemsize // K_STEP_BYTES)
 
 
 def _estimate_us(problem: Problem, arch: Arch, choice: Choice, steps: int) -> float:
