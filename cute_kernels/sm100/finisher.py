@@ -49,11 +49,19 @@ class Totals:
         values.fill(0.0)
         return Totals(values)
 
+    @cute.jit
     def add(self, run: Accumulator) -> None:
-        for index in range(run.subtiles):
-            total, sums = self.take(index), run.take(index)
-            for i in range(cute.size(total)):
-                total[i] += sums[i]
+        # Unrolled, ptxas would load several subtiles before adding one, and spill.
+        for index in cutlass.range(run.subtiles, unroll=1):
+            sums = run.take(index)
+            for i in cutlass.range_constexpr(run.subtiles):
+                if index == i:
+                    self._add_to(i, sums)
+
+    def _add_to(self, index: int, sums: cute.Tensor) -> None:
+        total = self.take(index)
+        for i in range(cute.size(total)):
+            total[i] += sums[i]
 
     def take(self, index: Int32 | int) -> cute.Tensor:
         subtile = self.values[None, index]

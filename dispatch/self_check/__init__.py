@@ -1,7 +1,7 @@
 """Keeps kernels that have never run on a GPU out of the user's process until they have passed.
 
 `kinds` says which kernels share a verdict, and `verdicts` keeps those. `supervisor` gets one from a
-child process, in which `child` runs the `trial`s.
+child process, in which `child` runs each `trial` of the kind's `suite`.
 """
 
 from collections.abc import Iterable

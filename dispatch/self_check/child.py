@@ -13,8 +13,9 @@ from ..families.cute import CuteFamily
 from ..families.registry import FAMILIES
 from .kinds import KINDS
 from .neighbour import Neighbour
+from .suite import menu_of, trials
 from .supervisor import STARTED, Outcome
-from .trial import BoundTrial, trials
+from .trial import BoundTrial
 
 # As torch and the CUDA driver word it. A full GPU says nothing about the kernels.
 OUT_OF_MEMORY = re.compile("out.?of.?memory|MemoryAllocation", re.IGNORECASE)
@@ -40,8 +41,12 @@ def prepare(
     assert isinstance(family, CuteFamily)
     if arch.device_name != model:
         raise RuntimeError(f"a new process finds {arch.device_name} as device {index}")
-    planned = trials(family, family.menu, KINDS[kind], arch, torch.device("cuda", index))
-    return [BoundTrial(trial) for trial in planned], Neighbour.holding_tmem(family, arch)
+    menu = menu_of(family, KINDS[kind])
+    planned = trials(family, menu, KINDS[kind], arch, torch.device("cuda", index))
+    bound = [BoundTrial(trial) for trial in planned]
+    if not bound:
+        raise RuntimeError(f"{family_name} has no {kind} kernels")
+    return bound, Neighbour.holding_tmem(family, arch)
 
 
 def judge(bound: Sequence[BoundTrial], neighbour: Neighbour) -> Outcome:

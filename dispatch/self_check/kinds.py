@@ -5,24 +5,35 @@ from typing import NamedTuple
 
 import torch
 
+from ..families.accuracy import promotion_run
 from ..plan import Choice, Split
-from ..problem import Problem
+from ..problem import NO_FUSION, Fusion, Problem
 from ..validation import tma_can_store
+
+# For a feature that a split handles with code of its own.
+EVERY_SPLIT: tuple[Split | None, ...] = None, "parallel", "serial"
 
 
 class Kind(NamedTuple):
-    """Which plans need the verdict, and how its trials differ from a plain GEMM."""
+    """Which plans need the verdict, and how its trials differ from a plain GEMM.
+
+    Successive trials take the members of each tuple in turn.
+    """
 
     covers: Callable[[Problem, Choice], bool]
-    dtypes: tuple[torch.dtype, ...] = torch.bfloat16, torch.float16  # float32 stands for TF32
+    dtypes: tuple[torch.dtype, ...] = torch.bfloat16, torch.float16
     out_dtype: torch.dtype | None = None
+    in_parts: bool = False  # otherwise float32 operands stand for TF32
+    long_k: bool = False
     odd_out_pitch: bool = False
     addend: bool = False
-    split: Split | None = None
+    residual: bool = False
+    fusions: tuple[Fusion, ...] = (NO_FUSION,)  # relu is the one activation that is exact
+    splits: tuple[Split | None, ...] = (None,)
 
 
 def _split_kind(split: Split) -> Kind:
-    return Kind(lambda _, choice: choice.split == split, split=split)
+    return Kind(lambda _, choice: choice.split == split, splits=(split,))
 
 
 # Every plan needs the first, so if the kernel is wholly broken, one check and one warning say so.
@@ -36,8 +47,39 @@ KINDS = {
     "addend": Kind(lambda problem, _: problem.scaled or problem.addend is not None, addend=True),
     "serial split-K": _split_kind("serial"),
     "parallel split-K": _split_kind("parallel"),
+    "fused epilogue": Kind(
+        lambda problem, _: problem.fusion.activation is not None or problem.residual is not None,
+        residual=True,
+        fusions=(Fusion("relu", saves_slopes=True), Fusion("relu"), Fusion()),
+        splits=EVERY_SPLIT,
+    ),
+    "gated": Kind(
+        lambda problem, _: problem.fusion.gated,
+        dtypes=(torch.bfloat16,),  # a gate times its up would overflow float16
+        addend=True,
+        fusions=(Fusion("relu", gated=True, saves_slopes=True), Fusion("relu", gated=True)),
+        splits=EVERY_SPLIT,
+    ),
+    "row sums": Kind(
+        lambda problem, _: problem.fusion.reduction is not None,
+        fusions=(Fusion(reduction="sum"), Fusion(reduction="sumsq")),
+        splits=EVERY_SPLIT,
+    ),
+    "promoted": Kind(
+        lambda problem, _: promotion_run(problem) is not None,
+        out_dtype=torch.float32,
+        long_k=True,
+        splits=EVERY_SPLIT,
+    ),
+    "float32 parts": Kind(
+        lambda problem, _: problem.in_parts,
+        dtypes=(torch.float32,),
+        in_parts=True,
+        splits=EVERY_SPLIT,
+    ),
 }
 
 
 def kinds_of(problem: Problem, choice: Choice) -> list[str]:
+    """`problem` is as the kernel sees it, after its repairs."""
     return [name for name, kind in KINDS.items() if kind.covers(problem, choice)]

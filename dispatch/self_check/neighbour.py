@@ -25,12 +25,12 @@ class Neighbour:
 
         config = HolderConfig(blocks=arch.sm_count)
         entry = load(family.compile(config, arch)["kernel.o"])
-        strides = [Strides(0, 0, 0, 0)] * 5
-        unused = pack(Geometry(Sizes(0, 0, 0, 0, 0), *strides, Partition(0, 0, 0)))  # type: ignore[call-arg, arg-type]
+        strides = [Strides(0, 0, 0, 0)] * (len(Geometry._fields) - 2)
+        unused = pack(Geometry._make([Sizes(0, 0, 0, 0, 0), *strides, Partition(0, 0, 0)]))
 
         def hold(states: Tensor) -> None:
             stream = torch.cuda.current_stream().cuda_stream
-            entry(unused, 0, 0, 0, 0, 0, states.data_ptr(), 1.0, 0.0, stream)
+            entry(unused, 0, 0, 0, 0, 0, states.data_ptr(), 1.0, 0.0, stream, None)
 
         return Neighbour(hold, config.threads)
 

@@ -1,34 +1,31 @@
-"""One GEMM of the self-check: small integers, so that every element has one right value."""
+"""One GEMM of the self-check: integers, so that every element has one right value."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import executor, planner
-from ..arch import Arch
-from ..families.base import Family
-from ..families.cute import MenuEntry
-from ..lowering import Layout, lower
-from ..plan import Choice, Plan
-from ..validation import Validated, normalise
-from .kinds import Kind
+from .. import executor
+from ..lowering import Layout
+from ..plan import Plan
 
-# Sizes that end in a partial tile each way, give each worker enough tiles to reuse both of its
-# accumulators, and take the deepest ring of stages round more than once.
-SM_COUNT = 4
-BATCH = 2
-WHOLE_TILES = 2
-EDGE = 24
-K = 1096
-SLICES = 3
-GUARD = 8  # lines and columns of NaN around the output
-ALPHA, BETA = 2.0, -3.0
+ALPHA, BETA = 2.0, -3.0  # of a trial that has an addend
 
-# Whether a, b and the output are transposed. Successive trials take them in turn.
-LAYOUTS = (False, True, False), (True, False, True), (False, False, False), (True, True, False)
+
+class Guarded(NamedTuple):
+    """An output, inside a buffer of NaN that shows a stray write."""
+
+    view: Tensor
+    buffer: Tensor
+
+    def holding(self, values: Tensor) -> Tensor:
+        """On the CPU, what the buffer is once the output has these values, rounded once."""
+        buffer = torch.full_like(self.buffer, math.nan, device="cpu")
+        place = self.view.shape, self.view.stride(), self.view.storage_offset()
+        buffer.as_strided(*place).copy_(values)
+        return buffer
 
 
 @dataclass(frozen=True)
@@ -37,18 +34,23 @@ class Trial:
     a: Tensor
     b: Tensor
     addend: Tensor | None
-    out: Tensor
-    guarded: Tensor  # the buffer around `out`
+    residual: Tensor | None
+    outputs: dict[str, Guarded]  # "out", and "slopes" or "row_sums" if the kernel writes them
 
-    def expected(self) -> Tensor:
-        """What the buffer must hold afterwards. It is computed on the CPU, and rounded once."""
-        result = self.a.cpu().double() @ self.b.cpu().double()
+    def expected(self) -> dict[str, Tensor]:
+        """What each output's buffer must hold afterwards, from float64 on the CPU."""
+        fusion, a = self.plan.problem.fusion, self.a.cpu().double()
+        out = a @ self.b.cpu().double()
         if self.addend is not None:
-            result = ALPHA * result + BETA * self.addend.cpu().double()
-        buffer = torch.full_like(self.guarded, math.nan, device="cpu")
-        place = self.out.shape, self.out.stride(), self.out.storage_offset()
-        buffer.as_strided(*place).copy_(result)
-        return buffer
+            out = ALPHA * out + BETA * self.addend.cpu().double()
+        results = {"row_sums": (a * a if fusion.reduction == "sumsq" else a).sum(-1)}
+        if fusion.gated:
+            gate, up = out.chunk(2, -1)
+            out, results["slopes"] = gate.relu() * up, torch.cat([(gate > 0) * up, gate.relu()], -1)
+        elif fusion.activation:
+            out, results["slopes"] = out.relu(), out > 0
+        results["out"] = out if self.residual is None else out + self.residual.cpu().double()
+        return {name: output.holding(results[name]) for name, output in self.outputs.items()}
 
 
 class BoundTrial:
@@ -56,61 +58,24 @@ class BoundTrial:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._expected = trial, trial.expected()
-        self._execute = executor.bind(trial.plan, Layout.of(trial.out), trial.out.device)
+        views = {name: output.view for name, output in trial.outputs.items()}
+        self._out = views.pop("out")
+        is_fused = trial.plan.problem.is_fused
+        self._extras = executor.Extras(trial.residual, **views) if is_fused else None
+        self._execute = executor.bind(trial.plan, Layout.of(self._out), self._out.device)
 
     def __str__(self) -> str:
         return f"{self._trial.plan.label} on {self._trial.plan.problem}"
 
     def run(self) -> str | None:
-        """What is wrong with the result, if anything."""
+        """What is wrong with the results, if anything."""
         trial = self._trial
-        trial.guarded.fill_(math.nan)
-        alpha = ALPHA if trial.plan.problem.scaled else 1.0
-        self._execute(trial.a, trial.b, trial.addend, alpha, BETA, trial.out)
-        right = trial.guarded.cpu().isclose(self._expected, rtol=0, atol=0, equal_nan=True)
-        return None if right.all() else f"{int((~right).sum())} elements were wrong"
-
-
-def trials(
-    family: Family, menu: Sequence[MenuEntry], kind: Kind, arch: Arch, device: torch.device
-) -> Iterator[Trial]:
-    """One for each entry of the menu that has kernels of this kind."""
-    arch = replace(arch, sm_count=SM_COUNT)
-    entries = (entry for entry in menu if kind.split in (None, *entry.splits))
-    for turn, (tiling, swapped, _) in enumerate(entries):
-        choice = Choice(tiling, swapped, kind.split, SLICES if kind.split else 1)
-        yield _trial(family, choice, kind, turn, arch, device)
-
-
-def _trial(
-    family: Family, choice: Choice, kind: Kind, turn: int, arch: Arch, device: torch.device
-) -> Trial:
-    tiling, dtype = choice.tiling, kind.dtypes[turn % len(kind.dtypes)]
-    m, n = WHOLE_TILES * tiling.tile_m + EDGE, WHOLE_TILES * tiling.tile_n + EDGE
-    m, n = (n, m) if choice.swapped else (m, n)
-    a_transposed, b_transposed, out_transposed = LAYOUTS[turn % len(LAYOUTS)]
-
-    def integers(rows: int, cols: int, transposed: bool = False) -> Tensor:
-        if transposed:
-            return integers(cols, rows).mT
-        return torch.randint(-3, 4, (BATCH, rows, cols), dtype=dtype).to(device)
-
-    a, b = integers(m, K, a_transposed), integers(K, n, b_transposed)
-    addend = integers(1 if turn % 2 else m, n) if kind.addend else None  # a bias, or a matrix
-    lines, length = (n, m) if out_transposed else (m, n)
-    shape = BATCH, lines + 2 * GUARD, length + 2 * GUARD + kind.odd_out_pitch
-    guarded = torch.empty(shape, dtype=kind.out_dtype or dtype, device=device)
-    out = guarded.narrow(1, GUARD, lines).narrow(2, GUARD, length)
-    out = out.mT if out_transposed else out
-
-    problem = lower(
-        Layout.of(a),
-        Layout.of(b),
-        Layout.of(out),
-        addend=None if addend is None else Layout.of(addend),
-        scaled=kind.addend,
-        tf32=dtype == torch.float32,
-    )
-    usable = Validated(normalise(problem), repairs=())
-    candidate = planner.Candidate(0.0, family, family.requirements[0], usable, choice)
-    return Trial(planner.realise(candidate, arch), a, b, addend, out, guarded)
+        for output in trial.outputs.values():
+            output.buffer.fill_(math.nan)
+        alpha = 1.0 if trial.addend is None else ALPHA
+        self._execute(trial.a, trial.b, trial.addend, alpha, BETA, self._out, self._extras)
+        for name, expected in self._expected.items():
+            found = trial.outputs[name].buffer.cpu()
+            if wrong := int((~found.isclose(expected, rtol=0, atol=0, equal_nan=True)).sum()):
+                return f"{wrong} elements of {name} were wrong"
+        return None

@@ -4,6 +4,7 @@ import json
 import os
 import textwrap
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,15 +13,18 @@ import torch
 
 import hybrid
 from hybrid.cute_kernels.sm100.config import HolderState
+from hybrid.dispatch import parts
 from hybrid.dispatch.arch import ARCHS, INTERPRETER
 from hybrid.dispatch.families.cute import MenuEntry
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.health import BackendWarning
+from hybrid.dispatch.problem import Fusion
 from hybrid.dispatch.self_check import check_device, child, supervisor, verdicts
 from hybrid.dispatch.self_check.kinds import KINDS, kinds_of
 from hybrid.dispatch.self_check.neighbour import Neighbour
+from hybrid.dispatch.self_check.suite import menu_of, trials
 from hybrid.dispatch.self_check.supervisor import Outcome
-from hybrid.dispatch.self_check.trial import BoundTrial, trials
+from hybrid.dispatch.self_check.trial import BoundTrial
 from hybrid.triton_kernels.config import Tiling
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import B200, B300, H100, first_call, request
@@ -135,6 +139,27 @@ def test_each_kind_earns_its_own_verdict(gpus):
     assert gpus.checks() == [(kind, 0) for kind in kinds]
 
 
+@pytest.mark.parametrize(
+    ("call", "kinds"),
+    [
+        ({"fusion": Fusion("gelu")}, ["fused epilogue"]),
+        ({"fusion": Fusion("silu", gated=True)}, ["fused epilogue", "gated"]),
+        ({"fusion": Fusion(reduction="sum")}, ["row sums"]),
+        ({"out_dtype": torch.float32}, ["float32 output", "promoted"]),
+        # Its repairs make this a scaled product of bfloat16.
+        ({"dtype": torch.float32}, ["float32 output", "addend", "promoted", "float32 parts"]),
+    ],
+    ids=str,
+)
+def test_a_call_needs_each_of_its_kinds(gpus, monkeypatch, call, kinds):
+    monkeypatch.setattr("hybrid.dispatch.repairs.bind", lambda *_: None)
+    gpus.children(f"if kind == {kinds[-1]!r}: {WRONG}\nelse: {RIGHT}")
+    with pytest.warns(BackendWarning, match=f"its {kinds[-1]} kernels failed"):
+        assert first_call(**call).backend == "triton"
+    assert first_call().backend == "cute"
+    assert [kind for kind, _ in gpus.checks()] == ["plain", *kinds]
+
+
 def test_a_verdict_belongs_to_a_model_a_driver_and_a_version(gpus, monkeypatch):
     gpus.children(RIGHT)
     first_call(0), first_call(1)
@@ -207,20 +232,53 @@ def test_eight_ranks_check_once(gpus):
 # The trials
 
 
+def suite_of(family, name, device="meta"):
+    family, arch = FAMILIES[family], ARCHS[f"sm_{family[2:]}"]
+    return trials(family, menu_of(family, KINDS[name]), KINDS[name], arch, torch.device(device))
+
+
 @pytest.mark.parametrize("name", KINDS)
-def test_blackwells_trials_are_of_their_kind_in_both_forms(name):
-    family, arch = FAMILIES["sm100"], ARCHS["sm_100"]
-    plans = [t.plan for t in trials(family, family.menu, KINDS[name], arch, torch.device("meta"))]
+def test_blackwells_trials_are_of_their_kind_in_every_form(name):
+    kind, plans = KINDS[name], [trial.plan for trial in suite_of("sm100", name)]
+    # A kind's trials may rest on earlier kinds, but a later one's fault must not fail it.
     for plan in plans:
-        assert set(kinds_of(plan.problem, plan.choice)) == {"plain", name}
+        assert kinds_of(plan.problem, plan.choice)[-1] == name
         assert -(-plan.problem.k // plan.config.worker_tile[2]) > plan.config.stages
+        assert bool(plan.repairs) == kind.in_parts
+    menu = menu_of(FAMILIES["sm100"], kind)
     # Only a kernel that leaves some of TMEM's 512 columns can run beside the holder.
-    assert {plan.config.ctas for plan in plans if plan.config.tmem_columns < 512} == {1, 2}
-    assert {plan.choice.swapped for plan in plans} == {False, True}
+    beside_holder = {plan.config.ctas for plan in plans if plan.config.tmem_columns < 512}
+    assert beside_holder == {entry.tiling.cluster_ctas for entry in menu}
+    assert {plan.choice.swapped for plan in plans} == {entry.swapped for entry in menu}
+    assert {plan.problem.fusion for plan in plans} == set(kind.fusions)
+    unusable = {"parallel"} if name == "gated" else set()
+    assert {plan.choice.split for plan in plans} == set(kind.splits) - unusable
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_hopper_has_trials_of_every_kind(name):
+    plans = [trial.plan for trial in suite_of("sm90", name)]
+    assert plans
+    assert all(name in kinds_of(plan.problem, plan.choice) for plan in plans)
+
+
+def test_the_trials_of_parts_are_exact_and_need_every_product():
+    def cut(values):
+        for _ in range(parts.PARTS):
+            yield (part := values.bfloat16().double())
+            values = values - part
+
+    trial = next(suite_of("sm100", "float32 parts", "cpu"))
+    a, b = trial.a[0].double(), trial.b[0].double()
+    a_parts, b_parts = list(cut(a)), list(cut(b))
+    products = [a_parts[i] @ b_parts[j] for i, j in parts.PRODUCTS]
+    assert torch.equal(sum(products), a @ b)
+    assert all(product.any() for product in products)
+    assert (a.abs() @ b.abs()).max() < 2**24
 
 
 def raising(error):
-    def fault(trial):
+    def fault(_):
         raise error
 
     return fault
@@ -229,9 +287,9 @@ def raising(error):
 @pytest.mark.parametrize(
     ("fault", "is_beside", "reason", "conclusive"),
     [
-        (lambda trial: trial.out[1, -1, -1].add_(512), False, "1 elements were wrong (sm100", True),
-        (lambda trial: trial.guarded[0, 0, :2].zero_(), False, "2 elements were wrong", True),
-        (lambda trial: trial.out[0, 0].fill_(torch.nan), True, "beside a kernel", True),
+        (lambda out: out.view[1, -1, -1].add_(512), False, "1 elements of out were wrong (", True),
+        (lambda out: out.buffer[0, 0, :2].zero_(), False, "2 elements of out were wrong", True),
+        (lambda out: out.view[0, 0].fill_(torch.nan), True, "beside a kernel", True),
         (raising(RuntimeError("CUDA error: misaligned address")), False, "misaligned", True),
         (raising(RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")), False, "could not run", False),
     ],
@@ -241,11 +299,11 @@ def test_a_faulty_kernel_is_found(monkeypatch, fault, is_beside, reason, conclus
     trial = next(trials(family, family.menu[-1:], KINDS["plain"], arch, torch.device("cpu")))
     calls = []
 
-    def execute(a, b, addend, alpha, beta, out):
+    def execute(a, b, addend, alpha, beta, out, extras):
         out.copy_(a.float() @ b.float())
         calls.append(out)
         if len(calls) == 1 + is_beside:
-            fault(trial)
+            fault(trial.outputs["out"])
 
     monkeypatch.setattr("hybrid.dispatch.executor.bind", lambda *_: execute)
     outcome = child.judge([BoundTrial(trial)], SimpleNamespace(beside=lambda run: run()))
@@ -253,27 +311,53 @@ def test_a_faulty_kernel_is_found(monkeypatch, fault, is_beside, reason, conclus
     assert outcome.conclusive == conclusive
 
 
+def triton_trials(monkeypatch, name):
+    """One for each fusion of the kind. They are short, as the interpreter is slow."""
+    for constant, value in ("K", 72), ("LONG_K", 72), ("WHOLE_TILES", 1):
+        monkeypatch.setattr(f"hybrid.dispatch.self_check.suite.{constant}", value)
+    monkeypatch.setattr("hybrid.dispatch.families.accuracy.LONGEST_PLAIN_K", 64)
+    entry = MenuEntry(Tiling(32, 32, 32, warps=4, stages=2), splits=("serial", "parallel"))
+    menu, device = [entry] * len(KINDS[name].fusions), torch.empty(0, device=DEVICE).device
+    return trials(FAMILIES["triton"], menu, KINDS[name], ARCH or INTERPRETER, device)
+
+
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=runs_triton) for kind in KINDS])
 def test_a_sound_kernel_passes(monkeypatch, kind):
-    monkeypatch.setattr("hybrid.dispatch.self_check.trial.K", 72)  # the interpreter is slow
-    menu = [MenuEntry(Tiling(32, 32, 32, warps=4, stages=2), splits=("serial", "parallel"))]
-    device = torch.empty(0, device=DEVICE).device
-    (trial,) = trials(FAMILIES["triton"], menu, KINDS[kind], ARCH or INTERPRETER, device)
-    assert BoundTrial(trial).run() is None
+    assert {BoundTrial(trial).run() for trial in triton_trials(monkeypatch, kind)} == {None}
+
+
+@pytest.mark.parametrize(
+    ("kind", "mistake", "output"),
+    [
+        pytest.param(*case, marks=runs_triton)
+        for case in [
+            ("fused epilogue", {"residual": None}, "out"),
+            ("fused epilogue", {"saves_slopes": False}, "slopes"),
+            ("gated", {"activation": "silu"}, "out"),
+            ("row sums", {"reduction": "sumsq"}, "row_sums"),
+        ]
+    ],
+    ids=str,
+)
+def test_a_kernel_with_the_wrong_fusion_is_found(monkeypatch, kind, mistake, output):
+    trial = next(triton_trials(monkeypatch, kind))
+    plan = replace(trial.plan, config=replace(trial.plan.config, **mistake))
+    assert f"of {output} were wrong" in BoundTrial(replace(trial, plan=plan)).run()
 
 
 # On Hopper, the real child with the Hopper kernel. Only the holder, which needs TMEM, is replaced.
 
 REAL_CHILD = """
-    from hybrid.dispatch.families.registry import FAMILIES
-    from hybrid.dispatch.self_check import child, neighbour
+    from hybrid.dispatch.self_check import child, neighbour, suite
     from tests.dispatch.test_self_check import idle_neighbour
     import sys
 
-    family, kind = FAMILIES[sys.argv[1]], child.KINDS[sys.argv[2]]
-    entries = [entry for entry in family.menu if kind.split in (None, *entry.splits)]
-    family.menu = entries[0], entries[-1]
-    if family.name != "sm100":
+    def first_and_last(*arguments):
+        first, *_, last = suite.trials(*arguments)
+        return first, last
+
+    child.trials = first_and_last
+    if sys.argv[1] != "sm100":
         neighbour.Neighbour.holding_tmem = lambda *_: idle_neighbour()
     child.main()
 """
@@ -291,8 +375,6 @@ def idle_neighbour(last_state=HolderState.INTACT):
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=needs_cute) for kind in KINDS])
 def test_the_real_child_passes_this_gpus_kernel_during_a_graph_capture(monkeypatch, kind):
     family = FAMILIES[ARCH.families[0]]
-    if kind == "TF32" and "tf32" not in family.requirements[0].dtypes:
-        pytest.skip("this kernel has no TF32")
     monkeypatch.setattr(supervisor, "CHILD", ("-c", textwrap.dedent(REAL_CHILD)))
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
