@@ -35,7 +35,7 @@ FIRST_REDUCER_WARP = TMA_WARP + 1  # only a kernel with row sums has these
 
 
 def widest_tile(promotes: bool, reduces: bool) -> int:
-    """The largest tile_n. An accumulator has half of TMEM, and promoted sums a register a column."""
+    """The largest tile_n. An accumulator has half of TMEM; promoted sums must fit registers."""
     if not promotes:
         return 256
     return 96 if reduces else 128  # the reducer's warps leave a thread 168 registers, not 255

@@ -14,7 +14,7 @@ from .pipeline import consumer_start
 
 @dataclass(frozen=True)
 class Reducer:
-    """Four further warps. A barrier's count is fixed, so they also release stages that they skip."""
+    """Four further warps. A barrier's count is fixed, so they release even stages they skip."""
 
     config: cutlass.Constexpr[Sm100Config]
     stages: PipelineTmaUmma

@@ -103,7 +103,9 @@ def _trial(
 def _plan(family: Family, problem: Problem, choice: Choice, kind: Kind, arch: Arch) -> Plan:
     ways = family.ways(problem, arch, Options(family.backend))
     way = next(way for way in ways if (way.form == "parts") == kind.in_parts)
-    return planner.realise(planner.Candidate(0.0, family, way, validate(problem, way), choice), arch)
+    return planner.realise(
+        planner.Candidate(0.0, family, way, validate(problem, way), choice), arch
+    )
 
 
 def _give_parts(a: Tensor, b: Tensor) -> None:

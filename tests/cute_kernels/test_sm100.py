@@ -6,6 +6,7 @@ import re
 
 import cutlass
 import pytest
+import torch
 from cutlass import cute
 
 from hybrid.cute_kernels.build import build
@@ -13,10 +14,17 @@ from hybrid.cute_kernels.sm100.config import HolderConfig, Sm100Config, Tiling
 from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec, Term
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.options import Options
+from hybrid.dispatch.parts import PRODUCTS
+from hybrid.dispatch.planner import make_plan
+from hybrid.dispatch.problem import Fusion
 from tests.cute_kernels.binaries import local_memory_bytes
 from tests.cute_kernels.ptx import Kernel, tmem_faults
+from tests.dispatch.problems import problem
 
 FAMILY = FAMILIES["sm100"]
+BF16, FP32 = torch.bfloat16, torch.float32
+HALF = "float16", "float16"
 SM_SHARED_BYTES, RESERVED_PER_CTA = 228 * 1024, 1024
 
 TYPES = [
@@ -49,7 +57,38 @@ def menu_configs():
         yield Sm100Config(spec, entry.tiling)
 
 
-CONFIGS = list(menu_configs())
+def fused(m, n, k, dtypes=(BF16, BF16, BF16), **fusion):
+    """A problem whose a, b and output have these types."""
+    plain = problem(m, n, k, fusion=Fusion(**fusion))
+    typed = zip(plain.matrices.items(), dtypes, strict=True)
+    matrices = {name: matrix._replace(dtype=dtype) for (name, matrix), dtype in typed}
+    if plain.fusion.gated:
+        matrices["out"] = matrices["out"]._replace(cols=n // 2)
+    return plain.with_matrices(matrices)
+
+
+def config_of(tile, out_dtype="bfloat16", **spec):
+    return Sm100Config(GemmSpec("bfloat16", out_dtype, **spec), Tiling(*tile))
+
+
+BIAS, MATRIX = Term("float32", along_m=False, unit_stride="col"), Term("float32", unit_stride="col")
+FULLEST = EpilogueSpec(True, BIAS, "gelu", MATRIX, saves_slopes=True)
+GATE = EpilogueSpec(True, BIAS, "silu", saves_slopes=True)
+PARTS = {"out_dtype": "float32", "products": PRODUCTS, "promote_every": 192}
+HC_PRENORM = fused(8192, 24, 28672, (BF16, FP32, FP32), reduction="sumsq")
+# Each kind in each of its forms. The promoted ones are those that need the most registers.
+FUSED_CONFIGS = [
+    config_of((256, 256), epilogue=FULLEST),
+    config_of((128, 256), epilogue=GATE, gated="n"),
+    config_of((256, 128), epilogue=GATE, gated="n", split="serial", **PARTS),
+    config_of((128, 128), epilogue=FULLEST, tma_store=False, **PARTS),
+    config_of((128, 256), reduction="sum", a_k_major=False, b_k_major=False),
+    config_of(
+        (128, 96), "float32", reduction="sum", promote_every=1024, tma_store=False, split="serial"
+    ),
+    make_plan(HC_PRENORM, ARCHS["sm_100"], Options()).config,
+]
+CONFIGS = [*menu_configs(), *FUSED_CONFIGS]
 each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
 
 
@@ -89,11 +128,13 @@ def assert_fits(kernel, config):
 
 def assert_barriers_match_roles(kernel, config):
     ctas, (tile_m, tile_n, _) = config.tiling.tile_m // 128, config.worker_tile
-    epilogue_warps = kernel.threads // 32 - 2  # all but the TMA warp and the MMA warp
+    epilogue_warps = 4  # one for each quarter of TMEM's lanes
+    reducer_warps = kernel.threads // 32 - epilogue_warps - 2  # beside the TMA and MMA warps
+    assert reducer_warps == (4 if config.spec.reduction else 0)
     inits = sorted(
         (kernel.resolve(i.operands[0]), i.operands[1]) for i in kernel.find("mbarrier.init")
     )
-    stage_full, stage_empty = [1] * config.stages, [1] * config.stages
+    stage_full, stage_empty = [1] * config.stages, [1 + reducer_warps] * config.stages
     acc_full, acc_empty = [1] * 2, [epilogue_warps * ctas] * 2
     counts = [kernel.constant(count) for _, count in inits]
     assert counts == stage_full + stage_empty + acc_full + acc_empty
@@ -103,6 +144,15 @@ def assert_barriers_match_roles(kernel, config):
     read = len(kernel.find("tcgen05.mma")) * 32 * (tile_m + tile_n)
     assert kernel.constant(expect.operands[-1]) == read
 
+    # A plain arrival frees an accumulator, or from a reducer a stage.
+    arrivals = [i for i in kernel.find("mbarrier.arrive") if i is not expect]
+    assert len(arrivals) == 1 + bool(reducer_warps)
+    if reducer_warps:
+        (_, first_stage_empty), _ = inits[config.stages]
+        assert kernel.resolve(arrivals[0].operands[1])[1] == first_stage_empty
+    assert bool(kernel.find("ldmatrix")) == bool(reducer_warps)
+
+    # Barrier 0 has no count, and so takes every warp of the block.
     named = {tuple(map(kernel.constant, i.operands)) for i in kernel.find("bar.sync")}
     assert named - {(0,)} == {(1, 32 * epilogue_warps)}
     groups = {g for i in kernel.instructions for g in re.findall(r"cta_group::(\d)", i.opcode)}
@@ -143,6 +193,8 @@ STEPS = {
     "mbarrier.arrive": "arrive",
     "cp.async.bulk.tensor.4d.shared": "tma",
     "cp.async.bulk.tensor.5d.shared": "tma",
+    "ldmatrix": "read",
+    "fence.proxy.async": "proxy",
     "tcgen05.mma": "mma",
     "tcgen05.commit": "commit",
     "tcgen05.ld": "ld",
@@ -162,9 +214,33 @@ def assert_protocol(kernel, config):
     assert steps.startswith(f"init publish predecessor {peer_is_running}alloc relinquish {meet}")
     assert "wait expect tma wait" in steps
     assert "wait after mma commit" in steps
-    assert "wait after ld loaded before arrive" in steps
+    loads = 1 if config.spec.promote_every else config.spec.halves  # a gate's, and then its up's
+    assert f"wait after {'ld loaded ' * loads}before arrive" in steps
+    assert not config.spec.reduction or "wait read proxy arrive" in steps
     assert steps.endswith(f"{meet} dealloc")
     assert len(kernel.find("tcgen05.commit")) == 2
+
+
+def test_hc_prenorm_reads_a_once():
+    plan = make_plan(HC_PRENORM, ARCHS["sm_100"], Options())
+    assert plan.config in CONFIGS
+    assert plan.config.spec.reduction == "sumsq"
+    assert plan.config.spec.promote_every
+    assert plan.config.tiling.tile_n == plan.problem.n == 96
+    assert "a" not in {repair.operand for repair in plan.repairs}
+
+
+@pytest.mark.parametrize("out_dtype", [BF16, FP32], ids=["plain", "promoted"])
+@pytest.mark.parametrize(
+    "fusion",
+    [{}, {"activation": "gelu"}, {"activation": "silu", "gated": True}, {"reduction": "sum"}],
+    ids=str,
+)
+def test_batch_invariant_mode_has_one_tiling(fusion, out_dtype):
+    problems = [fused(m, 512, 8192, (BF16, BF16, out_dtype), **fusion) for m in (1, 100, 8192)]
+    plans = [make_plan(p, ARCHS["sm_100"], Options(batch_invariant=True)) for p in problems]
+    ((backend, choice),) = {(plan.backend, plan.choice) for plan in plans}
+    assert (backend, choice.slices) == ("cute", 1)
 
 
 def test_the_holder_uses_its_base():
@@ -201,10 +277,15 @@ def test_one_stray_address_is_caught(opcode, address):
     ("spec", "tiling", "message"),
     [
         (GemmSpec("float32", "float32"), Tiling(128, 128), "or tfloat32, not float32"),
-        (GemmSpec("float16", "float16"), Tiling(64, 128), "tile_m must be 128 or 256.*not 64"),
-        (GemmSpec("float16", "float16"), Tiling(128, 512), "half of TMEM.*not 512"),
-        (GemmSpec("float16", "float16"), Tiling(256, 96), "multiple of 64.*not 96"),
-        (GemmSpec("float16", "float16", split="cluster"), Tiling(128, 128), "not cluster"),
+        (GemmSpec(*HALF), Tiling(64, 128), "tile_m must be 128 or 256.*not 64"),
+        (GemmSpec(*HALF), Tiling(128, 512), "half of TMEM.*not 512"),
+        (GemmSpec(*HALF), Tiling(256, 96), "multiple of 64.*not 96"),
+        (GemmSpec(*HALF, split="cluster"), Tiling(128, 128), "not cluster"),
+        (GemmSpec(*HALF, epilogue=GATE, gated="m"), Tiling(128, 128), "A cannot be gated"),
+        (GemmSpec(*HALF, epilogue=GATE, gated="n"), Tiling(128, 96), "whole subtiles.* = 96"),
+        (GemmSpec(*HALF, reduction="sum"), Tiling(256, 128), "row sums need a tile of one CTA"),
+        (GemmSpec(*HALF, promote_every=1024), Tiling(128, 256), "hold 128 columns.* = 256"),
+        (GemmSpec(*HALF, promote_every=1024, reduction="sum"), Tiling(128, 128), "hold 96 col"),
     ],
 )
 def test_an_illegal_config_raises(spec, tiling, message):

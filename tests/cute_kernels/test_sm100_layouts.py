@@ -14,11 +14,11 @@ from hybrid.cute_kernels.call import DTYPES, global_pointer
 from hybrid.cute_kernels.sm100 import mma
 from hybrid.cute_kernels.sm100.config import Sm100Config
 from hybrid.cute_kernels.sm100.readout import Readout
-from hybrid.cute_kernels.spec import GemmSpec
+from hybrid.cute_kernels.spec import EpilogueSpec, GemmSpec
 from hybrid.cute_kernels.tma import TmaMatrix, ring_layout
-from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.families.sm100 import GATED_MENU, MENU, REDUCING_MENU
 
-TILINGS = list(dict.fromkeys(entry.tiling for entry in FAMILIES["sm100"].menu))
+TILINGS = list(dict.fromkeys(entry.tiling for entry in MENU + REDUCING_MENU))
 each_tiling = pytest.mark.parametrize("tiling", TILINGS, ids=str)
 
 
@@ -81,6 +81,24 @@ def test_operands_are_loaded_and_laid_out_as_in_nvidias_gemm(tiling):
     cases = itertools.product(["float16", "bfloat16", "tfloat32"], [True, False], [True, False])
     specs = [GemmSpec(dtype, "float32", *majors) for dtype, *majors in cases]
     trace(check_operands, [Sm100Config(spec, tiling) for spec in specs])
+
+
+def check_gated_halves(config):
+    """The MMA finds the gate's rows in the first half of its N, and the up's in the second."""
+    ring, half = config.b_ring, config.tiling.tile_n // 2
+    assert (ring.boxes.rows, ring.halves * config.ctas) == (half, 2)
+    tiles, boxes = ring_layout(ring), ring_layout(ring.boxes)
+    assert str(tiles.inner) == str(boxes.inner)
+    for stage, box, row in itertools.product((0, ring.depth - 1), range(ring.halves), range(half)):
+        loaded = boxes.outer((row, 8, stage * ring.halves + box))
+        assert loaded == tiles.outer((box * half + row, 8, stage))
+
+
+def test_a_gate_and_its_up_stack():
+    gate = {"epilogue": EpilogueSpec(activation="silu"), "gated": "n"}
+    cases = itertools.product(["bfloat16", "tfloat32"], GATED_MENU)
+    configs = [Sm100Config(GemmSpec(dtype, "float32", **gate), e.tiling) for dtype, e in cases]
+    trace(check_gated_halves, configs)
 
 
 def check_readout(config):
