@@ -13,7 +13,7 @@ from ..arch import Arch
 from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import Problem
-from ..validation import PARTS_DTYPES, Requirements
+from ..validation import PARTS_DTYPES, Requirements, tma_can_store
 from ..workspace import PARTIAL_BYTES
 from .accuracy import promotion_run
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry, count_tiles, usable_splits
@@ -97,9 +97,13 @@ class BlackwellFamily(CuteFamily):
                 yield _estimate_us(problem, arch, choice, steps), choice
 
     def _offered(self, problem: Problem, options: Options) -> list[MenuEntry]:
-        widest = widest_tile(promotion_run(problem) is not None, bool(problem.fusion.reduction))
+        is_promoted, fusion = promotion_run(problem) is not None, problem.fusion
+        widest = widest_tile(is_promoted, bool(fusion.reduction))
         if options.batch_invariant:
             return [MenuEntry(Tiling(TMEM_LANES, min(widest, BATCH_INVARIANT_TILE_N)))]
+        is_fullest = fusion.saves_slopes and problem.residual and not tma_can_store(problem.out)
+        if is_promoted and is_fullest:
+            widest //= 2  # this epilogue would spill beside the sums
         return [entry for entry in self.menu_for(problem) if entry.tiling.tile_n <= widest]
 
 

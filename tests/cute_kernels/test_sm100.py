@@ -20,7 +20,7 @@ from hybrid.dispatch.planner import make_plan
 from hybrid.dispatch.problem import Fusion
 from tests.cute_kernels.binaries import local_memory_bytes
 from tests.cute_kernels.ptx import Kernel, tmem_faults
-from tests.dispatch.problems import problem
+from tests.dispatch.problems import fused_problem, problem
 
 FAMILY = FAMILIES["sm100"]
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -57,14 +57,8 @@ def menu_configs():
         yield Sm100Config(spec, entry.tiling)
 
 
-def fused(m, n, k, dtypes=(BF16, BF16, BF16), **fusion):
-    """A problem whose a, b and output have these types."""
-    plain = problem(m, n, k, fusion=Fusion(**fusion))
-    typed = zip(plain.matrices.items(), dtypes, strict=True)
-    matrices = {name: matrix._replace(dtype=dtype) for (name, matrix), dtype in typed}
-    if plain.fusion.gated:
-        matrices["out"] = matrices["out"]._replace(cols=n // 2)
-    return plain.with_matrices(matrices)
+def planned(problem, **options):
+    return make_plan(problem, ARCHS["sm_100"], Options(**options))
 
 
 def config_of(tile, out_dtype="bfloat16", **spec):
@@ -75,18 +69,22 @@ BIAS, MATRIX = Term("float32", along_m=False, unit_stride="col"), Term("float32"
 FULLEST = EpilogueSpec(True, BIAS, "gelu", MATRIX, saves_slopes=True)
 GATE = EpilogueSpec(True, BIAS, "silu", saves_slopes=True)
 PARTS = {"out_dtype": "float32", "products": PRODUCTS, "promote_every": 192}
-HC_PRENORM = fused(8192, 24, 28672, (BF16, FP32, FP32), reduction="sumsq")
+HC_PRENORM = fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=FP32)
+# Promoted sums beside an addend, slopes, a residual and a direct store.
+ODD = problem(4096, 4099, 4096, dtype=FP32, fusion=Fusion("gelu", saves_slopes=True))
+ODD = ODD._replace(addend=ODD.out._replace(row_stride=0), residual=ODD.out)
 # Each kind in each of its forms. The promoted ones are those that need the most registers.
 FUSED_CONFIGS = [
     config_of((256, 256), epilogue=FULLEST),
     config_of((128, 256), epilogue=GATE, gated="n"),
     config_of((256, 128), epilogue=GATE, gated="n", split="serial", **PARTS),
-    config_of((128, 128), epilogue=FULLEST, tma_store=False, **PARTS),
+    config_of((128, 128), epilogue=FULLEST, **PARTS),
     config_of((128, 256), reduction="sum", a_k_major=False, b_k_major=False),
     config_of(
         (128, 96), "float32", reduction="sum", promote_every=1024, tma_store=False, split="serial"
     ),
-    make_plan(HC_PRENORM, ARCHS["sm_100"], Options()).config,
+    planned(ODD, backend="cute").config,
+    planned(HC_PRENORM).config,
 ]
 CONFIGS = [*menu_configs(), *FUSED_CONFIGS]
 each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
@@ -222,7 +220,7 @@ def assert_protocol(kernel, config):
 
 
 def test_hc_prenorm_reads_a_once():
-    plan = make_plan(HC_PRENORM, ARCHS["sm_100"], Options())
+    plan = planned(HC_PRENORM)
     assert plan.config in CONFIGS
     assert plan.config.spec.reduction == "sumsq"
     assert plan.config.spec.promote_every
@@ -237,8 +235,9 @@ def test_hc_prenorm_reads_a_once():
     ids=str,
 )
 def test_batch_invariant_mode_has_one_tiling(fusion, out_dtype):
-    problems = [fused(m, 512, 8192, (BF16, BF16, out_dtype), **fusion) for m in (1, 100, 8192)]
-    plans = [make_plan(p, ARCHS["sm_100"], Options(batch_invariant=True)) for p in problems]
+    problems = [fused_problem(m, 512, 8192, Fusion(**fusion)) for m in (1, 100, 8192)]
+    problems = [p._replace(out=p.out._replace(dtype=out_dtype)) for p in problems]
+    plans = [planned(p, batch_invariant=True) for p in problems]
     ((backend, choice),) = {(plan.backend, plan.choice) for plan in plans}
     assert (backend, choice.slices) == ("cute", 1)
 
