@@ -87,10 +87,11 @@ def test_blackwell_is_batch_invariant_on_request():
     assert len(choices) == 1
 
 
-@pytest.mark.parametrize(("tf32", "backend"), [(True, "cute"), (False, "triton")])
-def test_blackwell_takes_float32_only_as_tf32(tf32, backend):
+@pytest.mark.parametrize("tf32", [True, False])
+def test_blackwell_takes_float32_as_tf32_or_in_parts(tf32):
     problem = request(dtype=torch.float32).problem._replace(tf32=tf32)
-    assert make_plan(problem, ARCHS["sm_100"], Options()).backend == backend
+    plan = make_plan(problem, ARCHS["sm_100"], Options())
+    assert (plan.backend, plan.problem.in_parts) == ("cute", not tf32)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
