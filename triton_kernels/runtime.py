@@ -141,7 +141,8 @@ def interpret(specialisation: Specialisation) -> Launcher:
 
     def launch(programs: int, _stream: int, *arguments: Any) -> None:
         values = *arguments, *specialisation.trailing_constants()
+        named = zip(specialisation.kernel.arg_names, values, strict=True)  # as a GPU's launcher is
         with np.errstate(all="ignore"):
-            specialisation.kernel[(programs,)](*map(typed, specialisation.kernel.arg_names, values))
+            specialisation.kernel[(programs,)](*(typed(name, value) for name, value in named))
 
     return launch

@@ -48,5 +48,5 @@ def slopes(product: Tensor, activation: str, gated: bool) -> Tensor:
 
 
 def reduce_rows(a: Tensor, op: str) -> Tensor:
-    wide = a if a.dtype == torch.float64 else a.float()
-    return (wide * wide if op == "sumsq" else wide).sum(-1).float()
+    dtype = torch.float64 if a.dtype == torch.float64 else torch.float32
+    return (a.to(dtype).square() if op == "sumsq" else a).sum(-1, dtype=dtype).float()

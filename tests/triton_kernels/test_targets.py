@@ -12,6 +12,9 @@ from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.lowering import Layout, lower
 from hybrid.dispatch.options import Options
+from hybrid.dispatch.problem import Fusion
+from hybrid.harness.compiling import kernels_of
+from tests.dispatch.problems import fused_problem, problem
 from tests.support import output_of
 
 MI300 = replace(
@@ -49,8 +52,8 @@ def plans(arch, dtype):
     for (m, n, k), b_is_transposed in itertools.product(SHAPES, [False, True]):
         a, b, out = (Layout.contiguous(DTYPES[dtype], s) for s in ((m, k), (k, n), (m, n)))
         b = b._replace(strides=(1, k)) if b_is_transposed else b
-        problem = lower(a, b, out, tf32=dtype == "tf32")
-        for candidate in planner.candidates(FAMILIES["triton"], problem, arch, Options(split_k=1)):
+        lowered = lower(a, b, out, tf32=dtype == "tf32")
+        for candidate in planner.candidates(FAMILIES["triton"], lowered, arch, Options(split_k=1)):
             majors = found.setdefault(candidate.choice.tiling, {})
             majors[b_is_transposed] = planner.realise(candidate, arch)
     tilings = sorted(found, key=lambda tiling: -tiling.smem_bytes(DTYPES[dtype].itemsize))
@@ -86,6 +89,34 @@ def test_tilings_use_the_tensor_cores_and_fit_shared_memory():
         k for k in kernels if not (k["is_for_arch"] and k["multiplies"] and k["spare_smem"] >= 0)
     ]
     assert faulty == []
+
+
+def inspect_fused():
+    """What each GPU's planner picks for large fused and float32 calls, with their repairs."""
+    sizes = 4096, 4096, 4096
+    problems = [
+        fused_problem(*sizes, Fusion("gelu", saves_slopes=True), bias=True, residual=True),
+        fused_problem(*sizes, Fusion("silu", gated=True)),
+        fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=torch.float32),
+        problem(*sizes, "nn", torch.float32),
+        problem(*sizes, "tn", torch.float32, tf32=True),
+    ]
+    for arch in (ARCHS[name] for name in ("sm_86", "sm_90")):
+        for kernel in kernels_of(planner.make_plan(p, arch, Options("triton")) for p in problems):
+            for name, data in FAMILIES["triton"].compile(kernel.config, arch).items():
+                if name.endswith(".json"):
+                    yield str(kernel), arch.smem_bytes - json.loads(data)["shared"]
+
+
+def test_fused_and_float32_kernels_compile_and_fit_shared_memory():
+    printed = output_of("""
+        import json
+        from tests.triton_kernels.test_targets import inspect_fused
+        print(json.dumps(list(inspect_fused())))
+    """)
+    kernels = json.loads(printed.splitlines()[-1])
+    assert all(any(word in name for name, _ in kernels) for word in ("in_parts", "join", "round"))
+    assert [name for name, spare_smem in kernels if spare_smem < 0] == []
 
 
 def test_hoppers_wgmmas_overlap():
