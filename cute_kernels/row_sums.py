@@ -80,6 +80,8 @@ class RowSums:
                         values[i] if self.squares else 1.0
                     )
         self.sums.store(self.sums.load() + stage_sums.load())
+        # TMA refills the stage through the async proxy, which must not overtake these reads.
+        cute.arch.fence_proxy("async.shared", space="cta")
 
     def _store(self, first_row: Int32, work: Work, k_slice: Int32) -> None:
         leads_quad = cute.arch.lane_idx() % QUAD == 0

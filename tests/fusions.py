@@ -47,16 +47,18 @@ def assert_rounded_once(result, reference, magnitude):
     assert ((result.double() - reference).abs() <= allowed).all()
 
 
-def check_epilogue(family, choice, sizes, case, layout="nt", dtype=BF16, batch=(), **options):
+def check_epilogue(
+    family, choice, sizes, case, layout="nt", dtype=BF16, batch=(), out_dtype=None, **options
+):
     """The sums are exact, and scaled to where the activations bend. `sizes` are the output's."""
     (m, n, k), (fusion, has_bias, has_residual) = sizes, case
     width, scale = n * (1 + fusion.gated), 2.0 ** -(k.bit_length() // 2 + 1)
     a = integers((*batch, m, k), dtype, layout[0]).mul_(scale)
     b = integers((k, width), dtype, layout[1])
     bias = integers((width,), dtype) if has_bias else None
-    residual = integers((*batch, m, n), dtype, pad=8) if has_residual else None
-    out = embedded((*batch, m, n), dtype)
-    slopes = embedded((*batch, m, width), dtype) if fusion.saves_slopes else None
+    out = embedded((*batch, m, n), out_dtype or dtype)
+    residual = integers(out.shape, out.dtype, pad=8) if has_residual else None
+    slopes = embedded((*batch, m, width), out.dtype) if fusion.saves_slopes else None
     plan = plan_with(family, choice, a, b, out, bias, residual=residual, fusion=fusion, **options)
     _run(plan, a, b, bias, out, executor.Extras(residual, slopes))
 
@@ -76,7 +78,8 @@ def check_reduction(
     m, n, k = sizes
     a = integers((*batch, m, k), dtypes[0], layout[0])
     b = integers((k, n), dtypes[1], layout[1])
-    out, sums = embedded((*batch, m, n), dtypes[2]), embedded((*batch, m), FP32)
+    out = embedded((*batch, m, n), dtypes[2], layout[2:] or "n")  # a third letter is the output's
+    sums = embedded((*batch, m), FP32)
     plan = plan_with(family, choice, a, b, out, fusion=Fusion(reduction=op), **options)
     _run(plan, a, b, None, out, executor.Extras(row_sums=sums))
     assert_exact(out, a.double() @ b.double())

@@ -37,8 +37,6 @@ class Reducer:
     @cute.jit
     def release(self, stage: PipelineState) -> None:
         """A plain arrival. The pipeline's own release is a commit, which tracks only MMAs."""
-        # TMA refills the stage through the async proxy, which must not overtake these reads.
-        cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()  # one lane arrives for all 32
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(self.stages.sync_object_empty.get_barrier(stage.index))

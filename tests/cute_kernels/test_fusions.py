@@ -60,10 +60,19 @@ def test_every_gated_tiling(choice):
 @pytest.mark.parametrize("swapped", [False, True])
 @pytest.mark.parametrize("case", EPILOGUES[1::3], ids=str)
 def test_epilogues_of_odd_sizes_are_stored_directly(case, swapped):
-    choice = next(c for c in reversed(choices(case[0])) if (c.swapped, c.split) == (swapped, None))
+    unsplit = [c for c in choices(case[0]) if (c.swapped, c.split) == (swapped, None)]
+    if not unsplit:
+        pytest.skip("this family never swaps a gated product")
+    choice = unsplit[-1]
     sizes = ragged_sizes(choice, cut=3)
     plan = check_epilogue(FAMILY, choice, sizes, case, "nn", FP16, sm_count=FEW_SMS)
     assert not plan.config.spec.tma_store
+
+
+@pytest.mark.parametrize("choice", kinds(EPILOGUES[1][0])[:3], ids=str)
+def test_a_float32_residual_gives_float32_results(choice):
+    sizes = ragged_sizes(choice)
+    check_epilogue(FAMILY, choice, sizes, EPILOGUES[1], out_dtype=FP32, sm_count=FEW_SMS)
 
 
 @pytest.mark.parametrize("allows_tf32", [False, True])
@@ -80,7 +89,7 @@ def test_epilogues_of_float32(case, allows_tf32):
         zip(
             choices(SUMS),
             itertools.cycle(["sum", "sumsq"]),
-            itertools.cycle(["nt", "tt", "tn"]),
+            itertools.cycle(["nt", "tt", "tnt", "tn", "nnt"]),
         )
     ),
     ids=str,

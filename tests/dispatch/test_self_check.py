@@ -408,3 +408,11 @@ def test_a_gemm_really_runs_while_the_holder_holds(ctas):
 
     assert trial.run() is None
     assert neighbour.beside(run) is None
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the holder would run")
+def test_the_holder_takes_the_arguments_that_it_is_passed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(Neighbour, "__init__", lambda _, hold, threads: hold(torch.zeros(threads)))
+    with pytest.raises(RuntimeError, match="Cuda Runtime Error"):  # which is past the type checks
+        Neighbour.holding_tmem(FAMILIES["sm100"], ARCHS["sm_100"])

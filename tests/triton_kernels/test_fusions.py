@@ -43,12 +43,16 @@ def test_epilogues_on_odd_sizes_and_other_types(case, layout, dtype):
         check_epilogue(TRITON, CHOICES[0], sizes, case, layout, dtype)
 
 
+def test_a_float32_residual_gives_float32_results():
+    check_epilogue(TRITON, CHOICES[0], (24, 72, 136), EPILOGUES[1], out_dtype=FP32)
+
+
 @pytest.mark.parametrize("case", EPILOGUES[1::3], ids=str)
 def test_epilogues_after_a_product_in_parts(case):
     check_epilogue(TRITON, CHOICES[0], (24, 40, 72), case, "nn", FP32, form="parts")
 
 
-@pytest.mark.parametrize(("op", "layout"), [("sum", "tn"), ("sumsq", "nt")])
+@pytest.mark.parametrize(("op", "layout"), [("sum", "tnt"), ("sumsq", "nt")])
 @pytest.mark.parametrize("choice", CHOICES, ids=str)
 def test_reductions(choice, op, layout):
     check_reduction(TRITON, choice, (72, 72, 131), op, layout, batch=(2,))
