@@ -82,6 +82,10 @@ FAULTS = {
         (r"(wgmma\.wait_group\S+)\s+0;", r"\1 1;"),
         (AssertionError, "Mismatched elements"),
     ),
+    "a store of what is not yet staged": (
+        (r"bar\.sync\s+%r\d+, 128;", ""),
+        (KernelError, "changed in flight"),
+    ),
     "an exit before the last store": (
         (r"(cp\.async\.bulk\.wait_group\S*)\s+0;", r"\1 99;"),
         (KernelError, "exits while a TMA store"),

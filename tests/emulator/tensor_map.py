@@ -71,6 +71,8 @@ class TensorMap:
     def write(self, memory: GlobalMemory, corner: tuple[int, ...], chunks: np.ndarray) -> None:
         if overlap := self._overlap(memory, corner):
             inside, elements = overlap
+            if elements.shape[-1] * elements.itemsize % CHUNK:
+                raise KernelError("TMA clips a store only to whole chunks, so this one overruns")
             elements[...] = chunks.view(elements.dtype).reshape(self.box[::-1])[inside]
 
     def _overlap(self, memory: GlobalMemory, corner: tuple[int, ...]):

@@ -1,7 +1,7 @@
 """TMA's tiled loads and stores.
 
 A load spoils its destination at once, and lands when the scheduler has nothing else to do. A store
-reads shared memory at the wait that covers it.
+writes at the wait that covers it, and its source must not change until then.
 """
 
 import functools
@@ -33,11 +33,15 @@ class Transfer(NamedTuple):
         cluster.shared.require_range(self.address, self.address + size)
         return _box_chunks(self.address, size, self.tensor.swizzle)
 
+    def staged(self, cluster: Cluster) -> np.ndarray:
+        return cluster.shared.chunks.take(self.chunks(cluster))
+
 
 class Store(NamedTuple):
     """One transfer, which several lanes may have asked for."""
 
     transfer: Transfer
+    data: np.ndarray  # its source, when it was issued
     lanes: np.ndarray  # those that have yet to wait for it
     groups: np.ndarray  # its group's number in each lane
 
@@ -116,7 +120,8 @@ def store(slots, tensor_place, shared_place, hint=None):
                 raise KernelError(f"a store cannot start at {transfer.corner}")
             asking = np.zeros(LANES, bool)
             asking[lanes] = True
-            warp.stores.append(Store(transfer, asking, warp.store_groups))
+            data = transfer.staged(warp.cluster)
+            warp.stores.append(Store(transfer, data, asking, warp.store_groups))
 
     return run
 
@@ -142,9 +147,10 @@ def wait(slots, allowed):
 
 def _finish_stores(warp: Warp, first_unfinished: np.ndarray) -> None:
     cluster = warp.cluster
-    for transfer, lanes, groups in warp.stores:
+    for transfer, data, lanes, groups in warp.stores:
         if (covered := lanes & (groups < first_unfinished)).any():
-            data = cluster.shared.chunks.take(transfer.chunks(cluster))
+            if transfer.staged(cluster).tobytes() != data.tobytes():
+                raise KernelError(f"the source of the store to {transfer.corner} changed in flight")
             transfer.tensor.write(cluster.global_memory, transfer.corner, data)
             lanes &= ~covered
     warp.stores = [store for store in warp.stores if store.lanes.any()]
