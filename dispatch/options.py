@@ -118,7 +118,7 @@ def scoped_options() -> Options | None:
 def changed(**changes: Any) -> Options:
     """The current options with checked changes. A change to None is no change."""
     checked = {name: _CHECKS[name](name, v) for name, v in changes.items() if v is not None}
-    return current_options()._replace(**checked)
+    return current_options()._replace(**checked) if checked else current_options()
 
 
 @contextmanager

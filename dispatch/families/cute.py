@@ -25,7 +25,7 @@ from ..compile_cache import Files
 from ..options import Options
 from ..packing import padded
 from ..plan import Choice, Plan, Split
-from ..problem import Matrix, Problem, dtype_name, two_level
+from ..problem import Fusion, Matrix, Problem, dtype_name, two_level
 from ..validation import Requirements, UnusableError, tma_can_store
 from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
@@ -130,9 +130,9 @@ def count_tiles(problem: Problem, tile: tuple[int, int, int]) -> int:
     return -(-problem.m // tile[0]) * -(-problem.n // tile[1]) * problem.batch_count
 
 
-def usable_splits(problem: Problem, modes: tuple[Split, ...]) -> tuple[Split, ...]:
+def usable_splits(fusion: Fusion, modes: tuple[Split, ...]) -> tuple[Split, ...]:
     """A parallel split's reduction does not pair a gate with its up."""
-    return tuple(mode for mode in modes if mode != "parallel") if problem.fusion.gated else modes
+    return tuple(mode for mode in modes if mode != "parallel") if fusion.gated else modes
 
 
 def _require_suited(problem: Problem, choice: Choice) -> None:

@@ -84,7 +84,7 @@ class BlackwellFamily(CuteFamily):
             tiles = count_tiles(problem.T if swapped else problem, tiling.worker_tile)
             k_steps, slots = _count_k_steps(problem), self.slots(tiling, arch)
             for split, slices in split_choices(
-                usable_splits(problem, modes),
+                usable_splits(problem.fusion, modes),
                 options,
                 tiles,
                 tiling.tile_m * tiling.tile_n,

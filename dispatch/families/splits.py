@@ -43,6 +43,8 @@ def split_choices(
         return
 
     yield unsplit
+    if 2 * tiles > slots and "stream" not in modes:
+        return
     most = min(k_steps // MIN_STEPS_PER_SLICE, MAX_SLICES)
     filling = min(slots // tiles, most)
     for mode in modes:

@@ -52,7 +52,7 @@ def trials(
     """One for each entry of the menu that has kernels of this kind."""
     arch, turn = replace(arch, sm_count=SM_COUNT), 0
     for tiling, swapped, modes in menu:
-        offered = None, *usable_splits(_any_problem(kind), modes)
+        offered = None, *usable_splits(_any_problem(kind).fusion, modes)
         if splits := [split for split in kind.splits if split in offered]:
             split = _in_turn(splits, turn)
             choice = Choice(tiling, swapped, split, SLICES if split else 1)

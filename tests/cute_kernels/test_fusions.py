@@ -27,7 +27,7 @@ def choices(fusion):
     return [
         Choice(tiling, swapped, split, 1 if split in (None, "stream") else 3)
         for tiling, swapped, splits in FAMILY.menu_for(fused)
-        for split in (None, *usable_splits(fused, splits))
+        for split in (None, *usable_splits(fusion, splits))
         if not (fusion.reduction and split == "stream")
     ]
 

@@ -16,7 +16,7 @@ from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec
 from hybrid.cute_kernels.tma import ring_layout
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm90 import suits
+from hybrid.dispatch.families.sm90_menu import Demands
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.planner import make_plan
@@ -58,7 +58,7 @@ def configs():
     for tiling, swapped, splits in HOPPER.menu:
         unsplit = () if "cluster" in splits else (None,)
         for split in *unsplit, *(split for split in splits if split != "stream"):
-            variant = next(variant for variant in variants if suits(variant)(tiling, swapped))
+            variant = next(v for v in variants if Demands.of(v).are_met(tiling, swapped))
             choice = Choice(tiling, swapped, split, 2 if split else 1)
             yield HOPPER.configure(variant, ARCHS["sm_90"], choice)[0]
 
