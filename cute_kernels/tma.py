@@ -101,7 +101,7 @@ class TmaMatrix:
 
 @dataclass(frozen=True)
 class TmaChannel:
-    """Copies between tiles and slots. Call with a whole warp: each copy elects its own lane."""
+    """Copies between tiles and slots. Call with a whole warp, which then issues one copy."""
 
     ring: cutlass.Constexpr[TileRing]
     atom: cute.CopyAtom
