@@ -40,7 +40,11 @@ class Arch:
     @property
     def multiplies_from_smem(self) -> bool:
         """Whether the tensor cores read shared memory themselves, as WGMMA and tcgen05 do."""
-        return self.capability in range(90, 120)
+        return self.capability == 90 or self.has_tmem
+
+    @property
+    def has_tmem(self) -> bool:
+        return self.capability in range(100, 120)
 
 
 def _row(

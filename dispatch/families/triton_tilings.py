@@ -42,7 +42,8 @@ SMALL_TILE_PACE = 1.25
 def tilings_for(problem: Problem, arch: Arch, batch_invariant: bool) -> tuple[Tiling, ...]:
     """One tiling for every M keeps one instruction, and so one rounding, for every M."""
     if problem.in_parts:
-        return _fitting(IN_PARTS, parts.PARTS * 2, arch)
+        # Triton 3.6 gives each of the six products its own TMEM, which the largest tile overflows.
+        return _fitting(IN_PARTS[arch.has_tmem :], parts.PARTS * 2, arch)
     size = problem.b.dtype.itemsize
     tilings = _fitting(_menu(size, arch), size, arch)
     if batch_invariant:

@@ -64,12 +64,10 @@ def check_layer_shapes(
         )
     product = *x.shape[:-1], width
     if bias is not None:
-        # As in torch, only a matrix `x` takes a bias with rows.
-        widest = product if x.ndim == 2 else (width,)
         if gated and (bias.ndim != 1 or bias.shape[0] != width):
             raise RuntimeError(f"bias must have shape {(width,)}, not {tuple(bias.shape)}")
-        if not broadcasts(bias.shape, widest):
-            raise RuntimeError(f"bias {tuple(bias.shape)} does not broadcast to {widest}")
+        if not broadcasts(bias.shape, product):
+            raise RuntimeError(f"bias {tuple(bias.shape)} does not broadcast to {product}")
     if residual is not None and not broadcasts(residual.shape, product):
         raise RuntimeError(f"residual {tuple(residual.shape)} does not broadcast to {product}")
 

@@ -12,7 +12,7 @@ from ..dispatch.gemm import fused_gemm
 from ..dispatch.options import check_backend
 from ..dispatch.problem import REDUCTIONS, Fusion
 from ..eager import is_eager
-from ..forms import LINEAR, MATMUL
+from ..forms import GENERAL, LINEAR, MATMUL
 from ..internals import any_requires_grad, never_compiled
 from ..routing import DTYPES, is_dense, multiply, route
 from ..subclasses import is_distributed
@@ -89,10 +89,11 @@ def _long_linear(
         b = checks.admit_linear(x, weight, bias, residual, Fusion(activation, gated), out_dtype)
         if watched and _suits_operator(tensors, x.dtype, backend):
             return fused_gemm_op(x, b, bias, residual, activation, gated, backend)  # type: ignore[no-any-return]
+        product = route(GENERAL, x, b, bias, 1.0, 1.0, None, None, backend)
     else:  # a subclass has its own rules for dtypes and devices
         checks.check_activation(activation, gated)
         checks.check_layer_shapes(x, weight, bias, residual, gated)
-    product = route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
+        product = route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
     return unfused.finish(product, residual, activation, gated)
 
 

@@ -14,7 +14,7 @@ NVIDIA does not publish the layout. This is what the DSL's launch code writes, i
 import functools
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -69,10 +69,10 @@ class TensorMap:
         return (rounded_to_even(box, 13) if self.rounds_to_tf32 else box).ravel().view(f"V{CHUNK}")
 
     def write(self, memory: GlobalMemory, corner: tuple[int, ...], chunks: np.ndarray) -> None:
-        if overlap := self._overlap(memory, corner):
+        """A GPU clips a store only to whole chunks, and so overruns a line that ends in one."""
+        line = self.sizes[0] + -self.sizes[0] % (CHUNK // self.strides[0])
+        if overlap := replace(self, sizes=(line, *self.sizes[1:]))._overlap(memory, corner):
             inside, elements = overlap
-            if elements.shape[-1] * elements.itemsize % CHUNK:
-                raise KernelError("TMA clips a store only to whole chunks, so this one overruns")
             elements[...] = chunks.view(elements.dtype).reshape(self.box[::-1])[inside]
 
     def _overlap(self, memory: GlobalMemory, corner: tuple[int, ...]):

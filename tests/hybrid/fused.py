@@ -62,6 +62,7 @@ CASES = {
     "gelu and residual": linear("gelu", (2, 8, 16), (24, 16), (24,), (2, 8, 24)),
     "gelu_tanh of a vector": linear("gelu_tanh", (16,), (24, 16), (24,)),
     "silu": linear("silu", (8, 16), (24, 16)),
+    "a bias with rows": linear("relu", (2, 8, 16), (24, 16), (8, 24)),
     "residual": linear(None, (2, 8, 16), (24, 16), (24,), (8, 24)),
     "swiglu": gated("silu", (2, 8, 16), (48, 16), (48,)),
     "reglu": gated("relu", (8, 16), (10, 16)),

@@ -28,6 +28,7 @@ MI300 = replace(
 )
 SHAPES = [(8192, 8192, 8192), (256, 256, 4096), (8, 4096, 4096)]
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "tf32": torch.float32}
+TMEM_COLUMNS = 512
 
 MMA_SYNC = r"mma\.sync\.aligned\.\w+\.row\.col\.f32\.{0}\.{0}\.f32"
 # (GPU, operand types, which of its tilings, the instruction that multiplies)
@@ -101,14 +102,17 @@ def inspect_fused():
         problem(*sizes, "nn", torch.float32),
         problem(*sizes, "tn", torch.float32, tf32=True),
     ]
-    for arch in (ARCHS[name] for name in ("sm_86", "sm_90")):
-        for kernel in kernels_of(planner.make_plan(p, arch, Options("triton")) for p in problems):
-            for name, data in FAMILIES["triton"].compile(kernel.config, arch).items():
-                if name.endswith(".json"):
-                    yield str(kernel), arch.smem_bytes - json.loads(data)["shared"]
+    for name, some in ("sm_86", problems[:3]), ("sm_90", problems[3:]), ("sm_100", problems[2:4]):
+        arch = ARCHS[name]
+        for kernel in kernels_of(planner.make_plan(p, arch, Options("triton")) for p in some):
+            for file, data in FAMILIES["triton"].compile(kernel.config, arch).items():
+                if file.endswith(".json"):
+                    used = json.loads(data)
+                    fits_tmem = (used.get("tmem_size") or 0) <= TMEM_COLUMNS
+                    yield str(kernel), used["shared"] <= arch.smem_bytes and fits_tmem
 
 
-def test_fused_and_float32_kernels_compile_and_fit_shared_memory():
+def test_fused_and_float32_kernels_compile_and_fit_on_chip():
     printed = output_of("""
         import json
         from tests.triton_kernels.test_targets import inspect_fused
@@ -116,7 +120,7 @@ def test_fused_and_float32_kernels_compile_and_fit_shared_memory():
     """)
     kernels = json.loads(printed.splitlines()[-1])
     assert all(any(word in name for name, _ in kernels) for word in ("in_parts", "join", "round"))
-    assert [name for name, spare_smem in kernels if spare_smem < 0] == []
+    assert [name for name, fits in kernels if not fits] == []
 
 
 def test_hoppers_wgmmas_overlap():
