@@ -10,8 +10,10 @@ from torch import Tensor
 
 from . import executor, health
 from .arch import require_runnable
+from .executor import Extras
 from .families.registry import FAMILIES
 from .plan import Plan
+from .problem import Problem
 from .request import Request
 from .stats import CALLS
 
@@ -34,6 +36,25 @@ def prepare(request: Request) -> Run:
         if request.device.type == "cuda" and torch.cuda.device_count() > 1:
             run = _on_device(run, request.device.index)
     return _observed(run, request, plan) if OBSERVERS else run
+
+
+def with_extras(
+    run: Run, problem: Problem, product: tuple[int, ...], rows: tuple[int, ...]
+) -> Callable[..., Any]:
+    """From (a, b, addend, residual) to the result and its slopes or row sums, or to None.
+
+    `product` is the shape of a @ b, and `rows` that shape without N.
+    """
+    fusion, dtype, is_fused = problem.fusion, problem.out.dtype, problem.is_fused
+
+    def run_fused(a: Tensor, b: Tensor, addend: Tensor | None, residual: Tensor | None) -> Any:
+        slopes = a.new_empty(product, dtype=dtype) if fusion.saves_slopes else None
+        sums = a.new_empty(rows, dtype=torch.float32) if fusion.reduction else None
+        extras = Extras(residual, slopes, sums) if is_fused else None
+        out = run(a, b, addend, 1.0, 1.0, None, extras)
+        return None if out is None else (out, sums if slopes is None else slopes)
+
+    return run_fused
 
 
 def _bind_first_that_builds(request: Request) -> tuple[Plan, Run]:

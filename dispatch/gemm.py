@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, float32
 from torch._C import _get_sm_carveout_experimental as sm_carveout
 
-from .binding import OBSERVERS, Observer, Run, leave_to_torch, prepare
-from .executor import Extras
+from .binding import OBSERVERS, Observer, Run, leave_to_torch, prepare, with_extras
 from .lowering import Layout, result_shape
 from .options import TORCHS_TURN, scoped_options
 from .problem import Fusion
@@ -229,19 +228,10 @@ def _first_sight_of_sums(
 
 
 def _fused_run(request: Request, a: Tensor, b: Tensor) -> Callable[..., Any]:
-    fusion = request.problem.fusion
-    run, is_fused = prepare(request), request.problem.is_fused
-    shape, dtype = result_shape(a.shape, b.shape), request.result.dtype
-    rows = shape[:-1] if b.ndim > 1 else shape
-
-    def run_fused(a: Tensor, b: Tensor, addend: Tensor | None, residual: Tensor | None) -> Any:
-        slopes = a.new_empty(shape, dtype=dtype) if fusion.saves_slopes else None
-        sums = a.new_empty(rows, dtype=float32) if fusion.reduction else None
-        extras = Extras(residual, slopes, sums) if is_fused else None
-        out = run(a, b, addend, 1.0, 1.0, None, extras)
-        return None if out is None else (out, sums if slopes is None else slopes)
-
-    return run_fused
+    shape = result_shape(a.shape, b.shape)
+    return with_extras(
+        prepare(request), request.problem, shape, shape[:-1] if b.ndim > 1 else shape
+    )
 
 
 def _lack_memory(*tensors: Tensor | None) -> bool:

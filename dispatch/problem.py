@@ -190,3 +190,10 @@ def two_level(values: tuple[int, ...], missing: int) -> tuple[int, int]:
     """A batch's sizes or strides as the kernels take them: (inner, outer)."""
     inner, outer, *_ = *reversed(values), missing, missing
     return inner, outer
+
+
+def kernel_strides(matrix: Matrix | None) -> tuple[int, int, int, int]:
+    """As the kernels take them: (row, column, inner, outer), and zeros for no matrix."""
+    if matrix is None:
+        return 0, 0, 0, 0
+    return matrix.row_stride, matrix.col_stride, *two_level(matrix.batch_strides, 0)

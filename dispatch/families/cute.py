@@ -25,7 +25,7 @@ from ..compile_cache import Files
 from ..options import Options
 from ..packing import padded
 from ..plan import Choice, Plan, Split
-from ..problem import Fusion, Matrix, Problem, dtype_name, two_level
+from ..problem import Fusion, Matrix, Problem, dtype_name, kernel_strides, two_level
 from ..validation import Requirements, UnusableError, tma_can_store
 from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
@@ -50,7 +50,6 @@ class MenuEntry(NamedTuple):
 class CuteFamily(Family):
     backend = "cute"
     menu: tuple[MenuEntry, ...]
-    promotes = False  # whether the kernel honours `GemmSpec.promote_every`
 
     @abstractmethod
     def target(self, arch: Arch) -> str:
@@ -68,15 +67,14 @@ class CuteFamily(Family):
             raise UnusableError("b: its gate and up take the place of batches, so it can have none")
         return super().ways(problem, arch, options)
 
-    def menu_for(self, problem: Problem) -> tuple[MenuEntry, ...]:
-        """The entries that have the layout of tiles that the problem's fusion needs."""
+    def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
+        """The entries that have the layout of tiles that a fusion needs."""
         return self.menu
 
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
         _require_suited(problem, choice)
         problem = problem.T if choice.swapped else problem
-        run = promotion_run(problem) if self.promotes else None
-        config = self.make_config(_spec(problem, choice, run), choice.tiling)
+        config = self.make_config(_spec(problem, choice), choice.tiling)
         require_cuttable(choice, k_steps=-(-problem.k // config.worker_tile[2]))
         row_sums = row_sums_of(problem, choice.slices)
         if config.spec.split == "parallel":
@@ -130,6 +128,13 @@ def count_tiles(problem: Problem, tile: tuple[int, int, int]) -> int:
     return -(-problem.m // tile[0]) * -(-problem.n // tile[1]) * problem.batch_count
 
 
+def half_depth(problem: Problem) -> int:
+    """The K of a plain 16-bit product that takes as many steps."""
+    if problem.in_parts:
+        return problem.k // parts.PARTS * len(parts.PRODUCTS)
+    return problem.k * problem.a.dtype.itemsize // 2
+
+
 def usable_splits(fusion: Fusion, modes: tuple[Split, ...]) -> tuple[Split, ...]:
     """A parallel split's reduction does not pair a gate with its up."""
     return tuple(mode for mode in modes if mode != "parallel") if fusion.gated else modes
@@ -140,7 +145,7 @@ def _require_suited(problem: Problem, choice: Choice) -> None:
         raise UnusableError(f"row sums need an unswapped tiling and equal slices, not {choice}")
 
 
-def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSpec:
+def _spec(problem: Problem, choice: Choice) -> GemmSpec:
     return GemmSpec(
         dtype="tfloat32" if problem.tf32 else problem.dtype,
         out_dtype=dtype_name(problem.out.dtype),
@@ -151,7 +156,7 @@ def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSp
         tma_store=choice.split != "parallel" and tma_can_store(problem.out),
         epilogue=_epilogue(problem),
         split="serial" if choice.split == "stream" else choice.split,
-        promote_every=promote_every,
+        promote_every=promotion_run(problem),
         gated=("m" if choice.swapped else "n") if problem.fusion.gated else None,
         reduction=problem.fusion.reduction,
         products=parts.PRODUCTS if problem.in_parts else (),
@@ -177,9 +182,7 @@ def _partials(problem: Problem, slices: int) -> Matrix:
 
 
 def _strides(matrix: Matrix | None) -> Strides:
-    if matrix is None:
-        return Strides(0, 0, 0, 0)
-    return Strides(matrix.row_stride, matrix.col_stride, *two_level(matrix.batch_strides, 0))
+    return Strides(*kernel_strides(matrix))
 
 
 def _geometry(

@@ -6,17 +6,17 @@ Nothing here was measured. The estimate is wave fill and traffic, at data-sheet 
 import math
 from collections.abc import Iterator
 
-from ...cute_kernels.sm100.config import K_STEP_BYTES, TMEM_LANES, Sm100Config, Tiling, widest_tile
+from ...cute_kernels.sm100.config import TMEM_LANES, Sm100Config, Tiling, widest_tile
 from ...cute_kernels.spec import GemmSpec
-from .. import parts, self_check
+from .. import self_check
 from ..arch import Arch
 from ..options import Options
 from ..plan import Choice, Plan, Split
-from ..problem import Problem
+from ..problem import Fusion, Problem
 from ..validation import PARTS_DTYPES, Requirements, tma_can_store
 from ..workspace import PARTIAL_BYTES
 from .accuracy import promotion_run
-from .cute import MAX_EXTENT, CuteFamily, MenuEntry, count_tiles, usable_splits
+from .cute import MAX_EXTENT, CuteFamily, MenuEntry, count_tiles, half_depth, usable_splits
 from .splits import split_choices
 
 SPLITS: tuple[Split, ...] = "parallel", "serial"
@@ -46,7 +46,6 @@ LATENCY_US = 2.0  # of starting a kernel, or of passing a sum to another SM
 class BlackwellFamily(CuteFamily):
     name = "sm100"
     menu = MENU
-    promotes = True
     requirements = (
         Requirements(frozenset({"float16", "bfloat16", "tf32"}), "tma", MAX_EXTENT),
         Requirements(PARTS_DTYPES, "tma", MAX_EXTENT, "parts"),
@@ -64,8 +63,7 @@ class BlackwellFamily(CuteFamily):
     def slots(self, tiling: Tiling, arch: Arch) -> int:
         return max(arch.sm_count // tiling.cluster_ctas, 1)
 
-    def menu_for(self, problem: Problem) -> tuple[MenuEntry, ...]:
-        fusion = problem.fusion
+    def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
         return GATED_MENU if fusion.gated else REDUCING_MENU if fusion.reduction else self.menu
 
     def candidates(
@@ -82,7 +80,8 @@ class BlackwellFamily(CuteFamily):
     ) -> Iterator[tuple[float, Choice]]:
         for tiling, swapped, modes in self._offered(problem, options):
             tiles = count_tiles(problem.T if swapped else problem, tiling.worker_tile)
-            k_steps, slots = _count_k_steps(problem), self.slots(tiling, arch)
+            k_steps = -(-half_depth(problem) // tiling.worker_tile[2])
+            slots = self.slots(tiling, arch)
             for split, slices in split_choices(
                 usable_splits(problem.fusion, modes),
                 options,
@@ -104,13 +103,7 @@ class BlackwellFamily(CuteFamily):
         is_fullest = fusion.saves_slopes and problem.residual and not tma_can_store(problem.out)
         if is_promoted and is_fullest:
             widest //= 2  # this epilogue would spill beside the sums
-        return [entry for entry in self.menu_for(problem) if entry.tiling.tile_n <= widest]
-
-
-def _count_k_steps(problem: Problem) -> int:
-    if problem.in_parts:
-        return problem.k // (parts.PARTS * parts.BLOCK) * len(parts.PRODUCTS)
-    return -(-problem.k * problem.a.dtype.itemsize // K_STEP_BYTES)
+        return [entry for entry in self.menu_for(fusion) if entry.tiling.tile_n <= widest]
 
 
 def _estimate_us(problem: Problem, arch: Arch, choice: Choice, steps: int) -> float:

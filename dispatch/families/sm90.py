@@ -9,7 +9,7 @@ from ..arch import Arch
 from ..options import Options
 from ..packing import PADDED_PITCH
 from ..plan import Choice
-from ..problem import Problem, round_up
+from ..problem import Fusion, Problem, round_up
 from ..validation import PARTS_DTYPES, Requirements, UnusableError
 from ..workspace import PARTIAL_BYTES
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry
@@ -24,7 +24,6 @@ _checked_config = functools.cache(Sm90Config)
 
 class HopperFamily(CuteFamily):
     name = "sm90"
-    promotes = True
     menu: tuple[MenuEntry, ...] = MENU
     requirements = (
         Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT),
@@ -53,8 +52,8 @@ class HopperFamily(CuteFamily):
             )
         return ways
 
-    def menu_for(self, problem: Problem) -> tuple[MenuEntry, ...]:
-        return menu_for(problem.fusion)
+    def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
+        return menu_for(fusion)
 
     def estimates(
         self, problem: Problem, arch: Arch, options: Options

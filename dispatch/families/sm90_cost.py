@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from ...cute_kernels.sm90.config import WGMMA_M, Tiling
 from ...cute_kernels.spec import MAX_CLUSTER_CTAS
-from .. import parts
 from ..arch import Arch
 from ..plan import Split
 from ..problem import Problem
 from ..validation import tma_can_store
 from ..workspace import PARTIAL_BYTES
+from .cute import half_depth
 
 ELEMENT_BYTES = 2
 PEAK_FLOPS_PER_SM = 4096 * 1980  # per microsecond, at the highest clock
@@ -76,7 +76,7 @@ class Workload(NamedTuple):
     @staticmethod
     def of(problem: Problem, arch: Arch) -> "Workload":
         slowdown = 1 if tma_can_store(problem.out) else DIRECT_STORE_SLOWDOWN
-        sizes = problem.m, problem.n, depth(problem), problem.batch_count
+        sizes = problem.m, problem.n, half_depth(problem), problem.batch_count
         memory_us = problem.traffic_bytes / arch.memory_bandwidth
         store_bytes = problem.out.dtype.itemsize * slowdown
         if not problem.is_fused:
@@ -87,13 +87,6 @@ class Workload(NamedTuple):
     @property
     def T(self) -> "Workload":
         return Workload(self.n, self.m, *self[2:])
-
-
-def depth(problem: Problem) -> int:
-    """The K of a plain 16-bit product that takes as many steps."""
-    if problem.in_parts:
-        return problem.k // parts.PARTS * len(parts.PRODUCTS)
-    return problem.k * problem.a.dtype.itemsize // ELEMENT_BYTES
 
 
 def _finish_us(problem: Problem) -> float:

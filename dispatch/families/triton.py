@@ -20,7 +20,7 @@ from ..arch import Arch
 from ..compile_cache import Files
 from ..options import Options
 from ..plan import Choice, Plan, Split
-from ..problem import VECTOR_BYTES, Matrix, Problem, dtype_name, two_level
+from ..problem import VECTOR_BYTES, Matrix, Problem, dtype_name, kernel_strides, two_level
 from ..validation import PARTS_DTYPES, Requirements, needs_wide_offsets, vector_width
 from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
@@ -146,9 +146,7 @@ def _addend(addend: Matrix, problem: Problem) -> Access:
 
 
 def strides(matrix: Matrix | None) -> Strides:
-    if matrix is None:
-        return Strides(0, 0, 0, 0)
-    return Strides(matrix.row_stride, matrix.col_stride, *two_level(matrix.batch_strides, 0))
+    return Strides(*kernel_strides(matrix))
 
 
 def target_of(arch: Arch) -> Target:

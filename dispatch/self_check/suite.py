@@ -43,7 +43,7 @@ PART_SPACING = 16  # between the terms of a sum, of which under 128 keep it exac
 
 
 def menu_of(family: CuteFamily, kind: Kind) -> tuple[MenuEntry, ...]:
-    return family.menu_for(_any_problem(kind))
+    return family.menu_for(kind.fusions[0])
 
 
 def trials(
@@ -52,7 +52,7 @@ def trials(
     """One for each entry of the menu that has kernels of this kind."""
     arch, turn = replace(arch, sm_count=SM_COUNT), 0
     for tiling, swapped, modes in menu:
-        offered = None, *usable_splits(_any_problem(kind).fusion, modes)
+        offered = None, *usable_splits(kind.fusions[0], modes)
         if splits := [split for split in kind.splits if split in offered]:
             split = _in_turn(splits, turn)
             choice = Choice(tiling, swapped, split, SLICES if split else 1)
@@ -135,12 +135,6 @@ def _further_outputs(out: Guarded, fusion: Fusion) -> dict[str, Guarded]:
         buffer = out.buffer.new_empty(BATCH * m + 2 * GUARD, dtype=torch.float32)
         outputs["row_sums"] = Guarded(buffer[GUARD:-GUARD].view(BATCH, m), buffer)
     return outputs
-
-
-def _any_problem(kind: Kind) -> Problem:
-    """Menus and splits depend only on a problem's fusion."""
-    matrix = Layout.contiguous(kind.dtypes[0], (EDGE, EDGE)).matrix
-    return Problem((), matrix, matrix, matrix, fusion=kind.fusions[0])
 
 
 def _in_turn(members: Sequence[T], turn: int) -> T:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..dispatch import executor, tuning
 from ..dispatch.arch import require_runnable
+from ..dispatch.binding import with_extras
 from ..dispatch.families.registry import FAMILIES
 from ..dispatch.gemm import forget_plans
 from ..dispatch.plan import Plan
@@ -60,13 +61,11 @@ def _contender(plan: Plan, shape: Shape, request: Request) -> Contender:
             raise UnusableError("it did not pass its self-check")
         return executor.bind(plan, request.result, request.device)
 
-    fusion, rows, dtype = shape.work.fusion, request.result.shape[:-1], shape.result_type
+    rows = request.result.shape[:-1]
+    run = with_extras(lambda *given: bound()(*given), request.problem, (*rows, shape.n), rows)
 
     def call(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Result:
-        slopes = a.new_empty(*rows, shape.n, dtype=dtype) if fusion.saves_slopes else None
-        sums = a.new_empty(rows, dtype=torch.float32) if fusion.reduction else None
-        extras = executor.Extras(residual, slopes, sums) if shape.op else None
-        out, extra = bound()(a, b, bias, 1.0, 1.0, None, extras), sums if slopes is None else slopes
+        out, extra = run(a, b, bias, residual)
         return out if extra is None else (out, extra)
 
     return Contender(plan.backend, plan.label, call)

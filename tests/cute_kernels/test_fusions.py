@@ -10,7 +10,6 @@ from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.problem import Fusion
 from tests import support
-from tests.dispatch.problems import problem
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
 
 pytestmark = support.needs_cute
@@ -23,10 +22,9 @@ SUMS = Fusion(reduction="sum")
 
 def choices(fusion):
     """Every tiling and split of the fusion's menu."""
-    fused = problem(8, 8, 8, fusion=fusion)
     return [
         Choice(tiling, swapped, split, 1 if split in (None, "stream") else 3)
-        for tiling, swapped, splits in FAMILY.menu_for(fused)
+        for tiling, swapped, splits in FAMILY.menu_for(fusion)
         for split in (None, *usable_splits(fusion, splits))
         if not (fusion.reduction and split == "stream")
     ]

@@ -93,7 +93,7 @@ def test_other_types_and_outputs(choice, variant):
     assert not ("pad" in variant and plan.config.spec.tma_store)
 
 
-@pytest.mark.parametrize("choice", [c for c in KINDS if FAMILY.promotes], ids=str)
+@pytest.mark.parametrize("choice", KINDS, ids=str)
 def test_promoted_sums(choice):
     tiling = next(e.tiling for e in reversed(FAMILY.menu) if e.swapped == choice.swapped)
     assert check(
