@@ -78,6 +78,28 @@ class Fusion(NamedTuple):
 
 
 NO_FUSION = Fusion()
+SCALE_BLOCK = 128
+
+
+class Scales(NamedTuple):
+    """The float32 factors of 8-bit operands. A stride of 0 gives a whole tensor one factor."""
+
+    a: Matrix  # (ceil(M / a_rows), blocks of K)
+    b: Matrix  # (blocks of K, ceil(N / b_cols))
+    blocked: bool = False  # each `SCALE_BLOCK` of K has its own; otherwise K is one block
+    a_rows: int = 1  # how many share a factor: 1 or `SCALE_BLOCK`
+    b_cols: int = 1
+    fast_accum: bool = False  # the tensor cores' own sums will do
+
+    @property
+    def T(self) -> "Scales":
+        return self._replace(a=self.b.T, b=self.a.T, a_rows=self.b_cols, b_cols=self.a_rows)
+
+
+# The mode that offsets on the GPU cut into groups. The batch counts the groups, M, N and K are
+# totals, and a matrix that has this mode has a batch stride of 0.
+Ragged = Literal["m", "n", "k"]
+_TRANSPOSED: dict[Ragged | None, Ragged] = {"m": "n", "n": "m", "k": "k"}
 
 
 class Problem(NamedTuple):
@@ -94,6 +116,8 @@ class Problem(NamedTuple):
     fusion: Fusion = NO_FUSION
     rounded: bool = False  # repairs have rounded both operands to TF32
     whole: "Problem | None" = None  # the problem whose float32 values repairs have cut into parts
+    scales: Scales | None = None
+    ragged: Ragged | None = None
 
     @property
     def m(self) -> int:
@@ -161,7 +185,13 @@ class Problem(NamedTuple):
         """The same result computed as b.T @ a.T. Only views change."""
         addend, residual = self.addend and self.addend.T, self.residual and self.residual.T
         return self._replace(
-            a=self.b.T, b=self.a.T, out=self.out.T, addend=addend, residual=residual
+            a=self.b.T,
+            b=self.a.T,
+            out=self.out.T,
+            addend=addend,
+            residual=residual,
+            scales=self.scales and self.scales.T,
+            ragged=_TRANSPOSED.get(self.ragged),
         )
 
     @property
