@@ -10,7 +10,7 @@ from ..options import Options
 from ..packing import PADDED_PITCH
 from ..plan import Choice
 from ..problem import Fusion, Problem, round_up
-from ..validation import PARTS_DTYPES, Requirements, UnusableError
+from ..validation import PARTS_DTYPES, Requirements
 from ..workspace import PARTIAL_BYTES
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry
 from .sm90_cost import Workload, estimate_us
@@ -42,15 +42,6 @@ class HopperFamily(CuteFamily):
 
     def slots(self, tiling: Tiling, arch: Arch) -> int:
         return max(arch.sm_count // tiling.cluster_ctas, 1)
-
-    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
-        ways = super().ways(problem, arch, options)
-        if options.backend is None and (problem.is_fused or ways[0].form is not None):
-            raise UnusableError(
-                "its fused and float32 kernels have only been compiled, and have never run on a "
-                'GPU; backend="cute" runs them'
-            )
-        return ways
 
     def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
         return menu_for(fusion)

@@ -80,17 +80,10 @@ def test_compiles_to_wgmma_and_tma_without_spills(config):
 
 @pytest.mark.parametrize(("fused", "instruction"), FUSED, ids=str)
 def test_fused_and_float32_kernels_compile_without_spills(fused, instruction):
-    built = build(make_plan(fused, ARCHS["sm_90"], Options("cute")).config, "sm_90a")
+    built = build(make_plan(fused, ARCHS["sm_90"], Options()).config, "sm_90a")
     assert instruction in built.ptx
     assert local_memory_bytes(built.cubin) == 0
     assert overlaps_wgmmas(built.cubin)
-
-
-@pytest.mark.parametrize("fused", [fused for fused, _ in FUSED], ids=str)
-def test_kernels_that_have_never_run_are_used_only_when_forced(fused):
-    plan = make_plan(fused, ARCHS["sm_90"], Options())
-    assert plan.backend == "triton"
-    assert "never run on a GPU" in plan.rejected["sm90"]
 
 
 def test_tf32_describes_its_tiles_as_the_dsl_describes_16_bit_ones():
