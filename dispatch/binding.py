@@ -99,7 +99,10 @@ def _with_copy_free_fallback(run: Run, request: Request) -> Run:
 def _with_alias_check(run: Run, request: Request, plan: Plan) -> Run:
     """An `out` that overlaps an input is written only once the inputs have been read."""
     problem = request.problem
-    spans = {n: x.span(problem.batch) * x.dtype.itemsize for n, x in problem.matrices.items()}
+    matrices = problem.matrices
+    if problem.scales:
+        matrices |= {"scale_a": problem.scales.a, "scale_b": problem.scales.b}
+    spans = {name: x.span(problem.batch) * x.dtype.itemsize for name, x in matrices.items()}
     a_span, b_span, out_span = spans["a"], spans["b"], spans["out"]
     addend_span = spans.get("addend", 0)
     # Each element of the addend is read before the same place in `out` is written, though
@@ -107,7 +110,13 @@ def _with_alias_check(run: Run, request: Request, plan: Plan) -> Run:
     updates_in_place = problem.addend == problem.out and plan.standby is None
 
     def guarded(
-        a: Tensor, b: Tensor, addend: Tensor | None, alpha: float, beta: float, out: Tensor | None
+        a: Tensor,
+        b: Tensor,
+        addend: Tensor | None,
+        alpha: float,
+        beta: float,
+        out: Tensor | None,
+        extras: Extras | None = None,
     ) -> Tensor | None:
         assert out is not None
         start = out.data_ptr()
@@ -116,10 +125,15 @@ def _with_alias_check(run: Run, request: Request, plan: Plan) -> Run:
         )
         if addend is not None and -addend_span < (gap := addend.data_ptr() - start) < out_span:
             overlaps = overlaps or gap != 0 or not updates_in_place
+        if extras is not None and not overlaps:  # a residual here is `out` itself, as above
+            overlaps = any(
+                -spans[name] < getattr(extras, name).data_ptr() - start < out_span
+                for name in ("scale_a", "scale_b")
+            )
         if not overlaps:
-            return run(a, b, addend, alpha, beta, out)
+            return run(a, b, addend, alpha, beta, out, extras)
         scratch = torch.empty_strided(out.shape, out.stride(), dtype=out.dtype, device=out.device)
-        result = run(a, b, addend, alpha, beta, scratch)
+        result = run(a, b, addend, alpha, beta, scratch, extras)
         return None if result is None else out.copy_(result)
 
     return guarded

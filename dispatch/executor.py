@@ -14,11 +14,14 @@ from .stats import CALLS
 
 
 class Extras(NamedTuple):
-    """The further tensors of a fused call."""
+    """The further tensors of a fused, scaled or grouped call."""
 
     residual: Tensor | None = None
     slopes: Tensor | None = None
     row_sums: Tensor | None = None
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
+    offsets: Tensor | None = None  # contiguous int32
 
 
 # (a, b, addend, alpha, beta, out, extras=None) -> out, which is allocated if None. The plan's
@@ -59,7 +62,7 @@ def bind(plan: Plan, result: Layout, device: torch.device) -> Execute:
 
 def _bind_launch(plan: Plan, device: torch.device) -> Launch:
     launch: Launch = FAMILIES[plan.kernel].bind(plan, device.index or 0)
-    if plan.problem.is_fused:
+    if plan.problem.has_extras:
         launch = _with_addresses(launch)
     return _with_workspace(launch, plan, device) if plan.workspace.bytes else launch
 

@@ -1,4 +1,4 @@
-"""The one way in: plain tensors to a cached, bound plan."""
+"""The way in: plain tensors to a cached, bound plan."""
 
 import threading
 import warnings
@@ -124,6 +124,31 @@ def gemm_with_column_sums(
     if run is None:
         run = _remember(key, _first_sight_of_sums(a, b, column_major, backend))
     return run(b, a, None, None)  # type: ignore[return-value]
+
+
+def run_for(
+    request_of: Callable[..., Request],
+    tensors: tuple[Tensor | None, ...],
+    choices: tuple[Hashable, ...],
+) -> Run:
+    """The cached run of `request_of(*tensors, *choices)`, which raises for bad arguments."""
+    options = scoped_options()
+    if options is TORCHS_TURN:
+        return _leave_uncounted
+    try:
+        key = *map(_describe, tensors), choices, request_of, options, sm_carveout(), tf32_allowed()
+        run = _runs.get(key)
+    except (AttributeError, TypeError):  # not a tensor, or not a choice: the checks say which
+        request_of(*tensors, *choices)
+        raise
+    except RuntimeError:  # a sparse or nested tensor
+        return leave_to_torch
+    if run is not None:
+        return run
+    request = request_of(*tensors, *choices)
+    if _lack_memory(*tensors):
+        return _remember(key, _leave_uncounted if request.device.type == "meta" else leave_to_torch)
+    return _remember(key, prepare(request))
 
 
 def forget_plans() -> None:

@@ -81,15 +81,15 @@ def lower(
     results = {"out": out}
     if addend is not None:
         product = (*out.shape[:-1], b.shape[-1]) if fusion.gated else out.shape
-        results["addend"] = _broadcast("addend", addend, product)
+        results["addend"] = broadcast("addend", addend, product)
     if residual is not None:
-        results["residual"] = _broadcast("residual", residual, out.shape)
+        results["residual"] = broadcast("residual", residual, out.shape)
     if len(b.shape) == 1:
         b, results = b.unsqueeze(0), {name: x.unsqueeze(0) for name, x in results.items()}
     if len(a.shape) == 1:
         a, results = a.unsqueeze(1), {name: x.unsqueeze(1) for name, x in results.items()}
     batch = results["out"].shape[:-2]
-    a, b = _broadcast("a", a, batch + a.shape[-2:]), _broadcast("b", b, batch + b.shape[-2:])
+    a, b = broadcast("a", a, batch + a.shape[-2:]), broadcast("b", b, batch + b.shape[-2:])
     matrices = {name: x.matrix for name, x in results.items()}
     problem = Problem(
         batch,
@@ -143,7 +143,7 @@ def _fold_batch_into_rows(problem: Problem) -> Problem:
     return problem._replace(batch=problem.batch[:-1]).with_matrices(folded)
 
 
-def _broadcast(name: str, layout: Layout, shape: tuple[int, ...]) -> Layout:
+def broadcast(name: str, layout: Layout, shape: tuple[int, ...]) -> Layout:
     if layout.shape == shape:
         return layout
     missing = len(shape) - len(layout.shape)

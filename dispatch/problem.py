@@ -95,6 +95,14 @@ class Scales(NamedTuple):
     def T(self) -> "Scales":
         return self._replace(a=self.b.T, b=self.a.T, a_rows=self.b_cols, b_cols=self.a_rows)
 
+    def __str__(self) -> str:
+        if self.blocked:
+            kind = f"{self.a_rows}x{SCALE_BLOCK} by {self.b_cols}x{SCALE_BLOCK}"
+        else:
+            sides = ("row", self.a.row_stride), ("column", self.b.col_stride)
+            kind = " and ".join(name for name, stride in sides if stride) or "tensor"
+        return f"{kind} scales" + ", fast sums" * self.fast_accum
+
 
 # The mode that offsets on the GPU cut into groups. The batch counts the groups, M, N and K are
 # totals, and a matrix that has this mode has a batch stride of 0.
@@ -103,7 +111,10 @@ _TRANSPOSED: dict[Ragged | None, Ragged] = {"m": "n", "n": "m", "k": "k"}
 
 
 class Problem(NamedTuple):
-    """out = activation(alpha * a @ b + beta * addend) + residual, for each index of `batch`."""
+    """out = activation(alpha * a @ b + beta * addend) + residual, for each index of `batch`.
+
+    With `scales`, `a` and `b` stand for their values times their factors.
+    """
 
     batch: tuple[int, ...]  # outermost first
     a: Matrix
@@ -139,8 +150,21 @@ class Problem(NamedTuple):
     @property
     def traffic_bytes(self) -> int:
         """What must cross the memory bus if each distinct matrix does so once."""
-        matrices = self.a, self.b, self.out
-        return sum(x.rows * x.cols * x.count(self.batch) * x.dtype.itemsize for x in matrices)
+        matrices, batch = [self.a, self.b, self.out], self.batch
+        if self.scales and self.scales.blocked:
+            matrices += self.scales[:2]
+        if self.ragged in ("m", "n"):  # an empty group's matrix is not read
+            batch = (min(self.batch_count, self.m if self.ragged == "m" else self.n),)
+        return sum(x.rows * x.cols * x.count(batch) * x.dtype.itemsize for x in matrices)
+
+    def most_tiles(self, tile_m: int, tile_n: int) -> int:
+        """The output's tiles, whatever the offsets. No tile is shared by two groups."""
+        rows, cols, groups = -(-self.m // tile_m), -(-self.n // tile_n), self.batch_count
+        if self.ragged == "m":  # each group's end can cut one tile in two
+            return min(rows + groups, self.m) * cols
+        if self.ragged == "n":
+            return rows * min(cols + groups, self.n)
+        return rows * cols * groups
 
     @property
     def matrices(self) -> dict[str, Matrix]:
@@ -171,9 +195,19 @@ class Problem(NamedTuple):
         return self.fusion != NO_FUSION or self.residual is not None
 
     @property
+    def has_extras(self) -> bool:
+        """Whether a launch takes any tensor besides `a`, `b`, `out` and the addend."""
+        return self.is_fused or self.scales is not None or self.ragged is not None
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether the operands have 8 bits."""
+        return self.a.dtype.itemsize == 1
+
+    @property
     def is_mixed(self) -> bool:
         """Whether `a` has 16 bits and `b` has 32."""
-        return self.a.dtype != self.b.dtype
+        return self.a.dtype.itemsize != self.b.dtype.itemsize
 
     @property
     def in_parts(self) -> bool:
@@ -197,7 +231,7 @@ class Problem(NamedTuple):
     @property
     def dtype(self) -> str:
         """The operands' type as the command line spells it."""
-        if self.is_mixed:
+        if self.a.dtype != self.b.dtype:
             return f"{dtype_name(self.a.dtype)} by {dtype_name(self.b.dtype)}"
         return "tf32" if self.tf32 else dtype_name(self.a.dtype)
 
@@ -210,9 +244,16 @@ class Problem(NamedTuple):
         return self._replace(**matrices)  # type: ignore[arg-type]
 
     def __str__(self) -> str:
-        batch = "".join(f"{n} x " for n in self.batch)
+        batch = "" if self.ragged else "".join(f"{n} x " for n in self.batch)
         product = f"{batch}({self.m} x {self.k}) @ ({self.k} x {self.n})"
-        words = product, f"{self.dtype} {self.layout}", self.fusion, self.residual and "residual"
+        words = (
+            product,
+            self.ragged and f"{self.ragged.upper()} ragged in {self.batch_count} groups",
+            f"{self.dtype} {self.layout}",
+            self.scales,
+            self.fusion,
+            self.residual and "residual",
+        )
         return ", ".join(str(word) for word in words if word and str(word))
 
 

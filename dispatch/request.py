@@ -28,10 +28,24 @@ def result_dtype(dtype: torch.dtype, out_dtype: torch.dtype | None) -> torch.dty
         return dtype
     if out_dtype == torch.float32 and dtype in HALF_TYPES:
         return out_dtype
+    if out_dtype == torch.int32 and dtype == torch.int8:
+        return out_dtype
     raise RuntimeError(
-        "out_dtype must be the inputs' dtype, or float32 for float16 and bfloat16 inputs, "
-        f"not {out_dtype} for {dtype}"
+        "out_dtype must be the inputs' dtype, float32 for float16 and bfloat16 inputs, "
+        f"or int32 for int8 inputs, not {out_dtype} for {dtype}"
     )
+
+
+def require_one_device(a: Tensor, **others: Tensor | None) -> None:
+    for name, tensor in others.items():
+        if tensor is not None and tensor.device != a.device:
+            raise RuntimeError(f"{name} must be on a's device, {a.device}, not {tensor.device}")
+
+
+def require_tensors(**arguments: object) -> None:
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
 @dataclass(frozen=True)
@@ -62,9 +76,7 @@ class Request:
         shape = result_shape(a.shape, b.shape)
         if fusion.gated:
             shape = *shape[:-1], shape[-1] // 2
-        for name, tensor in ("b", b), ("addend", addend), ("residual", residual), ("out", out):
-            if tensor is not None and tensor.device != a.device:
-                raise RuntimeError(f"{name} must be on a's device, {a.device}, not {tensor.device}")
+        require_one_device(a, b=b, addend=addend, residual=residual, out=out)
         may_mix = fusion.reduction and a.dtype in HALF_TYPES and b.dtype == torch.float32
         if a.dtype != b.dtype and not may_mix:
             names = dtype_name(a.dtype), dtype_name(b.dtype)
@@ -72,7 +84,7 @@ class Request:
         dtype = result_dtype(b.dtype, out_dtype)
         if addend is not None and addend.dtype not in (a.dtype, dtype):
             raise RuntimeError(f"addend must have dtype {dtype}, not {addend.dtype}")
-        result = Layout.contiguous(dtype, shape) if out is None else _checked(out, dtype, shape)
+        result = result_layout(out, dtype, shape)
         problem = lower(
             Layout.of(a),
             Layout.of(b),
@@ -128,8 +140,10 @@ def measured_to_win(plan: Plan) -> bool:
     """Whether our benchmarks are reason enough to take an untuned GEMM from torch."""
     if plan.backend != "cute" or plan.arch is None or plan.arch.name != "sm_90":
         return False
-    # In between these, cuBLAS is ahead as often as we are.
     problem = plan.problem
+    if problem.is_quantised or problem.ragged:
+        return True
+    # In between these, cuBLAS is ahead as often as we are.
     is_unaligned = bool(plan.repairs) or not tma_can_store(problem.out)
     is_large = min(problem.m, problem.n) >= 1024 and (plan.estimate_us or 0) >= 100
     return problem.m <= 64 or problem.batch_count > 1 or is_unaligned or is_large
@@ -139,7 +153,10 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _checked(out: Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> Layout:
+def result_layout(out: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> Layout:
+    """That of the caller's `out`, once checked, or of a fresh tensor."""
+    if out is None:
+        return Layout.contiguous(dtype, shape)
     if out.dtype != dtype:
         raise RuntimeError(f"out must have dtype {dtype}, not {out.dtype}")
     if out.shape != shape:

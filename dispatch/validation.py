@@ -21,6 +21,10 @@ SMALLEST_TILE = 16
 MAX_TILES = 2**30  # kernels number their tiles in 32 bits
 TILE_OVERHANG = 1024  # how far past an edge a kernel may form a masked index
 PARTS_DTYPES = frozenset({"float32", "bfloat16 by float32"})  # that can be cut into parts
+FP8_DTYPES = frozenset(
+    {"float8_e4m3fn", "float8_e5m2", "float8_e4m3fn by float8_e5m2", "float8_e5m2 by float8_e4m3fn"}
+)
+FLOAT_TYPES = torch.float16, torch.bfloat16, torch.float32
 
 
 class UnusableError(ValueError):
@@ -65,7 +69,9 @@ def validate(problem: Problem, requirements: Requirements) -> Validated:
         filter(None, (_repair(name, problem, requirements) for name in problem.matrices))
     )
     if repairs:
-        problem = merge_batches(_repaired(problem, repairs))
+        problem = _repaired(problem, repairs)
+        if len(problem.batch) > 1:
+            problem = merge_batches(problem)
         problem = problem._replace(rounded=requirements.form == "rounded")
     return Validated(problem, repairs)
 
@@ -141,7 +147,9 @@ def _repaired(problem: Problem, repairs: tuple[Repair, ...]) -> Problem:
 
 def _why_k_major(name: str, problem: Problem, requirements: Requirements) -> str | None:
     if requirements.form is not None:
-        return "the tensor cores read 32-bit values only along K"
+        return f"the tensor cores read {8 if problem.is_quantised else 32}-bit values only along K"
+    if requirements.access == "tma" and problem.ragged == ("m" if name == "a" else "n"):
+        return "a group may start anywhere, and TMA starts a line only on a multiple of 16 bytes"
     if name == "b" and problem.fusion.gated and requirements.access != "any":
         return "gate and up columns are paired only if each runs along K"
     return None
@@ -173,17 +181,31 @@ def _require_supported(problem: Problem, requirements: Requirements) -> None:
         raise UnusableError(f"its repairs walk at most {KERNEL_BATCH_DIMS} batch dimensions")
     if requirements.form and problem.fusion.reduction and problem.a.dtype == torch.float32:
         raise UnusableError("a: its tensor cores would see float32 values that are not a's own")
+    if requirements.form == "parts" and problem.ragged:
+        raise UnusableError("float32 in groups is not cut into parts")
+    is_integer = problem.is_quantised and problem.scales is None
+    if is_integer:
+        _require_integer_product(problem)
     for name, matrix in problem.matrices.items():
-        if matrix.dtype not in (torch.float16, torch.bfloat16, torch.float32):
+        if matrix.dtype not in FLOAT_TYPES and name not in ("a", "b") and not is_integer:
             raise UnusableError(f"{name}: it has no code for {dtype_name(matrix.dtype)}")
         if matrix.alignment < matrix.dtype.itemsize:
             raise UnusableError(f"{name}: its address is not a multiple of its element size")
     for name, extent in zip("MNK", (problem.m, problem.n, problem.k), strict=True):
         if extent > requirements.max_extent:
             raise UnusableError(f"{name} must be at most {requirements.max_extent}, not {extent}")
-    tiles = problem.batch_count * -(-problem.m // SMALLEST_TILE) * -(-problem.n // SMALLEST_TILE)
-    if tiles > MAX_TILES:
+    if (tiles := problem.most_tiles(SMALLEST_TILE, SMALLEST_TILE)) > MAX_TILES:
         raise UnusableError(f"out: it may have at most 2^30 blocks of 16 x 16, not {tiles}")
+
+
+def _require_integer_product(problem: Problem) -> None:
+    """The only product of 8-bit operands that has no scales."""
+    if problem.a.dtype != torch.int8:
+        raise UnusableError(f"a and b: it multiplies {problem.dtype} only with scales")
+    if problem.out.dtype != torch.int32:
+        raise UnusableError(f"out: it sums int8 into int32, not {dtype_name(problem.out.dtype)}")
+    if problem.addend is not None or problem.scaled or problem.is_fused:
+        raise UnusableError("out: an int32 result takes no alpha, addend or fusion")
 
 
 def _access_fault(matrix: Matrix, access: str) -> str | None:

@@ -13,7 +13,7 @@ from .runtime import Launcher, Specialisation
 
 VECTOR_BYTES = 16
 STRIP_ELEMENTS = 512  # what one program of the reduction sums
-NO_EXTRAS = 0, 0, 0
+NO_EXTRAS = 0, 0, 0, 0, 0, 0
 
 # (a, b, out, addend, partials, flags, alpha, beta, stream, (residual, slopes, row sums) or None)
 GemmLaunch = Callable[..., None]
@@ -42,7 +42,7 @@ def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher
 
     def launch(*arguments: Any) -> None:
         extras = arguments[-1] or NO_EXTRAS
-        multiply(tiles * slices, arguments[-2], *arguments[:-2], *extras, *integers)
+        multiply(tiles * slices, arguments[-2], *arguments[:-2], *extras[:3], *integers)
 
     def launch_and_reduce(*arguments: Any) -> None:
         launch(*arguments)

@@ -13,7 +13,7 @@ from ..validation import Requirements, UnusableError
 from ..workspace import Workspace
 
 # (a, b, out, addend, partials, flags, alpha, beta, stream, extras), with addresses as integers.
-# The extras of a fused problem are (residual, slopes, row sums), and otherwise None.
+# The extras are those of `executor.Extras` if the problem has any, and otherwise None.
 Kernel = Callable[[int, int, int, int, int, int, float, float, int, tuple[int, ...] | None], None]
 
 
