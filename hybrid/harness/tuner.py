@@ -38,7 +38,7 @@ def shortlist(shape: Shape, device: torch.device, limit: int = CANDIDATES) -> li
 def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outcome]:
     """Time torch and the plans, store the fastest that is right, and return every outcome."""
     request = request_for(shape, device)
-    outcomes = compare(shape, [_contender(plan, shape, request) for plan in plans], device)
+    outcomes = compare(shape, [contender(plan, shape, request) for plan in plans], device)
     if best := winner(outcomes):
         arch = request.arch()
         assert arch is not None
@@ -54,7 +54,9 @@ def winner(outcomes: Sequence[Outcome]) -> Outcome | None:
     return min(timed, key=attrgetter("us")) if len(timed) > 1 else None
 
 
-def _contender(plan: Plan, shape: Shape, request: Request) -> Contender:
+def contender(plan: Plan, shape: Shape, request: Request) -> Contender:
+    """One given plan for `request`, which is that of `request_for(shape, device)`."""
+
     @functools.cache
     def bound() -> executor.Execute:
         if not FAMILIES[plan.kernel].admit(plan, request.device.index):
