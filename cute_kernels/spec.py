@@ -218,11 +218,14 @@ class Geometry(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """The addresses that only a fused kernel is passed."""
+    """The addresses that a plain product's kernel is not passed."""
 
     residual: int
     slopes: int
     row_sums: int
+    scale_a: int
+    scale_b: int
+    offsets: int
 
 
 class KernelConfig(Protocol):
