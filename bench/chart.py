@@ -1,5 +1,6 @@
 """The chart of a run: `python -m bench.chart [RESULTS.json]`. Needs no GPU."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +42,9 @@ def draw(results: Results) -> Figure:
         for name in (name for name in colours if results.summary(group, name)):
             _draw_row(axes, row, results, group, name, colours[name])
             row += 1
+        for text in _shares(results, group):
+            axes.text(1, row, f" {text}", va="center", color=OUR_COLOURS[0], fontsize=8)
+            row += 1
         centres[group] = (first + row - 1) / 2
         axes.axhline(row, color="#dddddd", linewidth=0.6)
         row += 1
@@ -66,6 +70,13 @@ def _draw_row(axes: Axes, row: int, results: Results, group: str, name: str, col
     part = f" ({summary.timed} of {summary.cases})" if summary.timed < summary.cases else ""
     place = axes.get_yaxis_transform()
     axes.text(1.01, row, f"{summary.mean:.2f}{part}", transform=place, va="center", color=colour)
+
+
+def _shares(results: Results, group: str) -> Iterator[str]:
+    for yardstick in results.rate_targets:
+        cases = (case for case in results.cases if case.group == group)
+        if shares := [f"{x:.2f}" for c in cases if (x := c.share(results.ours[0], yardstick))]:
+            yield f"{' and '.join(shares)} of our {yardstick}'s rate"
 
 
 def _draw_scale(axes: Axes) -> None:

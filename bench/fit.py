@@ -57,7 +57,7 @@ class Sample(NamedTuple):
 def measure(out: Path, count: int = 300, seed: int = 1) -> None:
     """Time the candidates of shapes drawn from model sizes. None is a case of the benchmark."""
     device = the_gpu()
-    benchmarked = [case.shape for case in cases.load(cases.CASES_FILE, ())[0]]
+    benchmarked = [case.shape for case in cases.load()]
     gemms = draw(count, seed, {Gemm(s.layout, s.m, s.n, s.k, s.batch) for s in benchmarked})
     plans = {gemm: _plausible_plans(gemm, device) for gemm in gemms}
     compile_ahead(plan for listed in plans.values() for plan in listed)

@@ -2,7 +2,6 @@
 
 import functools
 import signal
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
@@ -14,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hybrid.dispatch.health import summary
-from hybrid.dispatch.problem import NO_FUSION, Fusion
+from hybrid.dispatch.problem import NO_FUSION, VECTOR_BYTES, Fusion
 from hybrid.dispatch.shape import Operands, Shape
 from hybrid.harness import unfused
 from hybrid.harness.contest import Contender
@@ -57,7 +56,8 @@ def _quack(shape: Shape) -> Iterator[Contender]:
     # Its `C` is added before an activation, so it is a residual only where there is none.
     activation = None if shape.work.residual else QUACK_ACTIVATIONS.get(fusion)
     has_kernel = activation or (fusion == NO_FUSION and not shape.bias)
-    if not (has_kernel and shape.dtype in ("bfloat16", "float16") and _is_aligned(shape)):
+    is_dense = shape.dtype in ("bfloat16", "float16") and not shape.is_grouped
+    if not (has_kernel and is_dense and _is_aligned(shape)):
         return
     for config in QUACK_CONFIGS:
         tile_m, tile_n, cluster_m, cluster_n, pingpong = config
@@ -103,18 +103,34 @@ def _deep_gemm(shape: Shape) -> Iterator[Contender]:
         # As in DeepGEMM's own use, the sizes that do not count tokens are compiled in.
         fixed = "mn" if shape.layout[0] == "t" else "nk"
         yield Contender("DeepGEMM", "bf16_gemm", functools.partial(_call_deep_gemm, fixed))
+    is_its_fp8 = (shape.dtype, shape.op, shape.layout) == ("float8_e4m3fn", "scaled_block", "nt")
+    # With 4 dividing M, the scales already lie as its kernel reads them, so it copies none.
+    if is_its_fp8 and _is_aligned(shape) and not (shape.bias or shape.is_grouped or shape.m % 4):
+        yield Contender("DeepGEMM", "fp8_gemm", _call_deep_gemm_fp8)
 
 
 def _call_deep_gemm(fixed: str, a: Tensor, b: Tensor, _: object) -> Tensor:
-    out, deep_gemm = _result(a, b), import_module("deep_gemm")
-    deep_gemm.set_pdl(True)  # QuACK's kernels and ours overlap their launches too
+    out = _result(a, b)
     # It reads each operand's layout from the strides, and takes B as (N, K).
-    deep_gemm.bf16_gemm_nt(a, b.mT, out, compiled_dims=fixed)
+    _deep_gemm_module().bf16_gemm_nt(a, b.mT, out, compiled_dims=fixed)
     return out
 
 
+def _call_deep_gemm_fp8(*operands: Tensor) -> Tensor:
+    a, b, _, _, scale_a, scale_b, _ = operands
+    out = _result(a, b, torch.bfloat16)
+    _deep_gemm_module().fp8_gemm_nt((a, scale_a), (b.mT, scale_b.mT), out, compiled_dims="nk")
+    return out
+
+
+def _deep_gemm_module() -> Any:
+    deep_gemm = import_module("deep_gemm")
+    deep_gemm.set_pdl(True)  # QuACK's kernels and ours overlap their launches too
+    return deep_gemm
+
+
 def _inductor(shape: Shape) -> Iterator[Contender]:
-    if shape.op and not (shape.work.a_dtype or shape.work.fusion.saves_slopes):
+    if shape.work.is_fused and not (shape.work.a_dtype or shape.work.fusion.saves_slopes):
         # Where it picks cuBLAS, the product is rounded before the rest, as in eager code.
         call = functools.partial(_call_inductor, shape)
         yield Contender(INDUCTOR, "max-autotune", call, roundings=2)
@@ -126,9 +142,6 @@ def _call_inductor(shape: Shape, *operands: Tensor | None) -> Result:
 
 @functools.lru_cache(maxsize=1)
 def _compiled(shape: Shape) -> Call:
-    # torch's cache key is a pickle, which names the first loaded module that has imported torch.
-    # In a worker that would be this alias of the main module, and the timing process would miss.
-    sys.modules["__mp_main__"] = sys.modules.pop("__mp_main__")
     # Every shape's expression is the same code, of which torch compiles only a few variants.
     torch.compiler.reset()
     mode = "max-autotune-no-cudagraphs"  # the harness captures the graph
@@ -140,6 +153,14 @@ PEERS = {
     "DeepGEMM": Peer("deep_gemm", _deep_gemm),
     INDUCTOR: Peer("triton", _inductor, needs_hopper=False),
 }
+
+
+def named(names: Sequence[str]) -> list[str]:
+    """The peers that some names in any case mean. No names mean all."""
+    wanted = {name.lower(): name for name in names}
+    for word in wanted.keys() - map(str.lower, PEERS):
+        raise ValueError(f"--peer must be one of {', '.join(PEERS)}, not {wanted[word]!r}")
+    return [name for name in PEERS if not wanted or name.lower() in wanted]
 
 
 def absent(capability: int) -> dict[str, str]:
@@ -197,12 +218,14 @@ def _run_once(shape: Shape, contender: Contender, device: torch.device) -> str |
 
 
 def _is_aligned(shape: Shape) -> bool:
-    """Whether all matrices have one dtype, and every row starts on a 16-byte boundary."""
+    """Whether the result has its usual dtype, and every row starts on a 16-byte boundary."""
     a_line = shape.k if shape.layout[0] == "n" else shape.m
     b_line = shape.n if shape.layout[1] == "n" else shape.k
     is_usual = not (shape.out_dtype or shape.align_a or shape.align_b)
-    return is_usual and all(line % 8 == 0 for line in (a_line, b_line, shape.result_cols))
+    lines = (line * shape.operand_type.itemsize for line in (a_line, b_line))
+    out_line = shape.result_cols * shape.result_type.itemsize
+    return is_usual and all(line % VECTOR_BYTES == 0 for line in (*lines, out_line))
 
 
-def _result(a: Tensor, b: Tensor) -> Tensor:
-    return a.new_empty(*a.shape[:-1], b.shape[-1])
+def _result(a: Tensor, b: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return a.new_empty(*a.shape[:-1], b.shape[-1], dtype=dtype)

@@ -2,13 +2,14 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from hybrid.cli.common import figure, print_table, run_alone
+from hybrid.harness.equivalents import AS_GIVEN
 
 from .results import RESULTS_FILE, CaseResult, Results
 
@@ -35,9 +36,13 @@ def show(results: Results) -> None:
             ),
             (_case_row(case, results.ours[0], names) for case in cases),
         )
-    if rows := list(_yardstick_rows(results)):
-        typer.echo("Our time as a multiple of a yardstick's")
-        print_table(("shape", "yardstick", ">us", ">at most", *_right(results.ours)), rows)
+    for title, bound, targets, measure in (
+        ("time as a multiple", ">at most", results.targets, CaseResult.ratio),
+        ("rate as a share", ">at least", results.rate_targets, CaseResult.share),
+    ):
+        if rows := list(_yardstick_rows(results, targets, measure)):
+            typer.echo(f"Our {title} of a yardstick's")
+            print_table(("shape", "yardstick", ">us", bound, *_right(results.ours)), rows)
     typer.echo("Speed-up over torch: geometric mean (worst case)")
     print_table(
         ("group", *_right(results.contenders)),
@@ -48,6 +53,9 @@ def show(results: Results) -> None:
     )
     for name, reason in results.left_out.items():
         typer.echo(f"Left out: {name}, as {reason}.")
+    for case in results.cases:
+        if (torchs := case.outcomes[0]).us and torchs.kernel != AS_GIVEN:
+            typer.echo(f"The baseline of {case.shape} is {torchs.kernel}.")
     _show_faults(results)
 
 
@@ -71,10 +79,14 @@ def _case_row(case: CaseResult, variant: str, names: Sequence[str]) -> tuple[str
     )
 
 
-def _yardstick_rows(results: Results) -> Iterator[tuple[str, ...]]:
-    for case, (yardstick, target) in itertools.product(results.cases, results.targets.items()):
+def _yardstick_rows(
+    results: Results,
+    targets: dict[str, float],
+    measure: Callable[[CaseResult, str, str], float | None],
+) -> Iterator[tuple[str, ...]]:
+    for case, (yardstick, target) in itertools.product(results.cases, targets.items()):
         if unit := case.best(yardstick):
-            ratios = (figure(case.ratio(name, yardstick), ".3f") for name in results.ours)
+            ratios = (figure(measure(case, name, yardstick), ".3f") for name in results.ours)
             yield case.shape, yardstick, figure(unit.us, ".1f"), f"{target:.2f}", *ratios
 
 
@@ -93,6 +105,8 @@ def _show_faults(results: Results) -> None:
             if outcome.fault and outcome.name in results.ours:
                 verdict = "FAILED" if outcome.failed else "Not counted"
                 typer.echo(f"{verdict}: {outcome.name} on {case.shape}: {outcome.fault}")
+            elif outcome.fault and outcome.name == "torch":
+                typer.echo(f"No speed-up: torch did not run {case.shape}: {outcome.fault}")
             elif outcome.fault:
                 peers[f"{outcome.name} {outcome.kernel}: {outcome.fault}"] += 1
     for fault, count in peers.items():

@@ -20,6 +20,7 @@ class CaseResult:
     flops: int
     floor_us: float | None
     outcomes: list[Outcome]  # torch's first; a peer has one for each of its configs
+    yardstick_flops: int | None = None  # where they differ from the case's
 
     def best(self, name: str) -> Outcome | None:
         """A contender's fastest outcome, or else the first that says why it has none."""
@@ -34,6 +35,11 @@ class CaseResult:
         """A contender's time as a multiple of a yardstick's."""
         best, unit = self.best(name), self.best(yardstick)
         return unit.speedup_over(best) if best and unit else None
+
+    def share(self, name: str, yardstick: str) -> float | None:
+        """A contender's arithmetic rate as a share of a yardstick's."""
+        ratio = self.ratio(name, yardstick)
+        return ratio and self.flops / (self.yardstick_flops or self.flops) / ratio
 
 
 class Summary(NamedTuple):
@@ -50,9 +56,10 @@ class Results:
     versions: dict[str, str]
     ours: list[str]
     peers: list[str]
-    left_out: dict[str, str]  # groups and peers, with the reason
+    left_out: dict[str, str]  # with the reason
     cases: list[CaseResult] = field(default_factory=list)
     targets: dict[str, float] = field(default_factory=dict)  # the most `ratio`, by yardstick
+    rate_targets: dict[str, float] = field(default_factory=dict)  # the least `share`
 
     @staticmethod
     def read(path: Path) -> "Results":

@@ -20,14 +20,13 @@ from hybrid.dispatch.options import Options, changed
 from hybrid.harness import contest
 from hybrid.harness.compiling import start_compiling, workers
 from hybrid.harness.planning import plans_for
-from hybrid.harness.timing import Schedule
 
 from . import cases, peers, report, yardsticks
 from .cases import SUSTAINED, Case
-from .limits import limits_of
+from .limits import Limits, limits_of
+from .measuring import Timer
 from .results import RESULTS_FILE, CaseResult, Results
 
-SUSTAINED_SCHEDULE = Schedule(rounds=2, turn_us=1.5e6)
 DISTRIBUTIONS = "triton", "nvidia-cutlass-dsl", "quack-kernels", "sgl-deep-gemm"
 
 
@@ -45,31 +44,32 @@ def run(
         bool, typer.Option("--sustained", help="Add seconds of continuous load at 8192^3.")
     ] = False,
     with_peers: Annotated[bool, typer.Option("--peers/--no-peers")] = True,
+    peer: Annotated[list[str] | None, typer.Option(help="Only this peer. May be repeated.")] = None,
     cases_file: Annotated[Path, typer.Option("--cases")] = cases.CASES_FILE,
     out: Annotated[Path, typer.Option(help="Saved after every case.")] = RESULTS_FILE,
 ) -> None:
     """Time hybrid, untuned, beside torch and the installed peers. Exits with 1 if ours fails."""
-    chosen, missing_groups = cases.load(cases_file, group or ())
+    chosen = cases.load(cases_file, group or ())
     if sustained or SUSTAINED.group in (group or ()):
         chosen.append(SUSTAINED)
     variants = our_variants(backend or (), batch_invariant)
+    wanted = peers.named(peer or ()) if with_peers else []
     device = the_gpu()
     os.environ[tuning.PATH_VARIABLE] = os.devnull
     out.parent.mkdir(parents=True, exist_ok=True)
 
     arch = arch_of_device(device.index)
-    absent = peers.absent(arch.capability) if with_peers else {}
-    present = [name for name in peers.PEERS if with_peers and name not in absent]
-    left_out = dict.fromkeys(missing_groups, "hybrid has no such operation") | absent
+    absent = {name: why for name, why in peers.absent(arch.capability).items() if name in wanted}
+    present = [name for name in wanted if name not in absent]
     today = datetime.date.today().isoformat()
-    results = Results(str(arch.device_name), today, _versions(), list(variants), present, left_out)
-    results.targets = yardsticks.TARGETS
+    results = Results(str(arch.device_name), today, _versions(), list(variants), present, absent)
+    results.targets, results.rate_targets = yardsticks.TARGETS, yardsticks.RATE_TARGETS
 
-    rehearsals = _prepare(chosen, list(variants.values()), present, device)
-    torch.manual_seed(0)
-    for case in progress(chosen, "Timing"):
-        results.cases.append(_measure(case, variants, rehearsals, device))
-        results.write(out)
+    with Timer(variants, device) as timer:
+        rehearsals = _prepare(chosen, list(variants.values()), present, device)
+        for case in progress(chosen, "Timing"):
+            results.cases.append(_measure(case, timer, rehearsals, limits_of(arch)))
+            results.write(out)
     report.show(results)
     if any(o.failed for case in results.cases for o in case.outcomes if o.name in variants):
         raise typer.Exit(1)
@@ -87,9 +87,10 @@ def _prepare(
 ) -> list[peers.Rehearsal]:
     """Compile everything on all cores, so that no compile disturbs a timing."""
     start = time.monotonic()
-    bare = filter(None, (yardsticks.bare_product(case.shape) for case in chosen))
+    products = yardsticks.bare_product, yardsticks.aligned_product
+    easier = filter(None, (product(case.shape) for case in chosen for product in products))
     plans = [*plans_for([case.shape for case in chosen], device, variants)]
-    plans += plans_for(bare, device, variants[:1])
+    plans += plans_for(easier, device, variants[:1])
     with workers() as pool:
         # Ours are first in the queue, as importing QuACK patches the CuTe DSL in that worker.
         ours = start_compiling(pool, plans)
@@ -103,28 +104,20 @@ def _prepare(
 
 
 def _measure(
-    case: Case,
-    variants: dict[str, Options],
-    rehearsals: Sequence[peers.Rehearsal],
-    device: torch.device,
+    case: Case, timer: Timer, rehearsals: Sequence[peers.Rehearsal], limits: Limits | None
 ) -> CaseResult:
-    shape = case.shape
-    contenders = [contest.ours(name, shape, device, options) for name, options in variants.items()]
-    if case == SUSTAINED:
-        outcomes = contest.compare(shape, contenders[:1], device, SUSTAINED_SCHEDULE)
-    else:
-        contenders += yardsticks.beside(shape, device, variants["hybrid"])
-        rehearsed = [rehearsal for rehearsal in rehearsals if rehearsal.shape == shape]
-        contenders += (rehearsal.contender for rehearsal in rehearsed if not rehearsal.fault)
-        outcomes = contest.compare(shape, contenders, device)
-        outcomes += (
-            contest.Outcome(r.contender.name, r.contender.kernel, fault=r.fault)
-            for r in rehearsed
-            if r.fault
-        )
-    limits = limits_of(arch_of_device(device.index))
-    floor_us = limits.floor_us(shape) if limits else None
-    return CaseResult(case.group, str(shape), case.note, shape.flops, floor_us, outcomes)
+    shape, aligned = case.shape, yardsticks.aligned_product(case.shape)
+    rehearsed = [r for r in rehearsals if r.shape == shape and case != SUSTAINED]
+    outcomes = timer.measure(case, [r.contender for r in rehearsed if not r.fault])
+    outcomes += (
+        contest.Outcome(r.contender.name, r.contender.kernel, fault=r.fault)
+        for r in rehearsed
+        if r.fault
+    )
+    floor_us, other_flops = limits and limits.floor_us(shape), aligned.flops if aligned else None
+    return CaseResult(
+        case.group, str(shape), case.note, shape.flops, floor_us, outcomes, other_flops
+    )
 
 
 def _versions() -> dict[str, str]:

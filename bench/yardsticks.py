@@ -1,4 +1,4 @@
-"""Parts of a fused call's work, timed beside it to show what the rest costs."""
+"""Easier work, timed beside a fused or an odd call to show what the rest costs."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,16 +8,28 @@ from torch import Tensor
 
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.shape import Shape
+from hybrid.dispatch.validation import FP8_DTYPES
 from hybrid.harness import contest
 from hybrid.harness.contest import Contender
 
-BARE, READ = "bare GEMM", "read a once"
+BARE, READ, ALIGNED = "bare GEMM", "read a once", "aligned GEMM"
 TARGETS = {BARE: 1.08, READ: 1.15}  # the most that a fused call should take, as a multiple
+RATE_TARGETS = {ALIGNED: 0.7}  # the least of the yardstick's rate that an odd call should reach
+WHOLE_TILE = 128
 
 
 def bare_product(shape: Shape) -> Shape | None:
     """A fused shape's product alone. Operands of two dtypes have none."""
-    return replace(shape, bias=False, op="") if shape.op and not shape.work.a_dtype else None
+    has_one = shape.work.is_fused and not shape.work.a_dtype
+    return replace(shape, bias=False, op="") if has_one else None
+
+
+def aligned_product(shape: Shape) -> Shape | None:
+    """For FP8 with an odd N or K, the nearest shape that has whole tiles and needs no repair."""
+    if shape.dtype not in FP8_DTYPES or not (shape.n % 2 or shape.k % 2):
+        return None
+    m, n, k = (round(size / WHOLE_TILE) * WHOLE_TILE or size for size in shape.sizes)
+    return replace(shape, m=m, n=n, k=k, layout="nt", align_a=None, align_b=None)
 
 
 def beside(shape: Shape, device: torch.device, options: Options) -> Iterator[Contender]:
@@ -25,7 +37,10 @@ def beside(shape: Shape, device: torch.device, options: Options) -> Iterator[Con
     if bare := bare_product(shape):
         ours = contest.ours(BARE, bare, device, options)
         yield ours._replace(repack=lambda a, b, *_: (a, b, None), is_yardstick=True)
-    elif shape.op:
+    elif aligned := aligned_product(shape):
+        ours = contest.ours(ALIGNED, aligned, device, options)
+        yield ours._replace(repack=lambda *_: aligned.tensors(device), is_yardstick=True)
+    elif shape.work.is_fused:
         yield Contender(READ, "torch.sum", torch.sum, _words_of_a, is_yardstick=True)
         yield Contender(READ, "triton", _read_in_triton, _words_of_a, is_yardstick=True)
 

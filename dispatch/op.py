@@ -1,20 +1,63 @@
-"""The words for a call's work around its product, such as `bias_gelu`, `swiglu` or `reduce_sum`."""
+"""The words for what a call does beyond a plain product: `bias_gelu`, `scaled_row`, `grouped`."""
 
 import functools
 import re
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from .problem import ACTIVATIONS, NO_FUSION, REDUCTIONS, Fusion, Problem, dtype_name
+from .problem import (
+    ACTIVATIONS,
+    NO_FUSION,
+    REDUCTIONS,
+    Fusion,
+    Problem,
+    Ragged,
+    Scales,
+    dtype_name,
+)
 
 PLAIN = "", "matmul", "mm", "bmm", "gemm", "linear", "none"
-SHORTHANDS = {"swiglu": "gated_silu", "geglu": "gated_gelu", "reglu": "gated_relu"}
+GATES = {"swiglu": "gated_silu", "geglu": "gated_gelu", "reglu": "gated_relu"}
+SHORTHANDS = {**GATES, "grouped": "ragged_m", "block": "1x128_128x128"}
 NARROW_TYPES = "bfloat16", "float16"
+# The values of an operand that share a scale. A "row" of `b` is its column, which runs along K.
+GRAINS = TENSOR, ROW, STRIP, SQUARE = "tensor", "row", "1x128", "128x128"
 
+_MEANINGS = {**SHORTHANDS, "tensorwise": TENSOR, "rowwise": ROW, "blockwise": SHORTHANDS["block"]}
 _GRAMMAR = re.compile(
+    r"(ragged_(m_)?(?P<ragged>[mnk])_)?"  # so that grouped_k is ragged_k
+    rf"(scaled_(?P<of_a>{'|'.join(GRAINS)})_((by_)?(?P<of_b>{'|'.join(GRAINS)})_)?"
+    r"(?P<fast>fast_(accum_)?)?)?"
     rf"(?P<bias>bias_)?(?P<gated>gated_)?((?P<activation>{'|'.join(ACTIVATIONS)})_)?"
-    rf"(?P<slopes>slopes_)?(?P<residual>residual_)?"
+    r"(?P<slopes>slopes_)?(?P<residual>residual_)?(?P<accumulate>accumulate_)?"
     rf"((reduce_)?(?P<reduction>{'|'.join(REDUCTIONS)})_(of_(?P<a>{'|'.join(NARROW_TYPES)})_)?)?"
 )
+
+
+class Scaling(NamedTuple):
+    """The grain of each operand's scales."""
+
+    a: str
+    b: str
+    fast_accum: bool = False
+
+    @staticmethod
+    def of(scales: Scales) -> "Scaling":
+        if scales.blocked:
+            a, b = (STRIP if lines == 1 else SQUARE for lines in (scales.a_rows, scales.b_cols))
+        else:
+            # A lone row's scale is a tensor's too, so it is named as the other operand's is.
+            sides = (x for x in (scales.a, scales.b.T) if x.rows > 1)
+            grains = [ROW if x.row_stride else TENSOR for x in sides] or [TENSOR]
+            a, b = grains[0], grains[-1]
+        return Scaling(a, b, scales.fast_accum)
+
+    @property
+    def blocked(self) -> bool:
+        return self.a in (STRIP, SQUARE) or self.b in (STRIP, SQUARE)
+
+    def __str__(self) -> str:
+        words = "scaled", self.a, self.b != self.a and self.b, self.fast_accum and "fast"
+        return "_".join(word for word in words if word)
 
 
 class Op(NamedTuple):
@@ -24,38 +67,62 @@ class Op(NamedTuple):
     fusion: Fusion = NO_FUSION
     residual: bool = False
     a_dtype: str | None = None  # of a 16-bit `a` beside a float32 `b`
+    ragged: Ragged | None = None
+    scaling: Scaling | None = None
+    accumulate: bool = False  # a scaled product is added into `out`
 
     @staticmethod
     def of(problem: Problem) -> "Op":
-        a_dtype = dtype_name(problem.a.dtype) if problem.is_mixed else None
-        return Op(problem.addend is not None, problem.fusion, problem.residual is not None, a_dtype)
+        """Of a normalised problem."""
+        addend, has_residual = problem.addend, problem.residual is not None
+        if problem.scales is None:
+            a_dtype = dtype_name(problem.a.dtype) if problem.is_mixed else None
+            return Op(addend is not None, problem.fusion, has_residual, a_dtype, problem.ragged)
+        # The old `out` is the addend, unless a bias has taken that place.
+        bias = addend is not None and (has_residual or addend.row_stride == 0)
+        accumulate = has_residual or (addend is not None and not bias)
+        scaling = Scaling.of(problem.scales)
+        return Op(bias, problem.fusion, False, None, problem.ragged, scaling, accumulate)
 
     @staticmethod
     @functools.lru_cache
     def parse(text: str) -> "Op":
         """Any case will do, and any punctuation between the words."""
-        words = re.findall(r"[^\W_]+", text.lower())
+        words = re.findall(r"[^\W_]+", text.lower().replace("\N{MULTIPLICATION SIGN}", "x"))
         if text.lower() in PLAIN:
             return Op()
-        found = _GRAMMAR.fullmatch("".join(f"{SHORTHANDS.get(word, word)}_" for word in words))
+        found = _GRAMMAR.fullmatch("".join(f"{_MEANINGS.get(word, word)}_" for word in words))
         if not (words and found):
             raise ValueError(
-                f"op must be matmul, or some of these in this order: bias, gated, an activation "
-                f"({', '.join((*ACTIVATIONS, *SHORTHANDS))}), slopes, residual, "
-                f"{' or '.join(f'reduce_{name}' for name in REDUCTIONS)}, and after a reduction "
-                f"{' or '.join(f'of_{name}' for name in NARROW_TYPES)}; not {text!r}"
+                "op must be matmul, or some of these in this order: grouped (or grouped_n, "
+                "grouped_k), a scaling (scaled_tensor, scaled_row, scaled_block, scaled_1x128), "
+                f"fast, bias, gated, an activation ({', '.join((*ACTIVATIONS, *GATES))}), slopes, "
+                f"residual, accumulate, {' or '.join(f'reduce_{name}' for name in REDUCTIONS)}, "
+                f"and after a reduction {' or '.join(f'of_{name}' for name in NARROW_TYPES)}; "
+                f"not {text!r}"
             )
-        gated, slopes = bool(found["gated"]), bool(found["slopes"])
+        bias, gated, slopes, residual, fast, accumulate = map(
+            bool, found.group("bias", "gated", "slopes", "residual", "fast", "accumulate")
+        )
         fusion = Fusion(found["activation"], gated, slopes, found["reduction"])
-        return Op(bool(found["bias"]), fusion, bool(found["residual"]), found["a"])
+        scaling = Scaling(a, found["of_b"] or a, fast) if (a := found["of_a"]) else None
+        ragged = cast(Ragged | None, found["ragged"])
+        return Op(bias, fusion, residual, found["a"], ragged, scaling, accumulate)
+
+    @property
+    def is_fused(self) -> bool:
+        return self.fusion != NO_FUSION or self.residual
 
     def __str__(self) -> str:
         words = (
+            self.ragged and ("grouped" if self.ragged == "m" else f"grouped_{self.ragged}"),
+            self.scaling and str(self.scaling),
             self.bias and "bias",
             self.fusion.gated and "gated",
             self.fusion.activation,
             self.fusion.saves_slopes and "slopes",
             self.residual and "residual",
+            self.accumulate and "accumulate",
             self.fusion.reduction and f"reduce_{self.fusion.reduction}",
             self.a_dtype and f"of_{self.a_dtype}",
         )

@@ -2,19 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor
 
+from . import samples
 from .op import Op
-from .problem import VECTOR_BYTES, Matrix, Problem, dtype_name, round_up
-from .validation import normalise, vector_width
+from .problem import VECTOR_BYTES, Matrix, Problem, dtype_name
+from .samples import Operands
+from .validation import FP8_DTYPES, normalise, vector_width
 
-DTYPES = ("bfloat16", "float16", "float32", "tf32")
+__all__ = ["DTYPES", "LAYOUTS", "Operands", "Shape"]
+
+FLOAT_DTYPES = "bfloat16", "float16", "float32", "tf32"
+DTYPES = (*FLOAT_DTYPES, *sorted(FP8_DTYPES), "int8")
 LAYOUTS = ("nn", "nt", "tn", "tt")
-
-Operands = tuple[Any, ...]  # a, b, the bias or None, and then the residual if there is one
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,11 @@ class Shape:
     m: int
     n: int
     k: int
-    batch: int = 1
-    dtype: str = "bfloat16"  # of `b`, and of `a` unless `op` names one. "tf32" allows TF32
+    batch: int = 1  # or the groups, and then the size that they cut is their total
+    dtype: str = "bfloat16"  # as `Problem.dtype`, but only `b`'s if `op` names `a`'s
     layout: str = "nn"  # A then B: "n" for row-major, "t" for a transposed view
     bias: bool = False
-    out_dtype: str | None = None  # None: that of `b`
+    out_dtype: str | None = None  # None: `usual_out_dtype`
     # The bytes that divide an operand's address and strides. None: as in a tensor of its own.
     align_a: int | None = None
     align_b: int | None = None
@@ -39,25 +40,31 @@ class Shape:
         work = Op.parse(self.op)
         object.__setattr__(self, "bias", self.bias or work.bias)
         object.__setattr__(self, "op", str(work._replace(bias=False)))
+        if self.out_dtype == self.usual_out_dtype:
+            object.__setattr__(self, "out_dtype", None)
 
     @staticmethod
     def of(problem: Problem) -> "Shape":
         """The shape of a call. Pass the request's problem: a plan's has been repaired."""
         problem = normalise(problem)
-        out_dtype = problem.out.dtype
+        b_dtype = "tf32" if problem.tf32 else dtype_name(problem.b.dtype)
         return Shape(
             problem.m,
             problem.n,
             problem.k,
             problem.batch_count,
-            "tf32" if problem.tf32 else dtype_name(problem.b.dtype),
+            b_dtype if problem.is_mixed else problem.dtype,
             problem.layout,
-            problem.addend is not None,
-            None if out_dtype == problem.b.dtype else dtype_name(out_dtype),
+            False,  # the op says
+            dtype_name(problem.out.dtype),
             _unusual_alignment(problem.a, problem.batch_count),
             _unusual_alignment(problem.b, problem.batch_count),
             str(Op.of(problem)),
         )
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.m, self.n, self.k
 
     @property
     def work(self) -> Op:
@@ -66,53 +73,78 @@ class Shape:
     @property
     def has_kernel(self) -> bool:
         """Whether there is anything for our kernels to multiply."""
-        return self.dtype in DTYPES and self.flops > 0
+        if self.dtype in FLOAT_DTYPES or self.work.scaling:
+            return self.flops > 0
+        return self.dtype == "int8" and not self.out_dtype and self.flops > 0
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether the call is `grouped_mm`, which is also the one that scales a batch."""
+        return bool(self.work.ragged or (self.work.scaling and self.batch > 1))
+
+    @property
+    def fast_accum(self) -> bool:
+        return bool(self.work.scaling and self.work.scaling.fast_accum)
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        return 2 * (1 if self.work.ragged else self.batch) * self.m * self.n * self.k
 
     @property
     def operand_type(self) -> torch.dtype:
-        return torch.float32 if self.dtype == "tf32" else getattr(torch, self.dtype)
+        return _dtype_named(self.dtype.split(" by ")[-1])
 
     @property
     def a_type(self) -> torch.dtype:
-        return getattr(torch, name) if (name := self.work.a_dtype) else self.operand_type
+        return _dtype_named(self.work.a_dtype or self.dtype.split(" by ")[0])
+
+    @property
+    def usual_out_dtype(self) -> str:
+        if self.work.scaling:
+            return "float32" if self.work.accumulate else "bfloat16"
+        return {"int8": "int32", "tf32": "float32"}.get(self.dtype, self.dtype)
 
     @property
     def result_type(self) -> torch.dtype:
-        return getattr(torch, self.out_dtype) if self.out_dtype else self.operand_type
+        return _dtype_named(self.out_dtype or self.usual_out_dtype)
 
     @property
     def result_cols(self) -> int:
         return self.n // 2 if self.work.fusion.gated else self.n
 
     @property
+    def a_size(self) -> tuple[int, ...]:
+        return *self._batch_of("m", "k"), self.m, self.k
+
+    @property
+    def b_size(self) -> tuple[int, ...]:
+        return *self._batch_of("k", "n"), self.k, self.n
+
+    @property
+    def result_size(self) -> tuple[int, ...]:
+        return *self._batch_of("m", "n"), self.m, self.result_cols
+
+    @property
     def input_bytes(self) -> int:
-        a, b = self.m * self.a_type.itemsize, self.n * self.operand_type.itemsize
-        residual = self.m * self.result_cols * self.result_type.itemsize * self.work.residual
-        return self.batch * (self.k * (a + b) + residual)
+        """Without the bias, scales and offsets, which are small."""
+        a = math.prod(self.a_size) * self.a_type.itemsize
+        b = math.prod(self.b_size) * self.operand_type.itemsize
+        added = math.prod(self.result_size) * (self.work.residual or self.work.accumulate)
+        return a + b + added * self.result_type.itemsize
 
     @property
     def result_bytes(self) -> int:
         cols = self.result_cols + self.n * self.work.fusion.saves_slopes
-        return self.batch * self.m * cols * self.result_type.itemsize
+        return math.prod(self.result_size[:-1]) * cols * self.result_type.itemsize
 
     def tensors(self, device: torch.device | str) -> Operands:
         """Random normal operands. On the "meta" device they cost nothing."""
-        batch, work = (self.batch,) if self.batch > 1 else (), self.work
-        # Products near 1 are where activations bend, and two of them cannot overflow float16.
-        b_std = self.k**-0.5 if work.fusion.activation or work.fusion.gated else 1.0
-        a_size, b_size = (*batch, self.m, self.k), (*batch, self.k, self.n)
-        operands = (
-            _random(a_size, self.a_type, device, self.layout[0], self.align_a),
-            _random(b_size, self.operand_type, device, self.layout[1], self.align_b, b_std),
-            _random((self.n,), self.operand_type, device) if self.bias else None,
-        )
-        if not work.residual:
-            return operands
-        return *operands, _random((*batch, self.m, self.result_cols), self.result_type, device)
+        return samples.operands(self, device)
+
+    def _batch_of(self, *modes: str) -> tuple[int, ...]:
+        """A matrix that has the ragged mode holds all of the groups."""
+        ragged = self.work.ragged
+        return (self.batch,) if (ragged not in modes if ragged else self.batch > 1) else ()
 
     def __str__(self) -> str:
         sizes = f"{self.m}x{self.n}x{self.k}"
@@ -129,23 +161,8 @@ class Shape:
         return " ".join(word for word in words if word)
 
 
-def _random(
-    size: tuple[int, ...],
-    dtype: torch.dtype,
-    device: torch.device | str,
-    layout: str = "n",
-    alignment: int | None = None,
-    std: float = 1.0,
-) -> Tensor:
-    if layout == "t":
-        return _random((*size[:-2], size[-1], size[-2]), dtype, device, "n", alignment, std).mT
-    start, pitch = 0, size[-1]
-    if alignment is not None:
-        start = alignment % VECTOR_BYTES // dtype.itemsize
-        pitch = round_up(start + pitch, VECTOR_BYTES // dtype.itemsize)
-    buffer = torch.empty(*size[:-1], pitch, dtype=dtype, device=device)
-    # Filling a meta tensor would import torch's compiler stack, which takes seconds.
-    return (buffer if buffer.is_meta else buffer.normal_(std=std))[..., start : start + size[-1]]
+def _dtype_named(name: str) -> torch.dtype:
+    return torch.float32 if name == "tf32" else getattr(torch, name)
 
 
 def _unusual_alignment(matrix: Matrix, batch: int) -> int | None:

@@ -1,14 +1,16 @@
 """The shapes file: what `tune`, `bench` and `precompile` read, and `run --record` writes."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from .dispatch.compile_cache import locked, write_atomically
-from .dispatch.op import Op
+from .dispatch.op import ROW, SQUARE, STRIP, TENSOR, Op, Scaling
 from .dispatch.problem import VECTOR_BYTES
 from .dispatch.shape import DTYPES, LAYOUTS, Shape
+from .dispatch.validation import FP8_DTYPES
 from .spreadsheet import Row, Sheet, SheetError, whole_number
 
 __all__ = ["Shape", "SheetError", "read", "record"]
@@ -22,9 +24,16 @@ SPELLINGS = {
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
     **dict.fromkeys(("tfloat32", "tensorfloat32"), "tf32"),
+    **dict.fromkeys(("i8", "s8"), "int8"),
+    **dict.fromkeys(("i32", "s32"), "int32"),
     **dict.fromkeys(("true", "y", "1", "1.0"), "yes"),
     **dict.fromkeys(("false", "n", "0", "0.0", "none"), "no"),
 }
+E4M3 = re.compile(r"(fp8|f8|float8)|((fp8|f8|float8)[-_ ]?)?e4m3(_?fn)?")
+E5M2 = re.compile(r"((fp8|f8|float8)[-_ ]?)?e5m2")
+BETWEEN_DTYPES = re.compile(r"[ _]by[ _]|[x\N{MULTIPLICATION SIGN}*@/]")
+SCALED_OUT_DTYPES = "bfloat16", "float16", "float32"
+BLOCK_SCALINGS = (STRIP, SQUARE), (STRIP, STRIP)
 
 
 def read(path: str | os.PathLike[str]) -> list[Shape]:
@@ -66,12 +75,10 @@ def shape_in(sheet: Sheet, row: Row) -> Shape:
 
 def parse(m: str, n: str, k: str, **optional: str) -> Shape:
     """A shape from the text of its columns. An empty one takes its default."""
-    dtype = _word("dtype", optional.get("dtype") or Shape.dtype, DTYPES)
-    stored = "float32" if dtype == "tf32" else dtype
-    out_dtype = _word("out_dtype", optional.get("out_dtype") or stored, (stored, "float32"))
-    op = optional.get("op", "")
-    work = Op.parse(op)
-    shape = Shape(
+    dtype, work = _dtype(optional.get("dtype") or Shape.dtype), Op.parse(optional.get("op", ""))
+    if dtype in FP8_DTYPES and not work.scaling:  # FP8 always has scales
+        work = work._replace(scaling=Scaling(TENSOR, TENSOR))
+    bare = Shape(
         _size("m", m),
         _size("n", n),
         _size("k", k),
@@ -79,18 +86,59 @@ def parse(m: str, n: str, k: str, **optional: str) -> Shape:
         dtype,
         _word("layout", optional.get("layout") or Shape.layout, LAYOUTS),
         _word("bias", optional.get("bias") or "no", ("yes", "no")) == "yes",
-        None if out_dtype == stored else out_dtype,
-        _alignment("align_a", optional.get("align_a"), work.a_dtype or stored),
-        _alignment("align_b", optional.get("align_b"), stored),
-        op,
+        op=str(work),
     )
+    if fault := _fault(bare):
+        raise ValueError(fault)
+    out_dtype = optional.get("out_dtype") or bare.usual_out_dtype
+    return replace(
+        bare,
+        out_dtype=_word("out_dtype", out_dtype, _out_dtypes(bare)),
+        align_a=_alignment("align_a", optional.get("align_a"), bare.a_type.itemsize),
+        align_b=_alignment("align_b", optional.get("align_b"), bare.operand_type.itemsize),
+    )
+
+
+def _fault(shape: Shape) -> str | None:
+    """Why no call has this op with these sizes and this dtype, if none has."""
+    work, dtype, has_8_bits = shape.work, shape.dtype, shape.operand_type.itemsize == 1
     if work.fusion.gated and shape.n % 2:
-        raise ValueError(f"n counts gate and up together, so for {op} it must be even, not {n}")
-    if work.a_dtype and stored != "float32":
-        raise ValueError(f"dtype is b's, so for {op} it must be float32 or tf32, not {dtype}")
+        return f"n counts gate and up together, so for {work} it must be even, not {shape.n}"
+    if work.a_dtype and dtype not in ("float32", "tf32"):
+        return f"dtype is b's, so for {work} it must be float32 or tf32, not {dtype}"
+    if work.is_fused and (has_8_bits or work.ragged):
+        return f"op {work} is fused, so it cannot have groups or 8 bits, and dtype is {dtype}"
+    if shape.is_grouped and (work.bias or work.accumulate):
+        return f"groups and scaled batches take no bias and cannot accumulate, and op is {work}"
+    if work.accumulate and not work.scaling:
+        return f"only a scaled op can accumulate, not {work}"
+    if dtype == "int8" and not work.scaling and (work.bias or work.ragged):
+        return f"int8 needs a scaling, such as scaled_row, for {work}"
     if shape.input_bytes + shape.result_bytes > MAX_BYTES:
-        raise ValueError(f"{shape} is too large for any GPU's memory")
-    return shape
+        return f"{shape} is too large for any GPU's memory"
+    if work.scaling and not has_8_bits:
+        return f"dtype must be FP8 or int8 for {work}, not {dtype}"
+    if dtype == "int8" and shape.fast_accum:
+        return f"int8's sums are exact, so it has no {work}"
+    if work.scaling and work.scaling.blocked:
+        if work.scaling[:2] not in BLOCK_SCALINGS:
+            return f"block scales must be scaled_block or scaled_1x128, not {work.scaling}"
+        if dtype == "int8" or work.ragged == "k":
+            return f"int8 and grouped_k take {TENSOR} or {ROW} scales, not {work.scaling}"
+    return None
+
+
+def _out_dtypes(shape: Shape) -> Sequence[str]:
+    if shape.work.scaling and not shape.work.accumulate:
+        return SCALED_OUT_DTYPES
+    return ("int32",) if shape.usual_out_dtype == "int32" else (shape.usual_out_dtype, "float32")
+
+
+def _dtype(text: str) -> str:
+    """One dtype, or `a`'s and then `b`'s."""
+    names = [_spelled(name.strip()) for name in BETWEEN_DTYPES.split(text.lower(), maxsplit=1)]
+    dtype = " by ".join(dict.fromkeys(names))
+    return dtype if dtype in DTYPES else _word("dtype", text, DTYPES)
 
 
 def _size(name: str, text: str) -> int:
@@ -101,18 +149,25 @@ def _size(name: str, text: str) -> int:
 
 
 def _word(name: str, text: str, allowed: Sequence[str]) -> str:
-    word = text.lower().removeprefix("torch.")
-    word = SPELLINGS.get(word, word)
-    if word not in allowed:
+    if (word := _spelled(text)) not in allowed:
         raise ValueError(f"{name} must be one of {', '.join(dict.fromkeys(allowed))}, not {text!r}")
     return word
 
 
-def _alignment(name: str, text: str | None, dtype: str) -> int | None:
+def _spelled(text: str) -> str:
+    word = text.lower().removeprefix("torch.")
+    if E4M3.fullmatch(word):
+        return "float8_e4m3fn"
+    return "float8_e5m2" if E5M2.fullmatch(word) else SPELLINGS.get(word, word)
+
+
+def _alignment(name: str, text: str | None, itemsize: int) -> int | None:
     if not text:
         return None
-    allowed = (4, 8, VECTOR_BYTES) if dtype == "float32" else (2, 4, 8, VECTOR_BYTES)
-    return int(_word(name, str(whole_number(name, text)), list(map(str, allowed))))
+    allowed = [size for size in (1, 2, 4, 8, VECTOR_BYTES) if size >= itemsize]
+    if (alignment := whole_number(name, text)) not in allowed:
+        raise ValueError(f"{name} must be one of {', '.join(map(str, allowed))}, not {text!r}")
+    return alignment
 
 
 def _append(sheet: Sheet, shape: Shape) -> Row:

@@ -1,6 +1,7 @@
 """Lets the commands that time things run with no GPU, on interpreted kernels and set times."""
 
 import contextlib
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -17,6 +18,7 @@ def interpreted_timing(monkeypatch, command_module, times):
     monkeypatch.setattr(compiling, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     # That thread would import the kernels while Triton is told to compile.
     monkeypatch.setattr(compiling, "_compile", lambda _: None)
+    monkeypatch.setattr(timing, "input_sets", functools.partial(timing.input_sets, most=2))
     monkeypatch.setattr(timing, "record", lambda call, *_: call)
     monkeypatch.setattr(timing, "race", lambda recordings, _: list(times[: len(recordings)]))
     with options.using(options.changed(backend="triton")):

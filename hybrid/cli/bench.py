@@ -12,10 +12,20 @@ from ..dispatch.options import changed
 from ..dispatch.shape import Shape
 from ..harness import contest
 from ..harness.compiling import compile_ahead
+from ..harness.equivalents import AS_GIVEN
 from ..harness.planning import plans_for
-from .common import BackendOption, BatchInvariantOption, figure, print_table, progress, the_gpu
+from .common import (
+    BackendOption,
+    BatchInvariantOption,
+    figure,
+    note,
+    print_table,
+    progress,
+    the_gpu,
+)
 
-# One of each kind: square, training, prefill, decoding, deep K, batched, unaligned and fused.
+# One of each kind: square, training, prefill, decoding, deep K, batched, unaligned, fused,
+# FP8, int8 and grouped.
 SAMPLES = (
     Shape(4096, 4096, 4096),
     Shape(8192, 8192, 2048, layout="nt"),
@@ -26,6 +36,9 @@ SAMPLES = (
     Shape(512, 512, 64, batch=128, layout="nt"),
     Shape(2048, 30522, 1024, layout="nt"),
     Shape(4096, 11008, 2048, layout="nt", op="swiglu"),
+    Shape(2048, 5120, 5120, dtype="float8_e4m3fn", layout="nt", op="scaled_row"),
+    Shape(2048, 5120, 5120, dtype="int8", layout="nt"),
+    Shape(8192, 2048, 2048, batch=32, layout="nt", op="grouped"),
 )
 
 
@@ -46,6 +59,10 @@ def bench(
     for shape in progress(listed, "Timing"):
         contender = contest.ours("hybrid", shape, device, options)
         torchs, ours = contest.compare(shape, [contender], device)
+        if torchs.fault:
+            note(f"warning: torch did not run {shape}: {torchs.fault}")
+        elif torchs.kernel != AS_GIVEN:
+            note(f"The baseline of {shape} is {torchs.kernel}.")
         speedup = ours.speedup_over(torchs)
         tflops = ours.us and shape.flops / ours.us / 1e6
         times = figure(torchs.us, ".1f"), figure(ours.us, ".1f")

@@ -20,6 +20,7 @@ from ..harness.planning import plans_for, precision_of
 from .common import figure, note, print_table, the_gpu
 
 COMPILERS = {"cute": "cutlass", "triton": "triton"}  # the module that each back end needs
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 
 class Case(NamedTuple):
@@ -48,6 +49,13 @@ CASES = (
     Case(Shape(136, 144, 96, layout="nt", op="swiglu")),
     Case(Shape(136, 72, 256, layout="tn", op="reduce_sum"), Options(split_k=2)),
     Case(Shape(256, 24, 512, dtype="float32", op="reduce_sumsq_of_bfloat16")),
+    Case(Shape(136, 80, 272, dtype=E4M3, layout="nt", op="scaled_row_bias")),
+    Case(Shape(136, 144, 512, dtype=E4M3, layout="nt", op="scaled_block")),
+    Case(Shape(75, 131, 301, dtype=f"{E5M2} by {E4M3}", layout="tn", op="scaled_1x128")),
+    Case(Shape(136, 80, 272, dtype="int8", layout="nt")),
+    Case(Shape(200, 72, 96, batch=5, layout="nt", op="grouped")),
+    Case(Shape(72, 80, 200, batch=3, layout="tn", op="grouped_k")),
+    Case(Shape(200, 80, 144, batch=5, dtype=E4M3, layout="nt", op="grouped_scaled_row")),
 )
 GPU_CASES = (
     *CASES,
@@ -96,13 +104,11 @@ def run_cases(
     """Every case on each back end that may run it."""
     torch.manual_seed(0)
     findings = []
-    for case in _runnable(cases, backends, device):
-        shape, options = case
-        contender = contest.ours("", shape, device, options)
+    for shape, options in _runnable(cases, backends, device):
+        contender = contest.ours(str(options.backend), shape, device, options)
         operands = shape.tensors(device)
         with precision_of(shape):
             outcome = contest.verify(contender, operands, contest.reference_for(shape, operands))
-        outcome.name = options.backend or str(_backend_of(case, device))
         findings.append(Finding(str(shape), outcome))
     return findings
 
@@ -130,15 +136,7 @@ def _check_gpu(device: torch.device) -> list[Finding]:
 
 
 def _runnable(cases: Sequence[Case], backends: Sequence[str], device: torch.device) -> list[Case]:
-    runnable = []
-    for backend, (shape, options) in itertools.product(backends, cases):
-        # Forcing CuTe for other cases would reach kernels that the planner keeps from users' calls.
-        may_force = backend == "triton" or not (shape.op or shape.operand_type == torch.float32)
-        case = Case(shape, options._replace(backend=backend if may_force else None))
-        if _backend_of(case, device) == backend:
-            runnable.append(case)
-    return runnable
-
-
-def _backend_of(case: Case, device: torch.device) -> str | None:
-    return next((plan.backend for plan in plans_for([case.shape], device, [case.options])), None)
+    """Each case with each back end forced, unless that one has no kernel for it."""
+    pairs = itertools.product(backends, cases)
+    forced = (Case(shape, options._replace(backend=name)) for name, (shape, options) in pairs)
+    return [case for case in forced if any(plans_for([case.shape], device, [case.options]))]

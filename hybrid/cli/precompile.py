@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from concurrent.futures import as_completed
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -68,13 +69,13 @@ def precompile(
 
 def common_shapes(dtype: str) -> Iterator[Shape]:
     """Linear layers from decoding to training, and plain square products."""
-    dtype = shapes.parse("1", "1", "1", dtype=dtype).dtype
+    like = shapes.parse("1", "1", "1", dtype=dtype)
     for tokens, (outputs, inputs) in itertools.product(TOKENS, LAYERS):
-        yield Shape(tokens, outputs, inputs, dtype=dtype, layout="nt")
+        yield replace(like, m=tokens, n=outputs, k=inputs, layout="nt")
         if tokens >= TRAINING_TOKENS:
-            yield Shape(tokens, inputs, outputs, dtype=dtype, layout="nn")
-            yield Shape(outputs, inputs, tokens, dtype=dtype, layout="tn")
-            yield Shape(tokens, tokens, tokens, dtype=dtype)
+            yield replace(like, m=tokens, n=inputs, k=outputs, layout="nn")
+            yield replace(like, m=outputs, n=inputs, k=tokens, layout="tn")
+            yield replace(like, m=tokens, n=tokens, k=tokens)
 
 
 def _write_ptx(folder: Path, kernel: Kernel, compiled: Compiled) -> None:

@@ -54,6 +54,11 @@ def compile_ahead(plans: Iterable[Plan]) -> None:
         wait(start_compiling(pool, plans))
 
 
+def fresh_processes(count: int) -> Executor:
+    """Not forked, as CUDA does not survive that."""
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
 @contextmanager
 def workers(count: int | None = None, interpret: bool = False) -> Iterator[Executor]:
     """Fresh processes in which Triton either compiles or interprets, as it cannot do both."""
@@ -61,7 +66,7 @@ def workers(count: int | None = None, interpret: bool = False) -> Iterator[Execu
     before = os.environ.pop(INTERPRET_VARIABLE, None)
     if interpret:
         os.environ[INTERPRET_VARIABLE] = "1"
-    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+    pool = fresh_processes(count)
     try:
         yield pool
     finally:

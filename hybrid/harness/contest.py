@@ -9,14 +9,18 @@ import torch
 from torch import Tensor
 
 from ..dispatch.gemm import fused_gemm, gemm
+from ..dispatch.grouped import grouped_gemm
 from ..dispatch.health import summary
 from ..dispatch.options import Options, using
+from ..dispatch.samples import Arguments
+from ..dispatch.scaled import scaled_gemm
 from ..dispatch.shape import Operands, Shape
 from ..dispatch.validation import UnusableError
-from . import timing, unfused
+from . import timing
+from .equivalents import AS_GIVEN, Equivalent, equivalents
 from .planning import plans_for, precision_of
 from .reference import Reference, tensors_in
-from .timing import Call, Result, Schedule
+from .timing import Call, Recording, Result, Schedule
 
 
 class Contender(NamedTuple):
@@ -54,17 +58,20 @@ class LeftToTorchError(UnusableError):
     """The dispatcher gave the call to torch, so its time is not ours."""
 
 
+class Baseline(NamedTuple):
+    """torch's part in a contest."""
+
+    reference: Reference
+    outcome: Outcome
+    calls: list[Call]
+
+
 def ours(name: str, shape: Shape, device: torch.device, options: Options) -> Contender:
     """The dispatcher, with its repairs and reductions, as a call under `options` reaches it."""
 
-    fusion, dtype = shape.work.fusion, shape.result_type
-
-    def call(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Result:
+    def call(*operands: Tensor) -> Result:
         with using(options):
-            if shape.op:
-                out, extra = fused_gemm(a, b, fusion, bias, residual, dtype) or (None, None)
-            else:
-                out, extra = gemm(a, b, bias, out_dtype=dtype), None
+            out, extra = _dispatch(shape, Arguments(*operands))
         if out is None:
             raise LeftToTorchError("it went to torch")
         return out if extra is None else (out, extra)
@@ -73,14 +80,42 @@ def ours(name: str, shape: Shape, device: torch.device, options: Options) -> Con
     with precision_of(shape), contextlib.suppress(Exception):
         call(*shape.tensors(device))
     plan = next(plans_for([shape], device, [options]), None)
-    return Contender(name, plan.label if plan else "", call)
+    return Contender(name, plan.label if plan else "", call, repack_for(shape))
+
+
+def repack_for(shape: Shape) -> Callable[..., Operands] | None:
+    """A call that accumulates needs an `out` of its own."""
+
+    def with_own_out(*operands: Tensor) -> Operands:
+        given = Arguments(*operands)
+        return given._replace(residual=given.residual.clone())
+
+    return with_own_out if shape.work.accumulate else None
+
+
+def baseline_for(shape: Shape, operands: Operands) -> Baseline:
+    """By the first of torch's equivalents that runs. With none, the reference stands alone."""
+    found, result = Equivalent(AS_GIVEN, []), None
+    fault: str | None = "it has no such call"
+    for equivalent in equivalents(shape, operands[0].device):
+        try:
+            found, result, fault = equivalent, equivalent.calls[0](*operands), None
+            break
+        except (RuntimeError, ValueError) as error:
+            if not (shape.is_grouped or shape.operand_type.itemsize == 1):
+                raise
+            fault = summary(error)
+    reference = Reference(shape, operands, result)
+    if result is None:
+        return Baseline(reference, Outcome("torch", found.label, fault=fault, declined=True), [])
+    _spoil(result)
+    # torch sets the standard, so it is timed whatever its own rounding is like.
+    outcome = Outcome("torch", found.label, error=reference.torchs_error)
+    return Baseline(reference, outcome, found.calls)
 
 
 def reference_for(shape: Shape, operands: Operands) -> Reference:
-    result = unfused.ways(shape, operands[0].device)[0](*operands)
-    reference = Reference(shape, operands, result)
-    _spoil(result)
-    return reference
+    return baseline_for(shape, operands).reference
 
 
 def verify(contender: Contender, operands: Operands, reference: Reference) -> Outcome:
@@ -107,20 +142,19 @@ def compare(
     torch.cuda.empty_cache()  # the memory of earlier graphs is returned no other way
     sets = timing.input_sets(shape, device)
     with precision_of(shape):
-        reference = reference_for(shape, sets[0])
+        reference, torchs, calls = baseline_for(shape, sets[0])
         outcomes = [verify(contender, sets[0], reference) for contender in contenders]
-        # torch sets the standard, so it is timed whatever its own rounding is like.
-        torchs = Outcome("torch", "torch", error=reference.torchs_error)
         del reference
-        first, *others = unfused.ways(shape, device)
-        recordings = [timing.record(first, sets)]
-        recordings += (timing.record(call, sets, recordings[0]) for call in others)
-        timed = [torchs] * len(recordings)
-        for contender, outcome in zip(contenders, outcomes, strict=True):
+        entries = [(Contender("torch", "", call), torchs) for call in calls]
+        entries += zip(contenders, outcomes, strict=True)
+        recordings: list[Recording] = []
+        timed = []
+        for contender, outcome in entries:
             if outcome.fault is None:
                 try:
                     own_sets = [contender.own(operands) for operands in sets]
-                    recordings.append(timing.record(contender.call, own_sets, recordings[0]))
+                    beside = next(iter(recordings), None)
+                    recordings.append(timing.record(contender.call, own_sets, beside))
                     timed.append(outcome)
                 except Exception as error:
                     outcome.fault = summary(error)
@@ -129,7 +163,21 @@ def compare(
     return [torchs, *outcomes]
 
 
+def _dispatch(shape: Shape, given: Arguments) -> tuple[Tensor | None, Tensor | None]:
+    """The result, and the slopes or row sums."""
+    a, b, bias, residual, scale_a, scale_b, offs = given
+    work, dtype, fast = shape.work, shape.result_type, shape.fast_accum
+    if shape.is_grouped:
+        return grouped_gemm(a, b, offs, scale_a, scale_b, dtype, fast), None
+    if work.scaling:
+        scaled = a, b, scale_a, scale_b, bias, dtype
+        return scaled_gemm(*scaled, residual, work.accumulate, fast), None
+    if work.is_fused:
+        return fused_gemm(a, b, work.fusion, bias, residual, dtype) or (None, None)
+    return gemm(a, b, bias, out_dtype=dtype), None
+
+
 def _spoil(result: Result) -> None:
     """The next contender reuses this memory, where a right answer would hide its omissions."""
     for tensor in tensors_in(result):
-        tensor.fill_(torch.nan)
+        tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).min)

@@ -6,9 +6,12 @@ from dataclasses import replace
 
 import torch
 
+from ..dispatch.grouped import grouped_request
 from ..dispatch.options import Options, using
 from ..dispatch.plan import Plan
 from ..dispatch.request import Request
+from ..dispatch.samples import Arguments
+from ..dispatch.scaled import scaled_request
 from ..dispatch.shape import Shape
 from ..dispatch.validation import UnusableError
 
@@ -28,12 +31,16 @@ def precision_of(shape: Shape) -> Iterator[None]:
 
 def request_for(shape: Shape, device: torch.device = META) -> Request:
     """Under the current options. On the meta device their `arch` says which GPU is meant."""
-    a, b, bias, *rest = shape.tensors(META)
-    residual, fusion = rest[0] if rest else None, shape.work.fusion
+    a, b, bias, residual, scale_a, scale_b, offs = Arguments(*shape.tensors(META))
+    work, dtype, fast = shape.work, shape.result_type, shape.fast_accum
     with precision_of(shape):
-        request = Request.of(
-            a, b, bias, out_dtype=shape.result_type, residual=residual, fusion=fusion
-        )
+        if shape.is_grouped:
+            request = grouped_request(a, b, offs, scale_a, scale_b, dtype, fast)
+        elif work.scaling:
+            scaled = a, b, scale_a, scale_b, bias, dtype
+            request = scaled_request(*scaled, residual, work.accumulate, fast)
+        else:
+            request = Request.of(a, b, bias, out_dtype=dtype, residual=residual, fusion=work.fusion)
     return replace(request, device=device)
 
 

@@ -6,13 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch.problem import Fusion
+from ..dispatch.problem import SCALE_BLOCK, Fusion
+from ..dispatch.samples import Arguments, dequantised
 from ..dispatch.shape import Operands, Shape
+from ..dispatch.validation import FP8_DTYPES
 from . import unfused
+from .equivalents import by_groups
 from .timing import Result
 
 ALLOWED_OVER_TORCH = 1.25
 TF32_ERROR = 3e-4  # of rounding normal inputs to TF32, which torch skips on a CPU and for vectors
+FP8_ERROR = 2**-12  # FP8 tensor cores keep 14 bits of a sum, for 128 of K between promotions
 OUTLIER = 16  # times the allowed root-mean-square error: far beyond what rounding produces
 RELU_MARGIN = 0.01  # its slope jumps at 0, and rounding may put a product this close on either side
 
@@ -29,17 +33,18 @@ def tensors_in(result: Result) -> tuple[Tensor, ...]:
 class Reference:
     """The float64 results for random normal operands, and how far from them a call's may be."""
 
-    def __init__(self, shape: Shape, operands: Operands, torchs: Result) -> None:
-        (a, b, bias, *residual), fusion = operands, shape.work.fusion
-        out, *extra = tensors_in(torchs)
-        product = a.double() @ b.double()
-        if bias is not None:
-            product += bias
+    def __init__(self, shape: Shape, operands: Operands, torchs: Result | None) -> None:
+        """Where torch has no such call, the exact result rounded once stands in for its result."""
+        given, fusion = Arguments(*operands), shape.work.fusion
+        a, product = given.a, _product(shape, given)
+        exact = unfused.activate(fusion, product)
+        if given.residual is not None:
+            exact = exact + given.residual
+        out, *extra = tensors_in(exact.to(shape.result_type) if torchs is None else torchs)
         # A gated result has the errors of two products, and each is scaled by the other product.
         factors = 1 + fusion.gated
-        least = TF32_ERROR * math.sqrt(factors) if shape.dtype == "tf32" else 0
+        least = _least_error(shape, torchs is not None and a.is_cuda) * math.sqrt(factors)
         leeway = _Leeway(shape.k, least, OUTLIER * factors)
-        exact = sum(residual, unfused.activate(fusion, product))
         self._standards = {"result": _Standard(exact, out, leeway)}
         if fusion.saves_slopes:
             slopes = _slopes(fusion, product), _slopes(fusion, extra[0])
@@ -90,6 +95,9 @@ class _Standard:
             return Verdict(math.inf, f"the result is {tuple(result.shape)} {result.dtype}")
         difference, limit = self._difference(result), self._limit * math.sqrt(roundings)
         error = float(difference.norm()) / self._norm
+        if not self._dtype.is_floating_point:
+            wrong = int(difference.count_nonzero())
+            return Verdict(error, f"{wrong} of its elements are wrong" if wrong else None)
         if not error <= limit:  # true of NaN too
             return Verdict(error, f"its error is {error:.1e}, and {limit:.1e} is allowed")
         # A few wrong elements hardly move the norm of a large matrix.
@@ -102,6 +110,21 @@ class _Standard:
     def _difference(self, result: Tensor) -> Tensor:
         difference = (self._exact - result).abs_()
         return difference if self._unsure is None else difference.masked_fill_(self._unsure, 0)
+
+
+def _product(shape: Shape, given: Arguments) -> Tensor:
+    a, b = dequantised(shape, given)
+    if shape.work.ragged:
+        return by_groups(shape, a, b, a.new_empty(shape.result_size))
+    return a @ b if given.bias is None else (a @ b).add_(given.bias)
+
+
+def _least_error(shape: Shape, torch_used_a_gpu: bool) -> float:
+    if shape.dtype == "tf32":
+        return TF32_ERROR
+    if shape.fast_accum:  # the truncations then add up, over as much of K as one CTA takes
+        return FP8_ERROR * math.ceil(shape.k / SCALE_BLOCK)
+    return FP8_ERROR if shape.dtype in FP8_DTYPES and not torch_used_a_gpu else 0
 
 
 def _slopes(fusion: Fusion, product: Tensor) -> Tensor:

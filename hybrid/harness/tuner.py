@@ -15,11 +15,13 @@ from ..dispatch.gemm import forget_plans
 from ..dispatch.plan import Plan
 from ..dispatch.planner import make_plan, realise
 from ..dispatch.request import Request
+from ..dispatch.samples import Arguments
 from ..dispatch.shape import Shape
 from ..dispatch.validation import UnusableError
-from .contest import Contender, Outcome, compare
+from .contest import Contender, Outcome, compare, repack_for
+from .equivalents import AS_GIVEN
 from .planning import request_for
-from .timing import Result
+from .timing import Call, Result
 
 CANDIDATES = 24
 
@@ -43,15 +45,17 @@ def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outc
         arch = request.arch()
         assert arch is not None
         times = {"us": best.us, "torch_us": outcomes[0].us}
-        tuning.store(arch, {shape: {"winner": best.kernel, **times}})
+        # A listed shape may be one of several spellings, and calls look up only their own.
+        tuning.store(arch, {Shape.of(request.problem): {"winner": best.kernel, **times}})
         forget_plans()
     return outcomes
 
 
 def winner(outcomes: Sequence[Outcome]) -> Outcome | None:
-    """torch wins only by being faster, and not because every plan of ours failed."""
-    timed = [outcome for outcome in outcomes if outcome.us]
-    return min(timed, key=attrgetter("us")) if len(timed) > 1 else None
+    """torch wins only by being faster on the call as given, and not because our plans failed."""
+    ours = [outcome for outcome in outcomes[1:] if outcome.us]
+    torchs = [outcome for outcome in outcomes[:1] if outcome.us and outcome.kernel == AS_GIVEN]
+    return min(torchs + ours, key=attrgetter("us")) if ours else None
 
 
 def contender(plan: Plan, shape: Shape, request: Request) -> Contender:
@@ -70,4 +74,10 @@ def contender(plan: Plan, shape: Shape, request: Request) -> Contender:
         out, extra = run(a, b, bias, residual)
         return out if extra is None else (out, extra)
 
-    return Contender(plan.backend, plan.label, call)
+    def scaled_or_grouped(*operands: Tensor) -> Result:
+        a, b, bias, out, *further = Arguments(*operands)
+        addend, residual = (out, None) if bias is None else (bias, out)
+        return bound()(a, b, addend, 1.0, 1.0, out, executor.Extras(residual, None, None, *further))
+
+    chosen: Call = scaled_or_grouped if shape.work.scaling or shape.work.ragged else call
+    return Contender(plan.backend, plan.label, chosen, repack_for(shape))

@@ -149,7 +149,7 @@ def test_an_unusable_file_warns_once_and_is_left_untouched(file, content, cause)
         (HOPPER, Shape(1000, 1001, 1003), {}, "cute"),
         (HOPPER, Shape(8192, 5120, 5120), {}, "cute"),
         (HOPPER, Shape(320, 5120, 2048), {}, "torch"),
-        (HOPPER, replace(SHAPE, dtype="float32"), {}, "torch"),
+        (HOPPER, replace(SHAPE, dtype="float32"), {}, "cute"),
         (AMPERE, SHAPE, {}, "torch"),
         (CARDS[3], SHAPE, {}, "torch"),
         (AMPERE, SHAPE, {"backend": "triton"}, "triton"),

@@ -2,12 +2,14 @@
 
 import json
 import math
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
 
-from bench import cases, chart, host_time, peers, report, run, yardsticks
+from bench import cases, chart, host_time, measuring, peers, report, run, yardsticks
 from bench.limits import DATA_SHEETS
 from bench.results import RESULTS_FILE, CaseResult, Results
 from hybrid.dispatch.arch import ARCHS
@@ -101,7 +103,7 @@ def test_a_call_that_went_to_torch_is_not_ours():
 
 
 def test_inputs_outgrow_the_cache_in_every_case():
-    for case in cases.load()[0]:
+    for case in cases.load():
         sets = timing.input_sets(case.shape, torch.device("meta"))
         assert sum(a.nbytes + b.nbytes for a, b, *_ in sets) > 150e6
 
@@ -120,19 +122,26 @@ def test_rounds_are_interleaved_in_rotating_order_and_the_median_counts(monkeypa
     assert "".join(order) == "abbaabba"
 
 
-def test_cases_are_chosen_by_group_and_the_rest_are_named():
-    chosen, left_out = cases.load(groups=["deep_k"])
-    assert [case.group for case in chosen] == ["deep_k"] * 4
-    assert left_out == ["fp8", "int8", "grouped"]
+def test_cases_are_chosen_by_group():
+    chosen = cases.load(groups=["int8", "fp8_odd", "grouped"])
+    assert [case.group for case in chosen] == ["int8", *["grouped"] * 3, *["fp8_odd"] * 2]
     with pytest.raises(ValueError, match="--group must be one of large, medium"):
-        cases.load(groups=["fp8"])
-    ops = [case.shape.op for case in cases.load(groups=["fused"])[0]]
+        cases.load(groups=["fp4"])
+    ops = [case.shape.op for case in cases.load(groups=["fused"])]
     assert ops == ["gelu_tanh", "gelu_tanh", "swiglu", "swiglu", "residual", "reduce_sum"]
-    assert cases.load(groups=["prenorm"])[0] == cases.PRENORM == cases.load()[0][-2:]
+    assert cases.load(groups=["prenorm"]) == cases.PRENORM == cases.load()[-2:]
 
 
 @pytest.mark.parametrize(
-    ("shape", "floor_us"), [(Shape(4096, 4096, 4096), 138.97), (Shape(1, 4096, 4096), 10.02)]
+    ("shape", "floor_us"),
+    [
+        (Shape(4096, 4096, 4096), 138.97),
+        (Shape(1, 4096, 4096), 10.02),
+        (Shape(4096, 4096, 4096, dtype="int8"), 69.45),
+        (Shape(1, 4096, 4096, dtype="float8_e5m2", op="scaled_row"), 5.01),
+        (Shape(4096, 4096, 4096, batch=2, op="grouped"), 138.97),
+        (Shape(1, 4096, 4096, batch=8, op="grouped"), 10.02),  # seven groups are empty
+    ],
 )
 def test_the_floor_is_that_of_arithmetic_or_of_memory(shape, floor_us):
     assert DATA_SHEETS["NVIDIA H100 80GB HBM3"].floor_us(shape) == pytest.approx(floor_us, abs=0.01)
@@ -141,13 +150,35 @@ def test_the_floor_is_that_of_arithmetic_or_of_memory(shape, floor_us):
 def test_peers_enter_only_where_they_apply():
     entered = {
         (name, case.group)
-        for case in cases.load()[0]
+        for case in cases.load()
         for name, peer in peers.PEERS.items()
         if any(peer.contenders(case.shape))
     }
     aligned = "large", "medium", "decode", "deep_k"
     others = {("QuACK", "batched"), ("QuACK", "fused"), ("torch.compile", "fused")}
+    others.add(("DeepGEMM", "fp8"))
     assert entered == {(n, g) for n in ("QuACK", "DeepGEMM") for g in aligned} | others
+
+
+def test_peers_are_chosen_by_name():
+    assert peers.named(["deepgemm", "QuACK"]) == ["QuACK", "DeepGEMM"]
+    with pytest.raises(ValueError, match=r"--peer must be one of QuACK, .* not 'cuBLAS'"):
+        peers.named(["cuBLAS"])
+
+
+def test_deep_gemm_gets_scales_that_it_need_not_copy(monkeypatch):
+    def fp8_gemm_nt(a, b, out, compiled_dims):
+        seen.extend((x.shape, x.stride()) for x in (*a, *b, out))
+
+    seen, shape = [], Shape(64, 256, 512, dtype="float8_e4m3fn", layout="nt", op="scaled_block")
+    monkeypatch.setattr(
+        peers, "_deep_gemm_module", lambda: SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt)
+    )
+    (contender,) = peers.PEERS["DeepGEMM"].contenders(shape)
+    assert contender.call(*shape.tensors("cpu")).dtype == torch.bfloat16
+    a, scale_a = ((64, 512), (512, 1)), ((64, 4), (1, 64))
+    b, scale_b = ((256, 512), (512, 1)), ((2, 4), (4, 1))
+    assert seen == [a, scale_a, b, scale_b, ((64, 256), (256, 1))]
 
 
 def test_quack_gets_each_gate_column_beside_its_up_column():
@@ -187,7 +218,7 @@ def results():
     peer = [Outcome("P", "slow", 40), Outcome("P", "bad", fault="boom"), Outcome("P", "fast", 16)]
     listed = [case(Outcome("hybrid", "k", 10), *peer), case(Outcome("hybrid", "k", 40))]
     listed.append(case(went_to_torch))
-    return Results("card", "day", {"torch": "2"}, ["hybrid"], ["P"], {"fp8": "why"}, listed)
+    return Results("card", "day", {"torch": "2"}, ["hybrid"], ["P"], {"Q": "why"}, listed)
 
 
 def test_the_report_counts_only_what_was_timed(results, tmp_path, capsys):
@@ -198,7 +229,7 @@ def test_the_report_counts_only_what_was_timed(results, tmp_path, capsys):
     assert "g 1.000 (0.500), 2 of 3 1.250 (1.250), 1 of 3" in lines
     assert "Not counted: hybrid on s: it went to torch" in lines
     assert "Skipped in 1 cases: P bad: boom" in lines
-    assert "Left out: fp8, as why." in lines
+    assert "Left out: Q, as why." in lines
 
 
 def test_the_saved_run_prints_each_contender_only_where_it_took_part(capsys):
@@ -220,7 +251,7 @@ def test_the_chart_has_a_bar_to_each_mean(results):
 
 @pytest.fixture
 def cases_file(tmp_path):
-    rows = "one,matmul,bfloat16,nt,1,64,128,256\ntwo,scaled_row,float8_e4m3fn,nt,1,64,64,64\n"
+    rows = "one,matmul,bfloat16,nt,1,64,128,256\n"
     (tmp_path / "cases.csv").write_text(f"group,op,dtype,layout,batch,m,n,k\n{rows}")
     return tmp_path / "cases.csv"
 
@@ -265,6 +296,52 @@ def test_fused_cases_are_timed_beside_their_yardsticks(fused_file, tmp_path, mon
     assert "64x24x256 tf32 nn reduce_sumsq_of_bfloat16 read a once 4.0 1.15 1.500" in lines
 
 
+@pytest.mark.skipif(HAS_GPU, reason="its times are made up")
+def test_a_lost_case_does_not_stop_a_run(fused_file, tmp_path, monkeypatch):
+    def compare(shape, *arguments):
+        if shape.work.residual:
+            raise RuntimeError("an illegal memory access")
+        return real(shape, *arguments)
+
+    real = contest.compare
+    monkeypatch.setenv("HYBRID_TUNING_FILE", "")
+    monkeypatch.setattr(run, "arch_of_device", lambda _: ARCHS["sm_90"])
+    monkeypatch.setattr(measuring.contest, "compare", compare)
+    with interpreted_timing(monkeypatch, run, (12, 6, 5, 4)), pytest.raises(typer.Exit):
+        run.run(with_peers=False, cases_file=fused_file, out=tmp_path / "results.json")
+    lost, following = Results.read(tmp_path / "results.json").cases
+    assert "an illegal memory access" in lost.best("hybrid").fault
+    assert following.speedup("hybrid") == 2
+
+
+def test_a_worker_that_dies_is_replaced(monkeypatch):
+    def pool(_count):
+        started.append(ThreadPoolExecutor(1))
+        return started[-1]
+
+    started = []
+    monkeypatch.setattr(measuring, "fresh_processes", pool)
+    monkeypatch.setattr(measuring, "_measure", lambda *_: [Outcome("torch", "torch", 1)])
+    with measuring.Timer({"hybrid": Options()}, torch.device("cpu")) as timer:
+        started[0].shutdown()
+        lost, following = (timer.measure(cases.SUSTAINED, []) for _ in range(2))
+    assert [outcome.failed for outcome in (*lost, *following)] == [True, True, False]
+    assert len(started) == 2
+
+
+@pytest.mark.skipif(HAS_GPU, reason="its times are made up")
+def test_an_odd_fp8_case_is_rated_beside_the_aligned_one(tmp_path, monkeypatch, capsys):
+    (tmp_path / "odd.csv").write_text("group,dtype,layout,m,n,k\nodd,fp8,nt,127,129,131\n")
+    monkeypatch.setenv("HYBRID_TUNING_FILE", "")
+    monkeypatch.setattr(run, "arch_of_device", lambda _: ARCHS["sm_90"])
+    with interpreted_timing(monkeypatch, run, (12, 5, 4)):
+        run.run(with_peers=False, cases_file=tmp_path / "odd.csv", out=tmp_path / "results.json")
+    lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+    assert "127x129x131 float8_e4m3fn nt scaled_tensor aligned GEMM 4.0 0.70 0.819" in lines
+    (axes,) = chart.draw(Results.read(tmp_path / "results.json")).axes
+    assert " 0.82 of our aligned GEMM's rate" in [text.get_text() for text in axes.texts]
+
+
 @pytest.mark.gpu
 def test_a_run_times_fused_cases_and_their_yardsticks(fused_file, tmp_path):
     output_of(
@@ -278,9 +355,8 @@ def test_a_run_times_fused_cases_and_their_yardsticks(fused_file, tmp_path):
 @pytest.mark.gpu
 def test_a_run_saves_each_variants_time(cases_file, tmp_path):
     arguments = "--cases", cases_file, "--out", tmp_path / "results.json", "--no-peers"
-    output = output_of(["-m", "bench.run", "--backend", "triton", "--batch-invariant"], *arguments)
+    output_of(["-m", "bench.run", "--backend", "triton", "--batch-invariant"], *arguments)
     saved = json.loads((tmp_path / "results.json").read_text())
     timed = [outcome["name"] for outcome in saved["cases"][0]["outcomes"] if outcome["us"]]
     assert timed == ["torch", "hybrid", "triton", "invariant"]
     assert saved["card"] == torch.cuda.get_device_name()
-    assert "Left out: two" in output

@@ -59,8 +59,21 @@ def test_explain_takes_the_shapes_files_words_and_restores_torchs_flags():
     assert torch.backends.cuda.matmul.fp32_precision == before
 
 
-def test_explain_takes_an_op():
-    assert "nn, gated silu, residual" in invoke("explain 8 16 32 --op swiglu_residual").stdout
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ("--op swiglu_residual --layout nt", "bfloat16 nt, gated silu, residual"),
+        ("--dtype fp8", "float8_e4m3fn nn, tensor scales"),
+        (
+            "--dtype e5m2/e4m3 --op scaled_block",
+            "float8_e5m2 by float8_e4m3fn nn, 1x128 by 128x128",
+        ),
+        ("--dtype i8 --layout nt", "int8 nt"),
+        ("--op grouped_k --batch 4", "K ragged in 4 groups"),
+    ],
+)
+def test_explain_takes_an_op(options, problem):
+    assert problem in invoke(f"explain 8 256 384 {options}").stdout
 
 
 @pytest.mark.parametrize(
@@ -112,12 +125,12 @@ def test_check_exits_with_1_on_a_mismatch(monkeypatch):
         assert "FAILED: its error is" in invoke("check", status=1).stdout
 
 
-def test_check_forces_cute_only_for_plain_16_bit_products():
+def test_check_forces_each_back_end_that_has_a_kernel():
     cases = [check.Case(s, options._replace(arch="sm_90")) for s, options in check.GPU_CASES]
     runnable = check._runnable(cases, ["cute", "triton"], META)
-    forced = [shape for shape, options in runnable if options.backend == "cute"]
-    assert forced == [s for s, _ in cases if not s.op and s.dtype in ("bfloat16", "float16")]
-    assert sum(options.backend == "triton" for _, options in runnable) == len(cases)
+    assert [s for s, options in runnable if options.backend == "triton"] == [s for s, _ in cases]
+    on_cute = {(s.dtype, s.op) for s, options in runnable if options.backend == "cute"}
+    assert on_cute >= {("bfloat16", ""), ("bfloat16", "swiglu"), ("tf32", ""), ("float32", "")}
     in_parts = {s.op for s, o in runnable if next(plans_for([s], META, [o])).standby}
     assert in_parts == {"", "reduce_sumsq_of_bfloat16"}
 
@@ -168,13 +181,21 @@ def test_tune_stores_the_fastest(folder, monkeypatch, times, place):
 
 
 @no_gpu
-@pytest.mark.parametrize("op", ["bias_gelu_slopes_residual", "reduce_sumsq"])
-def test_tune_times_fused_plans(folder, monkeypatch, op):
-    (folder / "fused.csv").write_text(f"m,n,k,op\n24,32,64,{op}\n")
+@pytest.mark.parametrize(
+    ("dtype", "op"),
+    [
+        ("bfloat16", "bias_gelu_slopes_residual"),
+        ("bfloat16", "reduce_sumsq"),
+        ("bfloat16", "grouped"),
+        ("float8_e4m3fn", "scaled_tensor"),
+    ],
+)
+def test_tune_times_each_kind_of_op(folder, monkeypatch, dtype, op):
+    (folder / "fused.csv").write_text(f"m,n,k,dtype,op\n24,32,64,{dtype},{op}\n")
     with interpreted_timing(monkeypatch, tune, (9, 8, 5)):
         invoke("tune fused.csv --candidates 2")
     (entries,) = json.loads((folder / "tuning.json").read_text())["gpus"].values()
-    assert entries[str(Shape(24, 32, 64, op=op))]["us"] == 5
+    assert entries[str(Shape(24, 32, 64, dtype=dtype, op=op))]["us"] == 5
 
 
 @no_gpu
@@ -204,5 +225,6 @@ def test_bench_times_every_kind_of_row(folder):
     rows = "512,512,512,1,bf16,yes,fp32\n64,64,64,8,fp16,yes,\n256,256,256,1,tf32,no,\n"
     for op in "bias_gelu_tanh", "swiglu_slopes", "residual", "reduce_sum":
         rows += f"512,512,512,1,bf16,no,,{op}\n"
+    rows += "512,512,512,1,fp8,no,,scaled_row\n512,512,512,4,bf16,no,,grouped\n"
     (folder / "kinds.csv").write_text(f"m,n,k,batch,dtype,bias,out_dtype,op\n{rows}")
-    assert "over the 7 that ran on our kernels" in invoke("bench kinds.csv").stdout
+    assert "over the 9 that ran on our kernels" in invoke("bench kinds.csv").stdout

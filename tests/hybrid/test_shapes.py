@@ -1,5 +1,7 @@
 """Shapes, and the file that lists them."""
 
+import contextlib
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -67,6 +69,17 @@ REFUSED = {
     "m,n,k,op\n1,2,3,?\n": "not '?'",
     "m,n,k,op\n1,3,3,swiglu\n": "line 2: n counts gate and up together",
     "m,n,k,op\n1,2,3,reduce_sum_of_bfloat16\n": "line 2: dtype is b's",
+    "m,n,k,dtype\n1,2,3,float8_e4m3fnuz\n": "line 2: dtype must be one of",
+    "m,n,k,dtype\n1,2,3,int8 by e4m3\n": "line 2: dtype must be one of",
+    "m,n,k,dtype,out_dtype\n1,2,3,i8,fp32\n": "line 2: out_dtype must be one of int32,",
+    "m,n,k,dtype,op\n1,2,3,fp8,scaled\n": "a scaling (scaled_tensor, scaled_row",
+    "m,n,k,op\n1,2,3,scaled_row\n": "line 2: dtype must be FP8 or int8 for scaled_row",
+    "m,n,k,op\n1,2,3,accumulate\n": "line 2: only a scaled op can accumulate",
+    "m,n,k,op\n1,2,3,grouped_bias\n": "line 2: groups and scaled batches take no bias",
+    "m,n,k,dtype,op\n1,2,3,fp8,gelu\n": "line 2: op scaled_tensor_gelu is fused",
+    "m,n,k,dtype,op\n1,2,3,i8,grouped\n": "line 2: int8 needs a scaling",
+    "m,n,k,dtype,op\n1,2,3,i8,scaled_block\n": "line 2: int8 and grouped_k take tensor or row",
+    "m,n,k,dtype,op\n1,2,3,fp8,scaled_row_1x128\n": "line 2: block scales must be",
     "PK\x03\x04": "save the sheet as CSV",
 }
 
@@ -106,6 +119,24 @@ def test_each_op_has_one_key_however_it_is_spelled(path, op, key):
     assert list(map(str, shapes.read(path))) == [f"8x16x32 float32 nn{key}"]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "op", "key"),
+    [
+        ("FP8", "", "float8_e4m3fn nn scaled_tensor"),
+        ("torch.float8_e4m3fn", "Scaled (rowwise)", "float8_e4m3fn nn scaled_row"),
+        ("e4m3", "scaled 1x128 by 128x128", "float8_e4m3fn nn scaled_block"),
+        ("fp8-e5m2", "scaled_row_tensor, fast accum", "float8_e5m2 nn scaled_row_tensor_fast"),
+        ("E5M2 x E4M3", "scaled_1x128", "float8_e5m2 by float8_e4m3fn nn scaled_1x128"),
+        ("e4m3/e4m3", "ragged K scaled_row", "float8_e4m3fn nn grouped_k_scaled_row"),
+        ("i8", "matmul", "int8 nn"),
+        ("bf16", "grouped_m", "bfloat16 nn grouped"),
+    ],
+)
+def test_8_bit_and_grouped_shapes_have_one_key_however_they_are_spelled(path, dtype, op, key):
+    path.write_text(f"m;n;k;dtype;op\n8;16;32;{dtype};{op}\n")
+    assert list(map(str, shapes.read(path))) == [f"8x16x32 {key}"]
+
+
 @pytest.mark.parametrize(("text", "cause"), REFUSED.items())
 def test_refuses_with_the_line_and_the_cause(path, text, cause):
     path.write_bytes(text.encode())
@@ -118,6 +149,7 @@ def test_refuses_with_the_line_and_the_cause(path, text, cause):
 def test_recording_adds_counts_and_keeps_what_people_wrote(path):
     path.write_text("My shapes\nM;N;K;note\n8;16;32;first layer\n")
     unusable = {Shape(2, 2, 2, dtype="float64"): 1, Shape(0, 2, 2): 1}
+    unusable |= {Shape(2, 2, 2, dtype="int8", out_dtype="int8"): 1}
     shapes.record(path, {Shape(8, 16, 32): 2, **unusable})
     shapes.record(path, {Shape(8, 16, 32): 3})
     assert path.read_text() == "My shapes\nM;N;K;note;calls\n8;16;32;first layer;5\n"
@@ -179,6 +211,34 @@ def test_a_recorded_call_is_tuned_under_its_own_shape(tmp_path_factory, request_
     assert Shape.of(problem) == shape
     assert (problem.fusion, problem.dtype) == (request_.problem.fusion, request_.problem.dtype)
     assert problem.matrices.keys() == request_.problem.matrices.keys()
+
+
+def scaled_and_grouped(m, n, k):
+    """Every such shape of these sizes that a file may list."""
+    groups = "", "grouped", "grouped_n", "grouped_k"
+    grains = "tensor", "row", "row_tensor", "tensor_row", "row_fast", "block", "1x128"
+    scalings = "", *(f"scaled_{grain}" for grain in grains)
+    endings = "", "bias", "accumulate", "bias_accumulate"
+    dtypes = "fp16", "int8", "e5m2 by e4m3"
+    found = set()
+    for *op, dtype, batch in itertools.product(groups, scalings, endings, dtypes, "13"):
+        with contextlib.suppress(ValueError):
+            sizes = map(str, (m, n, k))
+            found.add(shapes.parse(*sizes, batch=batch, dtype=dtype, op=" ".join(op).strip()))
+    return sorted(found, key=str)
+
+
+def test_no_two_scaled_or_grouped_calls_share_a_shape():
+    listed = scaled_and_grouped(130, 257, 300)
+    assert len(listed) > 100
+    assert [Shape.of(request_for(shape).problem) for shape in listed] == listed
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 130, 200), (130, 1, 200), (130, 130, 100)])
+def test_a_small_scaled_or_grouped_call_is_recorded_under_its_own_shape(path, sizes):
+    recorded = {Shape.of(request_for(shape).problem): 1 for shape in scaled_and_grouped(*sizes)}
+    shapes.record(path, recorded)
+    assert [Shape.of(request_for(shape).problem) for shape in shapes.read(path)] == list(recorded)
 
 
 @pytest.mark.parametrize(
