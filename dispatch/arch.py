@@ -43,6 +43,11 @@ class Arch:
         return self.capability == 90 or self.has_tmem
 
     @property
+    def has_fp8(self) -> bool:
+        """Whether Triton multiplies e4m3fn and e5m2 as they are."""
+        return self.platform == "cuda" and self.capability >= 89
+
+    @property
     def has_tmem(self) -> bool:
         return self.capability in range(100, 120)
 

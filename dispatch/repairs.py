@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..triton_kernels.config import CopyConfig, Parts
+from ..triton_kernels.config import Access, CopyConfig, Parts
 from . import health, parts
 from .arch import Arch
 from .families import triton
@@ -13,6 +13,7 @@ from .problem import Matrix, two_level
 from .validation import KERNEL_BATCH_DIMS, needs_wide_offsets
 
 LONG_ROW = 256
+WORD_BYTES = 4
 
 # (the user's tensor, buffer, stream, the address of the flag that `parts` describes)
 Copy = Callable[[torch.Tensor, torch.Tensor, int, int], None]
@@ -30,12 +31,18 @@ def copy_config(repair: Repair) -> CopyConfig | None:
     source, packed = _by_rows(repair)
     own_rows = packed.rows > source.rows
     cut = Parts((parts.COLUMN_MULTIPLE, parts.BLOCK), parts.SCALE, parts.LIMIT, own_rows)
+    access, in_words = triton.access(source), False
+    if source.dtype.itemsize == 1:
+        # With lines at least a word apart, a word that reaches past one is still in the matrix.
+        in_words = source.unit_stride is not None and source.pitch >= WORD_BYTES
+        access = Access("uint8", source.unit_stride)
     return CopyConfig(
-        triton.access(source),
+        access,
         long_rows=source.col_stride == 1 and source.cols >= LONG_ROW,
         wide_offsets=needs_wide_offsets(repair.batch, source, packed),
         action=repair.action,
         parts=cut if repair.action == "split" else None,
+        in_words=in_words,
     )
 
 

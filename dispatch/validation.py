@@ -148,8 +148,8 @@ def _repaired(problem: Problem, repairs: tuple[Repair, ...]) -> Problem:
 def _why_k_major(name: str, problem: Problem, requirements: Requirements) -> str | None:
     if requirements.form is not None:
         return f"the tensor cores read {8 if problem.is_quantised else 32}-bit values only along K"
-    if requirements.access == "tma" and problem.ragged == ("m" if name == "a" else "n"):
-        return "a group may start anywhere, and TMA starts a line only on a multiple of 16 bytes"
+    if requirements.access != "any" and problem.ragged == ("m" if name == "a" else "n"):
+        return "a group may start anywhere, and a wide load only on a multiple of 16 bytes"
     if name == "b" and problem.fusion.gated and requirements.access != "any":
         return "gate and up columns are paired only if each runs along K"
     return None

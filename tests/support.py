@@ -44,10 +44,14 @@ def embedded(shape, dtype, layout="n", pad=0, offset=0, device=DEVICE):
     if layout == "t":
         return embedded((*shape[:-2], shape[-1], shape[-2]), dtype, "n", pad, offset, device).mT
     full = (*shape[:-1], shape[-1] + pad)
-    buffer = torch.full(
-        (math.prod(full) + 2 * GUARD + offset,), math.nan, dtype=dtype, device=device
-    )
+    size = math.prod(full) + 2 * GUARD + offset
+    buffer = torch.full((size,), _poison(dtype), dtype=dtype, device=device)
     return buffer[GUARD + offset : -GUARD].view(full)[..., : shape[-1]]
+
+
+def _poison(dtype):
+    """Integers have no NaN, and get a value that no test's result has."""
+    return math.nan if dtype.is_floating_point else torch.iinfo(dtype).max
 
 
 def integers(shape, dtype, *args, **kwargs):
@@ -70,8 +74,9 @@ def assert_exact(result, reference):
 def assert_guards_intact(out):
     """Nothing but `out` itself was written in the buffer from `embedded`."""
     buffer = out._base.clone()
-    buffer.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(math.nan)
-    assert buffer.isnan().all(), f"{(~buffer.isnan()).sum()} elements written outside the output"
+    buffer.as_strided(out.shape, out.stride(), out.storage_offset()).fill_(_poison(out.dtype))
+    written = ~buffer.isnan() if out.is_floating_point() else buffer != _poison(out.dtype)
+    assert not written.any(), f"{written.sum()} elements written outside the output"
 
 
 def assert_accurate(result, a, b, torchs, tf32=False):
@@ -127,14 +132,19 @@ def plan_with(family, choice, a, b, out, addend=None, scaled=False, form=None, *
     fused = {name: keywords.pop(name) for name in ("fusion", "residual") if name in keywords}
     with hybrid.options(backend=family.backend, **keywords):
         request = Request.of(a, b, addend, scaled, out, out.dtype, **fused)
+    return plan_of(request, family, choice, form)
+
+
+def plan_of(request, family, choice, form=None):
+    """As `plan_with`, for any request."""
     ways = family.ways(request.problem, request.arch(), request.options)
     requirements = next(way for way in ways if form in (None, way.form))
     validated = validate(normalise(request.problem), requirements)
     return realise(Candidate(0.0, family, requirements, validated, choice), request.arch())
 
 
-def run_plan(plan, a, b, out, addend=None, alpha=1.0, beta=1.0):
-    return executor.bind(plan, Layout.of(out), out.device)(a, b, addend, alpha, beta, out)
+def run_plan(plan, a, b, out, addend=None, alpha=1.0, beta=1.0, extras=None):
+    return executor.bind(plan, Layout.of(out), out.device)(a, b, addend, alpha, beta, out, extras)
 
 
 @contextmanager

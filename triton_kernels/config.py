@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
+ELEMENT_BYTES = {
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8"), 1),
+    **dict.fromkeys(("float16", "bfloat16"), 2),
+    **dict.fromkeys(("float32", "int32"), 4),
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,10 @@ class Target:
     @property
     def has_bfloat16(self) -> bool:
         return self.platform == "hip" or self._at_least(80)
+
+    @property
+    def has_int8(self) -> bool:
+        return self.platform != "cuda" or self._at_least(80)
 
     @property
     def has_dependent_launch(self) -> bool:
@@ -60,6 +68,18 @@ class Tiling:
 
 
 @dataclass(frozen=True)
+class Scaling:
+    """Which elements of 8-bit operands share a float32 factor."""
+
+    block: int | None = None  # of K. None is all of it
+    a_rows: int = 1
+    b_cols: int = 1
+
+    def __str__(self) -> str:
+        return f"scales{self.a_rows}x{self.b_cols}x{self.block}" if self.block else "scales"
+
+
+@dataclass(frozen=True)
 class GemmConfig:
     tiling: Tiling
     a: Access
@@ -80,10 +100,25 @@ class GemmConfig:
     wide_offsets: bool = False  # some offset needs 64 bits
     split: Literal["serial", "parallel"] | None = None
     promote_every: int | None = None  # how much K the tensor cores sum at a stretch
+    scaling: Scaling | None = None
+    decodes: bool = False  # FP8 becomes float16 in registers
+    ragged: Literal["m", "k"] | None = None  # the mode that offsets cut into groups
+
+    def __post_init__(self) -> None:
+        block = self.scaling and self.scaling.block
+        if block and block % self.tiling.tile_k:
+            raise ValueError(f"tile_k must divide the scales' {block}, not {self.tiling.tile_k}")
+        if self.ragged and self.split:
+            raise ValueError(f"a grouped product is not split, and split is {self.split!r}")
 
     @property
-    def out_tile(self) -> tuple[int, int]:
-        return self.tiling.tile_m, self.tiling.tile_n // (1 + self.gated)
+    def promotes_steps(self) -> bool:
+        """Whether FP8 sums move to float32 after every step."""
+        return self.promote_every is not None and self.a.dtype.startswith("float8")
+
+    @property
+    def sum_dtype(self) -> str:
+        return "int32" if self.a.dtype == "int8" and self.promote_every is None else "float32"
 
     def __str__(self) -> str:
         traits = (
@@ -93,6 +128,9 @@ class GemmConfig:
             self.out.dtype != self.b.dtype and f"to {self.out.dtype}",
             str(self.tiling),
             f"vectors{self.a.vector}x{self.b.vector}x{self.out.vector}",
+            self.ragged and f"ragged_{self.ragged}",
+            self.decodes and "decoded",
+            self.scaling and str(self.scaling),
             self.scaled and "scaled",
             self.addend and "addend",
             self.gated and "gated",
@@ -128,9 +166,11 @@ class CopyConfig:
     wide_offsets: bool = False
     action: Literal["copy", "round", "split", "join"] = "copy"
     parts: Parts | None = None  # for "split"
+    in_words: bool = False  # the source has lines of bytes, which move four at a time
 
     def __str__(self) -> str:
-        return f"{self.action} {self.source.dtype} vectors{self.source.vector}"
+        width = "words" if self.in_words else f"vectors{self.source.vector}"
+        return f"{self.action} {self.source.dtype} {width}"
 
 
 class Strides(NamedTuple):
@@ -148,11 +188,13 @@ class Geometry(NamedTuple):
     m: int
     n: int  # of the output
     k: int  # of one part, for operands in parts
-    inner: int
-    outer: int
+    inner: int  # the size of the inner batch
     slices: int
+    tiles: int
     a: Strides
     b: Strides
     out: Strides
     addend: Strides
     residual: Strides
+    scale_a: Strides
+    scale_b: Strides

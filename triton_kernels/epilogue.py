@@ -47,8 +47,8 @@ def finish(
             slopes += lines * (1 + GATED) + cols[None, :]
             if GATED:
                 slope *= up
-                _write(slopes + n, acc, inside, SOFT_BFLOAT16)
-            _write(slopes, slope, inside, SOFT_BFLOAT16)
+                write(slopes + n, acc, inside, SOFT_BFLOAT16)
+            write(slopes, slope, inside, SOFT_BFLOAT16)
     if GATED:
         acc *= up
     if residual is not None:
@@ -56,8 +56,7 @@ def finish(
         acc += _read(
             residual, residual_row, residual_col, rows, cols, m, n, "matrix", SOFT_BFLOAT16
         )
-    result = narrow(acc, out.dtype.element_ty, SOFT_BFLOAT16)
-    tl.store(out + rows[:, None] * out_row + cols[None, :] * out_col, result, inside)
+    write(out + rows[:, None] * out_row + cols[None, :] * out_col, acc, inside, SOFT_BFLOAT16)
 
 
 # fmt: off
@@ -76,7 +75,7 @@ def _read(
 
 
 @triton.jit
-def _write(
+def write(
     places: tl.tensor, values: tl.tensor, inside: tl.tensor, SOFT_BFLOAT16: tl.constexpr
 ) -> None:
     tl.store(places, narrow(values, places.dtype.element_ty, SOFT_BFLOAT16), inside)

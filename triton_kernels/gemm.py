@@ -7,8 +7,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from .epilogue import finish
 from .mainloop import multiply, multiply_parts
 from .runtime import loop
-
-BAND = tl.constexpr(8)  # tile rows that are walked together, to share operands in L2
+from .scales import locate_factors, multiply_promoted, scale
+from .tiles import locate, wrap
 
 
 # fmt: off
@@ -17,17 +17,21 @@ def portable_gemm(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, addend: tl.tensor,
     partials: tl.tensor, flags: tl.tensor, alpha: float, beta: float,
     residual: tl.tensor | None, slopes: tl.tensor | None, row_sums: tl.tensor | None,
+    scale_a: tl.tensor | None, scale_b: tl.tensor | None, offsets: None,
     m: int, n: int, k: int, inners: int, slices: int,
     a_row: int, a_col: int, a_inner: int, a_outer: int,
     b_row: int, b_col: int, b_inner: int, b_outer: int,
     out_row: int, out_col: int, out_inner: int, out_outer: int,
     addend_row: int, addend_col: int, addend_inner: int, addend_outer: int,
     residual_row: int, residual_col: int, residual_inner: int, residual_outer: int,
+    scale_a_row: int, scale_a_col: int, scale_a_inner: int, scale_a_outer: int,
+    scale_b_row: int, scale_b_col: int, scale_b_inner: int, scale_b_outer: int,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, MASK_LAST: tl.constexpr, INDEX: tl.constexpr,
     SCALED: tl.constexpr, ADDEND: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     REDUCTION: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr, STANDBY: tl.constexpr,
-    TF32: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    PROMOTED: tl.constexpr, A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
+    FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """`n` counts the output's columns. With GATED, `b` has twice as many."""
@@ -40,35 +44,45 @@ def portable_gemm(
     OUT_N: tl.constexpr = TILE_N // (1 + GATED)
     unit, k_steps = tl.program_id(0), tl.cdiv(k, TILE_K)
     tile, k_slice = unit // slices, unit % slices
-    row, col, inner, outer = _locate(tile, m, n, inners, TILE_M, OUT_N, INDEX)
+    row, col, inner, outer = locate(tile, m, n, inners, TILE_M, OUT_N, INDEX)
     rows, cols = row + tl.arange(0, TILE_M), col + tl.arange(0, OUT_N)
     k_begin, k_end = _k_range(k_steps, k_slice, slices, SPLIT)
 
-    a_rows = a + inner * a_inner + outer * a_outer + _wrap(rows, m, VECTOR_M)[:, None] * a_row
+    a_rows = a + inner * a_inner + outer * a_outer + wrap(rows, m, VECTOR_M)[:, None] * a_row
     b_start = b + inner * b_inner + outer * b_outer
     if GATED:
         # Neighbouring columns share a thread, which so holds each gate beside its up.
         pair, is_up = col + tl.arange(0, TILE_N) // 2, tl.arange(0, TILE_N) % 2
         b_cols, cols_inside = b_start + (pair % n + is_up * n)[None, :] * b_col, pair < n
     else:
-        b_cols, cols_inside = b_start + _wrap(cols, n, VECTOR_N)[None, :] * b_col, cols < n
+        b_cols, cols_inside = b_start + wrap(cols, n, VECTOR_N)[None, :] * b_col, cols < n
 
     # fmt: off
-    if PART_BLOCK is not None:
+    if scale_a is not None:
+        of_rows, of_cols = locate_factors(
+            rows, col, inner, outer, m, n, scale_a, scale_a_row, scale_a_inner, scale_a_outer,
+            scale_b, scale_b_col, scale_b_inner, scale_b_outer, TILE_N, A_ROWS, B_COLS,
+        )
+    if PROMOTED:
+        acc = multiply_promoted(
+            a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
+            of_rows, of_cols, scale_a_col, scale_b_row, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, FORM,
+        )
+    elif PART_BLOCK is not None:
         acc = multiply_parts(
             a_rows, b_cols, k_begin, k_end, TILE_K, PART_BLOCK, INDEX, SOFT_BFLOAT16
         )
     elif REDUCTION is not None and col == 0:  # one tile of each row reduces it
         acc, terms = multiply(
             a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
-            TILE_K, RUN, MASK_LAST, REDUCTION, INDEX, TF32, SOFT_BFLOAT16,
+            TILE_K, RUN, MASK_LAST, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
         )
         places = ((outer * inners + inner).to(tl.int64) * m + rows) * slices + k_slice
         tl.store(row_sums + places, tl.sum(terms, axis=1), rows < m)
     else:
         acc, _ = multiply(
             a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
-            TILE_K, RUN, MASK_LAST, None, INDEX, TF32, SOFT_BFLOAT16,
+            TILE_K, RUN, MASK_LAST, None, INDEX, FORM, SOFT_BFLOAT16,
         )
     # fmt: on
 
@@ -79,9 +93,12 @@ def portable_gemm(
             running = _partial_tile(partials, tile, TILE_M, TILE_N)
             acc = _relay(acc, running, flags + tile, k_slice, slices)
         if SPLIT is None or k_slice == slices - 1:
+            result = acc
+            if scale_a is not None and SCALE_BLOCK is None:
+                result = scale(acc, of_rows, of_cols)
             # fmt: off
             finish(
-                acc, rows, cols, inner, outer, m, n,
+                result, rows, cols, inner, outer, m, n,
                 out, out_row, out_col, out_inner, out_outer,
                 addend, addend_row, addend_col, addend_inner, addend_outer,
                 residual, residual_row, residual_col, residual_inner, residual_outer,
@@ -94,14 +111,17 @@ def portable_gemm(
 @triton.jit
 def reduce_slices(
     out: tl.tensor, addend: tl.tensor, partials: tl.tensor, alpha: float, beta: float,
-    residual: tl.tensor | None, slopes: tl.tensor | None,
+    residual: tl.tensor | None, slopes: tl.tensor | None, row_sums: None,
+    scale_a: tl.tensor | None, scale_b: tl.tensor | None, offsets: None,
     m: int, n: int, inners: int, slices: int,
     out_row: int, out_col: int, out_inner: int, out_outer: int,
     addend_row: int, addend_col: int, addend_inner: int, addend_outer: int,
     residual_row: int, residual_col: int, residual_inner: int, residual_outer: int,
+    scale_a_row: int, scale_a_col: int, scale_a_inner: int, scale_a_outer: int,
+    scale_b_row: int, scale_b_col: int, scale_b_inner: int, scale_b_outer: int,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, STRIP: tl.constexpr, INDEX: tl.constexpr,
     SCALED: tl.constexpr, ADDEND: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """The second kernel of a parallel split. Each program sums STRIP rows of a tile, in order."""
@@ -110,12 +130,18 @@ def reduce_slices(
         gdc_launch_dependents()
     OUT_N: tl.constexpr = TILE_N // (1 + GATED)
     tile, strip = tl.program_id(0) // (TILE_M // STRIP), tl.program_id(0) % (TILE_M // STRIP)
-    row, col, inner, outer = _locate(tile, m, n, inners, TILE_M, OUT_N, INDEX)
-    acc = tl.zeros((STRIP, TILE_N), tl.float32)
+    row, col, inner, outer = locate(tile, m, n, inners, TILE_M, OUT_N, INDEX)
+    acc = tl.zeros((STRIP, TILE_N), partials.dtype.element_ty)
     for unit in loop(tile * slices, (tile + 1) * slices, loop_unroll_factor=4):
         acc += tl.load(_partial_tile(partials, unit * (TILE_M // STRIP) + strip, STRIP, TILE_N))
     rows, cols = row + strip * STRIP + tl.arange(0, STRIP), col + tl.arange(0, OUT_N)
     # fmt: off
+    if scale_a is not None and SCALE_BLOCK is None:
+        of_rows, of_cols = locate_factors(
+            rows, col, inner, outer, m, n, scale_a, scale_a_row, scale_a_inner, scale_a_outer,
+            scale_b, scale_b_col, scale_b_inner, scale_b_outer, TILE_N, 1, 1,
+        )
+        acc = scale(acc, of_rows, of_cols)
     finish(
         acc, rows, cols, inner, outer, m, n,
         out, out_row, out_col, out_inner, out_outer,
@@ -124,35 +150,6 @@ def reduce_slices(
         slopes, alpha, beta, SCALED, ADDEND, ACTIVATION, GATED, SOFT_BFLOAT16,
     )
     # fmt: on
-
-
-@triton.jit
-def _locate(
-    tile: int,
-    m: int,
-    n: int,
-    inners: int,
-    TILE_M: tl.constexpr,
-    TILE_N: tl.constexpr,
-    INDEX: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's first row and column, and its inner and outer batch."""
-    tile_rows, tile_cols = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
-    batch, tile = tile // (tile_rows * tile_cols), tile % (tile_rows * tile_cols)
-    band, tile = tile // (BAND * tile_cols), tile % (BAND * tile_cols)
-    band_rows = tl.minimum(tile_rows - band * BAND, BAND)
-    row, col = (band * BAND + tile % band_rows).to(INDEX), (tile // band_rows).to(INDEX)
-    return row * TILE_M, col * TILE_N, (batch % inners).to(INDEX), (batch // inners).to(INDEX)
-
-
-@triton.jit
-def _wrap(indices: tl.tensor, extent: int, VECTOR: tl.constexpr) -> tl.tensor:
-    """Send indices past the edge back to the start, which spares the mainloop its masks.
-
-    Their results are never stored. Wrapping whole vectors keeps the loads wide: the rest of a
-    line's last vector lies before the next line, and the last line is read under a mask.
-    """
-    return indices % (tl.cdiv(extent, VECTOR) * VECTOR)
 
 
 @triton.jit

@@ -1,21 +1,34 @@
 """From a config to its kernels' specialisations, and from a geometry to their launches."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import triton.language as tl
 
 from . import parts
-from .config import ELEMENT_BYTES, Access, CopyConfig, GemmConfig, Geometry, Strides, Target
+from .config import (
+    ELEMENT_BYTES,
+    Access,
+    CopyConfig,
+    GemmConfig,
+    Geometry,
+    Scaling,
+    Strides,
+    Target,
+)
 from .gemm import portable_gemm, reduce_slices
+from .grouped import grouped_gemm
 from .repack import repack
+from .repack_bytes import repack_bytes
 from .runtime import Launcher, Specialisation
 
 VECTOR_BYTES = 16
 STRIP_ELEMENTS = 512  # what one program of the reduction sums
 NO_EXTRAS = 0, 0, 0, 0, 0, 0
 
-# (a, b, out, addend, partials, flags, alpha, beta, stream, (residual, slopes, row sums) or None)
+# (a, b, out, addend, partials, flags, alpha, beta, stream, extras), where the extras are None or
+# (residual, slopes, row sums, scale_a, scale_b, offsets)
 GemmLaunch = Callable[..., None]
 CopyLaunch = Callable[[int, int, int, int], None]  # (stream, source, packed, flag)
 
@@ -24,32 +37,36 @@ def specialise(config: GemmConfig | CopyConfig, target: Target) -> list[Speciali
     """The kernels that a config runs, in order."""
     if isinstance(config, CopyConfig):
         return [_specialise_copy(config, target)]
+    if config.ragged:
+        return [_specialise_grouped(config, target)]
     kernels = [_specialise_gemm(config, target)]
     if config.split == "parallel":
-        reduction = _specialise_epilogue(Specialisation(reduce_slices, warps=4), config, target)
-        reduction.constants["STRIP"] = _strip_rows(config)
-        kernels.append(reduction)
+        kernels.append(_specialise_reduction(config, target))
     return kernels
 
 
 def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher]) -> GemmLaunch:
-    (tile_m, tile_n), multiply = config.out_tile, kernels[0]
-    m, n, k, inners, outers, slices = geometry[:6]
-    tiles = -(-m // tile_m) * -(-n // tile_n) * inners * outers
-    out_strides = *geometry.out, *geometry.addend, *geometry.residual
-    integers = m, n, k, inners, slices, *geometry.a, *geometry.b, *out_strides
-    strips = tiles * tile_m // _strip_rows(config)
+    m, n, k, inners, slices, tiles, a, b, out, addend, residual, scale_a, scale_b = geometry
+    multiply, out_strides = kernels[0], (*out, *addend, *residual, *scale_a, *scale_b)
+    integers = m, n, k, inners, slices, *a, *b, *out_strides
+    of_groups = m, n, k, inners, *a, *b, *out, *scale_a, *scale_b
+    strips = tiles * config.tiling.tile_m // _strip_rows(config)
 
     def launch(*arguments: Any) -> None:
         extras = arguments[-1] or NO_EXTRAS
-        multiply(tiles * slices, arguments[-2], *arguments[:-2], *extras[:3], *integers)
+        multiply(tiles * slices, arguments[-2], *arguments[:-2], *extras, *integers)
 
     def launch_and_reduce(*arguments: Any) -> None:
         launch(*arguments)
         _, _, out, addend, partials, _, alpha, beta, stream, extras = arguments
-        epilogue, sizes = (alpha, beta, *(extras or NO_EXTRAS)[:2]), (m, n, inners, slices)
+        epilogue, sizes = (alpha, beta, *(extras or NO_EXTRAS)), (m, n, inners, slices)
         kernels[1](strips, stream, out, addend, partials, *epilogue, *sizes, *out_strides)
 
+    def launch_groups(*arguments: Any) -> None:
+        multiply(tiles, arguments[-2], *arguments[:3], *arguments[-1][3:], *of_groups)
+
+    if config.ragged:
+        return launch_groups
     return launch_and_reduce if config.split == "parallel" else launch
 
 
@@ -65,62 +82,117 @@ def bind_copy(
 
 
 def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
-    tiling = config.tiling
-    gemm = Specialisation(portable_gemm, tiling.warps, tiling.stages)
-    gemm.add_matrix("a", config.a, "mk", config.wide_offsets)
-    gemm.add_matrix("b", config.b, "kn", config.wide_offsets)
+    gemm = _with_mainloop(portable_gemm, config, target)
+    _add_epilogue(gemm, config, target)
     gemm.add_pointer("flags", "int32", 4)
     gemm.add_pointer("row_sums", "float32" if config.reduction else None, 4)
     gemm.constants |= {
-        "TILE_K": tiling.tile_k,
-        "RUN": config.promote_every and config.promote_every // tiling.tile_k,
-        "VECTOR_M": config.a.vector if config.a.unit_stride == "row" else 1,
-        "VECTOR_N": config.b.vector if config.b.unit_stride == "col" else 1,
-        "MASK_LAST": int(config.masks_last_step),
         "REDUCTION": config.reduction,
         "SPLIT": config.split,
         "PART_BLOCK": config.part_block,
         "STANDBY": config.standby,
-        "TF32": config.tf32,
     }
     if config.split is None:
         gemm.constants["slices"] = 1
-    return _specialise_epilogue(gemm, config, target)
+    return gemm
 
 
-def _specialise_epilogue(
-    kernel: Specialisation, config: GemmConfig, target: Target
-) -> Specialisation:
-    kernel.add_matrix("out", config.out, "mn", config.wide_offsets)
-    kernel.add_matrix("addend", config.addend or Access("float32"), "mn", config.wide_offsets)
-    kernel.add_matrix("residual", config.residual, "mn", config.wide_offsets)
-    kernel.add_pointer("slopes", config.out.dtype if config.saves_slopes else None, VECTOR_BYTES)
-    kernel.add_pointer("partials", "float32", VECTOR_BYTES)
-    kernel.types |= {"alpha": "fp32", "beta": "fp32"}
+def _specialise_reduction(config: GemmConfig, target: Target) -> Specialisation:
+    reduction = Specialisation(reduce_slices, warps=4)
+    _add_epilogue(reduction, config, target)
+    reduction.constants |= {"row_sums": None, "STRIP": _strip_rows(config)}
+    return reduction
+
+
+def _specialise_grouped(config: GemmConfig, target: Target) -> Specialisation:
+    grouped = _with_mainloop(grouped_gemm, config, target)
+    _add_output(grouped, config, target)
+    vector_k = max(_vector_along(config.a, "col"), _vector_along(config.b, "row"))
+    grouped.constants["RAGGED"] = config.ragged
+    grouped.constants["VECTOR_K"] = vector_k if config.ragged == "k" else 1
+    return grouped
+
+
+def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Specialisation:
+    tiling, scaling = config.tiling, config.scaling or Scaling()
+    kernel = Specialisation(function, tiling.warps, tiling.stages)
+    for name, access, extents in ("a", config.a, "mk"), ("b", config.b, "kn"):
+        is_untyped = config.decodes and access.dtype == "float8_e4m3fn"
+        typed = replace(access, dtype="uint8") if is_untyped else access
+        kernel.add_matrix(name, typed, extents, config.wide_offsets)
     kernel.constants |= {
-        "TILE_M": config.tiling.tile_m,
-        "TILE_N": config.tiling.tile_n,
-        "INDEX": tl.int64 if config.wide_offsets else tl.int32,
-        "SCALED": config.scaled,
-        "ADDEND": config.addend and ("row" if config.addend_is_row else "matrix"),
-        "ACTIVATION": config.activation,
-        "GATED": int(config.gated),
-        "SOFT_BFLOAT16": not target.has_bfloat16,
-        "PDL": target.has_dependent_launch,
+        "TILE_K": tiling.tile_k,
+        "RUN": config.promote_every and config.promote_every // tiling.tile_k,
+        "PROMOTED": config.promotes_steps,
+        "VECTOR_M": _vector_along(config.a, "row"),
+        "VECTOR_N": _vector_along(config.b, "col"),
+        "MASK_LAST": int(config.masks_last_step),
+        "A_ROWS": scaling.a_rows,
+        "B_COLS": scaling.b_cols,
+        "FORM": _form(config, target),
     }
     return kernel
 
 
+def _add_epilogue(kernel: Specialisation, config: GemmConfig, target: Target) -> None:
+    _add_output(kernel, config, target)
+    kernel.add_matrix("addend", config.addend or Access("float32"), "mn", config.wide_offsets)
+    kernel.add_matrix("residual", config.residual, "mn", config.wide_offsets)
+    kernel.add_pointer("slopes", config.out.dtype if config.saves_slopes else None, VECTOR_BYTES)
+    kernel.add_pointer("partials", config.sum_dtype, VECTOR_BYTES)
+    kernel.types |= {"alpha": "fp32", "beta": "fp32"}
+    kernel.constants |= {
+        "SCALED": config.scaled,
+        "ADDEND": config.addend and ("row" if config.addend_is_row else "matrix"),
+        "ACTIVATION": config.activation,
+        "GATED": int(config.gated),
+    }
+
+
+def _add_output(kernel: Specialisation, config: GemmConfig, target: Target) -> None:
+    """What every kernel needs to find its tile, scale it and store it."""
+    kernel.add_matrix("out", config.out, "mn", config.wide_offsets)
+    factors = config.scaling and Access("float32")
+    kernel.add_matrix("scale_a", factors, "mk", config.wide_offsets)
+    kernel.add_matrix("scale_b", factors, "kn", config.wide_offsets)
+    kernel.add_pointer("offsets", config.ragged and "int32", 4)
+    kernel.constants |= {
+        "TILE_M": config.tiling.tile_m,
+        "TILE_N": config.tiling.tile_n,
+        "INDEX": tl.int64 if config.wide_offsets else tl.int32,
+        "SCALE_BLOCK": config.scaling and config.scaling.block,
+        "SOFT_BFLOAT16": not target.has_bfloat16,
+        "PDL": target.has_dependent_launch,
+    }
+
+
+def _form(config: GemmConfig, target: Target) -> str | None:
+    """What `multiply_add` does to the operands."""
+    if config.decodes:
+        return "decode_by_ptx" if target.platform == "cuda" else "decode"
+    return "widen" if config.a.dtype == "int8" and not target.has_int8 else config.tf32
+
+
+def _vector_along(access: Access, stride: str) -> int:
+    return access.vector if access.unit_stride == stride else 1
+
+
 def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
-    kernel = {"split": parts.split, "join": parts.join}.get(config.action, repack)
-    copy = Specialisation(kernel, warps=4)
-    packed = "bfloat16" if config.parts else config.source.dtype
-    copy.add_matrix("source", config.source, "mn", config.wide_offsets)
-    copy.add_pointer("packed", packed, VECTOR_BYTES)
-    copy.add_pointer("flag", None if kernel is repack else "int32", 4)
-    copy.types["pitch"] = "i64" if config.wide_offsets else "i32"
-    copy.divisors["pitch"] = VECTOR_BYTES // ELEMENT_BYTES[packed]
+    of_parts = {"split": parts.split, "join": parts.join}.get(config.action)
+    kernel = of_parts or (repack_bytes if config.in_words else repack)
     rows, cols = _copy_block(config)
+    copy = Specialisation(kernel, warps=8 if rows * cols > 8192 else 4)
+    copy.add_matrix("source", config.source, "mn", config.wide_offsets)
+    copy.add_pointer("flag", "int32" if of_parts else None, 4)
+    copy.types["pitch"] = "i64" if config.wide_offsets else "i32"
+    if config.in_words:
+        # Given four words to store, a thread would also load four, and a warp's loads would spread.
+        copy.add_pointer("packed", "uint32", 4)
+        copy.constants["TRANSPOSES"] = config.source.unit_stride == "row"
+    else:
+        packed = "bfloat16" if config.parts else config.source.dtype
+        copy.add_pointer("packed", packed, VECTOR_BYTES)
+        copy.divisors["pitch"] = VECTOR_BYTES // ELEMENT_BYTES[packed]
     index = tl.int64 if config.wide_offsets else tl.int32
     copy.constants |= {
         "ROWS": rows,
@@ -142,5 +214,7 @@ def _strip_rows(config: GemmConfig) -> int:
 def _copy_block(config: CopyConfig) -> tuple[int, int]:
     if config.parts:
         return config.parts.block
+    if config.in_words and config.source.unit_stride == "row":
+        return 128, 128  # a cache line each way
     # Long runs waste the least on the partial sectors at their ends; a transpose needs a square.
     return (8, 512) if config.long_rows else (64, 64)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .numerics import round_to_tf32, widen
+from .numerics import decode_fp8, round_to_tf32, widen
 from .runtime import loop
 
 
@@ -13,36 +13,37 @@ def multiply(
     a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
     rows_inside: tl.tensor, cols_inside: tl.tensor, k: int, k_begin: int, k_end: int,
     TILE_K: tl.constexpr, RUN: tl.constexpr, MASK_LAST: tl.constexpr, REDUCTION: tl.constexpr,
-    INDEX: tl.constexpr, TF32: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    INDEX: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
-    """The product, and the terms of each row's REDUCTION, which are yet to be added up."""
+    """The product, and the terms of each row's REDUCTION, which are yet to be added up.
+
+    The product is float32, or int32 for int8 operands without a RUN.
+    """
     terms, k_stop = tl.zeros((a_rows.shape[0], TILE_K), tl.float32), k_end - MASK_LAST
     if RUN is None:
         # fmt: off
         acc, terms = _whole_steps(
             a_rows, b_cols, a_col, b_row, k_begin, k_stop, terms,
-            TILE_K, REDUCTION, INDEX, TF32, SOFT_BFLOAT16,
+            TILE_K, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
         )
         # fmt: on
     else:
-        # Tensor cores truncate their sums, so they restart every RUN steps.
+        # Tensor cores truncate their sums, and int32 ones overflow, so each RUN restarts them.
         acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), tl.float32)
         for start in loop(k_begin, k_stop, RUN):
             # fmt: off
             run, terms = _whole_steps(
                 a_rows, b_cols, a_col, b_row, start, tl.minimum(start + RUN, k_stop), terms,
-                TILE_K, REDUCTION, INDEX, TF32, SOFT_BFLOAT16,
+                TILE_K, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
             )
             # fmt: on
             acc += run
     if MASK_LAST:
-        ks = ((k_end - 1) * TILE_K + tl.arange(0, TILE_K)).to(INDEX)
-        a_inside = rows_inside[:, None] & (ks < k)[None, :]
-        b_inside = (ks < k)[:, None] & cols_inside[None, :]
-        a_tile = tl.load(a_rows + ks[None, :] * a_col, a_inside, other=0.0)
-        b_tile = tl.load(b_cols + ks[:, None] * b_row, b_inside, other=0.0)
-        acc, terms = _step(a_tile, b_tile, acc, terms, REDUCTION, TF32, SOFT_BFLOAT16)
+        a_tile, b_tile = load_last_step(
+            a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, k_stop, TILE_K, INDEX
+        )
+        acc, terms = _step(a_tile, b_tile, acc, terms, REDUCTION, FORM, SOFT_BFLOAT16)
     return acc, terms
 
 
@@ -62,12 +63,12 @@ def multiply_parts(
         a_high, a_middle, a_low = tl.load(a), tl.load(a + BLOCK), tl.load(a + 2 * BLOCK)
         b_high, b_middle, b_low = tl.load(b), tl.load(b + BLOCK), tl.load(b + 2 * BLOCK)
         # The smallest come first and the sum restarts, so that truncation costs them nothing.
-        run = _multiply_add(a_low, b_high, tl.zeros_like(acc), None, SOFT_BFLOAT16)
-        run = _multiply_add(a_middle, b_middle, run, None, SOFT_BFLOAT16)
-        run = _multiply_add(a_high, b_low, run, None, SOFT_BFLOAT16)
-        run = _multiply_add(a_middle, b_high, run, None, SOFT_BFLOAT16)
-        run = _multiply_add(a_high, b_middle, run, None, SOFT_BFLOAT16)
-        acc += _multiply_add(a_high, b_high, run, None, SOFT_BFLOAT16)
+        run = multiply_add(a_low, b_high, tl.zeros_like(acc), None, SOFT_BFLOAT16)
+        run = multiply_add(a_middle, b_middle, run, None, SOFT_BFLOAT16)
+        run = multiply_add(a_high, b_low, run, None, SOFT_BFLOAT16)
+        run = multiply_add(a_middle, b_high, run, None, SOFT_BFLOAT16)
+        run = multiply_add(a_high, b_middle, run, None, SOFT_BFLOAT16)
+        acc += multiply_add(a_high, b_high, run, None, SOFT_BFLOAT16)
     return acc
 
 
@@ -76,44 +77,80 @@ def multiply_parts(
 def _whole_steps(
     a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, k_begin: int, k_end: int,
     terms: tl.tensor, TILE_K: tl.constexpr, REDUCTION: tl.constexpr,
-    INDEX: tl.constexpr, TF32: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    INDEX: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
-    acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), tl.float32)
+    SUMS: tl.constexpr = tl.int32 if a_rows.dtype.element_ty == tl.int8 else tl.float32
+    acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), SUMS)
     # Without this test, an empty loop's zeros join the accumulator before the wait for the last
     # WGMMA. ptxas then waits after every one of them, which costs an eighth of the speed.
     if k_begin < k_end:
         for step in loop(k_begin, k_end):
-            ks = (step * TILE_K + tl.arange(0, TILE_K)).to(INDEX)
-            a_tile = tl.load(a_rows + ks[None, :] * a_col)
-            b_tile = tl.load(b_cols + ks[:, None] * b_row)
-            acc, terms = _step(a_tile, b_tile, acc, terms, REDUCTION, TF32, SOFT_BFLOAT16)
+            a_tile, b_tile = load_step(a_rows, b_cols, a_col, b_row, step, TILE_K, INDEX)
+            acc, terms = _step(a_tile, b_tile, acc, terms, REDUCTION, FORM, SOFT_BFLOAT16)
     return acc, terms
+
+
+# fmt: off
+@triton.jit
+def load_step(
+    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, step: int,
+    TILE_K: tl.constexpr, INDEX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    # fmt: on
+    ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
+    return tl.load(a_rows + ks[None, :] * a_col), tl.load(b_cols + ks[:, None] * b_row)
+
+
+# fmt: off
+@triton.jit
+def load_last_step(
+    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
+    rows_inside: tl.tensor, cols_inside: tl.tensor, k: int, step: int,
+    TILE_K: tl.constexpr, INDEX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    # fmt: on
+    """With zeros for what lies outside the operands."""
+    ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
+    a_inside = rows_inside[:, None] & (ks < k)[None, :]
+    b_inside = (ks < k)[:, None] & cols_inside[None, :]
+    a_tile = tl.load(a_rows + ks[None, :] * a_col, a_inside, other=0.0)
+    return a_tile, tl.load(b_cols + ks[:, None] * b_row, b_inside, other=0.0)
 
 
 # fmt: off
 @triton.jit
 def _step(
     a: tl.tensor, b: tl.tensor, acc: tl.tensor, terms: tl.tensor,
-    REDUCTION: tl.constexpr, TF32: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    REDUCTION: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
     if REDUCTION is not None:
         values = widen(a, SOFT_BFLOAT16)
         terms += values * values if REDUCTION == "sumsq" else values
-    if a.dtype != b.dtype:
+    if a.dtype != b.dtype and b.dtype == tl.float32:
         a = widen(a, SOFT_BFLOAT16)
-    return _multiply_add(a, b, acc, TF32, SOFT_BFLOAT16), terms
+    return multiply_add(a, b, acc, FORM, SOFT_BFLOAT16), terms
 
 
 @triton.jit
-def _multiply_add(
-    a: tl.tensor, b: tl.tensor, acc: tl.tensor, TF32: tl.constexpr, SOFT_BFLOAT16: tl.constexpr
+def multiply_add(
+    a: tl.tensor, b: tl.tensor, acc: tl.tensor, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr
 ) -> tl.tensor:
-    if TF32 == "round":
+    """FORM says what the tensor cores are fed, if not the operands as they are."""
+    if FORM == "round":
         acc = tl.dot(round_to_tf32(a), round_to_tf32(b), acc, input_precision="tf32")
-    elif TF32 == "rounded":
+    elif FORM == "rounded":
         acc = tl.dot(a, b, acc, input_precision="tf32")
+    elif FORM == "decode" or FORM == "decode_by_ptx":
+        PTX: tl.constexpr = FORM == "decode_by_ptx"
+        acc = tl.dot(decode_fp8(a, PTX), decode_fp8(b, PTX), acc)
+    elif FORM == "widen":  # int8, of which float32 sums one step exactly
+        acc += tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee").to(acc.dtype)
+    elif acc.dtype == tl.int32:
+        acc = tl.dot(a, b, acc, out_dtype=tl.int32)
+    elif a.dtype == tl.int8:
+        acc += tl.dot(a, b, out_dtype=tl.int32)
     elif SOFT_BFLOAT16 and a.dtype == tl.bfloat16:
         acc = tl.dot(widen(a, True), widen(b, True), acc, input_precision="ieee")
     else:

@@ -3,6 +3,22 @@
 import triton
 import triton.language as tl
 
+# What `decode_fp8` does to e4m3, on two values in each register. A selector of 8 or more makes
+# `prmt` repeat a byte's sign, and `lop3`'s table is x | y & z.
+DECODE_FOUR = tl.constexpr("""{
+    .reg .b32 low, high, carry;
+    prmt.b32 low, $2, 0, 0x9180;
+    prmt.b32 high, $2, 0, 0xB3A2;
+    shl.b32 low, low, 7;
+    shl.b32 high, high, 7;
+    and.b32 low, low, 0xBF80BF80;
+    and.b32 high, high, 0xBF80BF80;
+    add.u32 carry, low, 0x00800080;
+    lop3.b32 $0, low, carry, 0x40004000, 0xF8;
+    add.u32 carry, high, 0x00800080;
+    lop3.b32 $1, high, carry, 0x40004000, 0xF8;
+}""")
+
 
 @triton.jit
 def widen(values: tl.tensor, SOFT_BFLOAT16: tl.constexpr) -> tl.tensor:
@@ -33,3 +49,22 @@ def round_to_tf32(values: tl.tensor) -> tl.tensor:
     bits = values.to(tl.uint32, bitcast=True)
     bits = tl.where(values == values, (bits + 0x1000) >> 13 << 13, 0x7FC00000)
     return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def decode_fp8(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """To float16, exactly. e4m3 comes as uint8, as Triton has that type only beside FP8 units."""
+    if values.dtype == tl.uint8:
+        # Under float16's own fields, the bits are worth 2^-8 of their value. Only NaN has all
+        # seven set, and adding one to them then carries into the exponent's top bit.
+        if PTX:
+            small = tl.inline_asm_elementwise(DECODE_FOUR, "=r,=r,r", [values], tl.float16, True, 4)
+        else:
+            bits = values.to(tl.int8, bitcast=True).to(tl.int32) << 7 & 0xBF80
+            small = (bits | bits + 0x80 & 0x4000).to(tl.uint16).to(tl.float16, bitcast=True)
+        wide = small * 256.0
+    elif PTX:
+        wide = values.to(tl.float16)
+    else:  # e5m2 is the upper half of a float16
+        wide = (values.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+    return wide

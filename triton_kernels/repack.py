@@ -30,12 +30,20 @@ def repack(
 def enter_block(
     m: int, n: int, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr, PDL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Wait for the kernel before, and give this program's matrix, rows and columns."""
+    """As `block_origin`, with every row and column."""
+    batch, row, col = block_origin(m, n, ROWS, COLS, INDEX, PDL)
+    return batch, row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
+
+
+@triton.jit
+def block_origin(
+    m: int, n: int, ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr, PDL: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Wait for the kernel before, and give this program's matrix and its first row and column."""
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
     block = tl.program_id(0).to(INDEX)
-    cols = block % tl.cdiv(n, COLS) * COLS + tl.arange(0, COLS)[None, :]
+    col = block % tl.cdiv(n, COLS) * COLS
     block //= tl.cdiv(n, COLS)
-    rows = block % tl.cdiv(m, ROWS) * ROWS + tl.arange(0, ROWS)[:, None]
-    return block // tl.cdiv(m, ROWS), rows, cols
+    return block // tl.cdiv(m, ROWS), block % tl.cdiv(m, ROWS) * ROWS, col

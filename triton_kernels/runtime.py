@@ -21,7 +21,17 @@ from triton.compiler import ASTSource, CompiledKernel
 from .config import ELEMENT_BYTES, Access, Strides, Target
 
 INTERPRETING = bool(triton.knobs.runtime.interpret)
-POINTER_TYPES = {"float16": "*fp16", "bfloat16": "*bf16", "float32": "*fp32", "int32": "*i32"}
+POINTER_TYPES = {
+    "float8_e4m3fn": "*fp8e4nv",
+    "float8_e5m2": "*fp8e5",
+    "float16": "*fp16",
+    "bfloat16": "*bf16",
+    "float32": "*fp32",
+    "int8": "*i8",
+    "int32": "*i32",
+    "uint8": "*u8",
+    "uint32": "*u32",
+}
 
 Files = dict[str, bytes]
 Launcher = Callable[..., None]  # (programs, stream, *arguments)

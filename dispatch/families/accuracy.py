@@ -3,18 +3,27 @@
 import torch
 
 from .. import parts
-from ..problem import Problem
+from ..problem import SCALE_BLOCK, Problem
 
 # A tensor core truncates each addition, so its error grows with K and not with the root of K. Up to
 # this K it is within float32's usual error, and a 16-bit result never shows it.
 LONGEST_PLAIN_K = 2048
 PROMOTED_RUN = 1024
 FLOAT32_RUN = 256  # where the error must be as small as that of float32's own sums
+FP8_RUN = SCALE_BLOCK  # the FP8 tensor cores of Ada and Hopper keep only about 14 bits of a sum
+LONGEST_INT8_K = 2**17 - 1  # more products of -128 and -128 overflow int32
+INT8_RUN = 2**16
 
 
 def promotion_run(problem: Problem) -> int | None:
     """After how much K the sums must move to a properly rounded accumulator, if they must."""
     if problem.whole is not None:
         return parts.PARTS * parts.BLOCK if problem.in_parts else FLOAT32_RUN
+    if problem.is_quantised:
+        if problem.scales is None:  # the result is int32 too
+            return None
+        if problem.a.dtype == torch.int8:
+            return INT8_RUN if problem.k > LONGEST_INT8_K else None
+        return FP8_RUN if problem.scales.blocked or not problem.scales.fast_accum else None
     widens = problem.out.dtype == torch.float32 and problem.b.dtype != torch.float32
     return PROMOTED_RUN if widens and problem.k > LONGEST_PLAIN_K else None

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from importlib import import_module
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from ...triton_kernels.config import (
     ELEMENT_BYTES,
@@ -11,6 +11,7 @@ from ...triton_kernels.config import (
     CopyConfig,
     GemmConfig,
     Geometry,
+    Scaling,
     Strides,
     Target,
     Tiling,
@@ -20,19 +21,27 @@ from ..arch import Arch
 from ..compile_cache import Files
 from ..options import Options
 from ..plan import Choice, Plan, Split
-from ..problem import VECTOR_BYTES, Matrix, Problem, dtype_name, kernel_strides, two_level
-from ..validation import PARTS_DTYPES, Requirements, needs_wide_offsets, vector_width
+from ..problem import (
+    SCALE_BLOCK,
+    VECTOR_BYTES,
+    Matrix,
+    Problem,
+    dtype_name,
+    kernel_strides,
+    two_level,
+)
+from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, needs_wide_offsets, vector_width
 from ..workspace import Workspace, row_sums_of
-from .accuracy import promotion_run
 from .base import Family, Kernel
 from .splits import require_cuttable, split_choices
-from .triton_tilings import depth, estimator, tilings_for
+from .triton_tilings import decodes, depth, estimator, run_on, tilings_for
 
 if TYPE_CHECKING:
     from ...triton_kernels.runtime import Launcher
 
 MIXED = "bfloat16 by float32", "float16 by float32"
-DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED})
+BYTE_DTYPES = FP8_DTYPES | {"int8"}
+DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED, *BYTE_DTYPES})
 SPLITS: tuple[Split, ...] = "parallel", "serial"
 
 
@@ -42,6 +51,7 @@ class TritonFamily(Family):
     requirements = (
         Requirements(DTYPES, "any"),
         Requirements(DTYPES, "vector"),
+        Requirements(BYTE_DTYPES, "vector", form="k_major"),
         Requirements(frozenset({"tf32"}), "vector", form="rounded"),
         Requirements(PARTS_DTYPES, "vector", form="parts"),
     )
@@ -51,21 +61,26 @@ class TritonFamily(Family):
         return f"the portable kernel, {size} to {arch.smem_bytes // 1024} KiB of shared memory"
 
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
-        # What the other forms gain depends on the GPU's rates, which only the table has.
         ways = super().ways(problem, arch, options)
+        if options.batch_invariant and problem.dtype in FP8_DTYPES:
+            return ways[
+                -1:
+            ]  # the order of a step's sums may follow the layout, which M must not sway
+        # What float32's forms gain depends on the GPU's rates, which only the table has.
         is_rated = arch.known and arch.has_tensor_core_code
-        return [way for way in ways if way.form is None or is_rated]
+        return [way for way in ways if way.form in (None, "k_major") or is_rated]
 
     def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
+        problem, modes = _oriented(problem), () if problem.ragged else SPLITS
         narrowest = min(x.vector * ELEMENT_BYTES[x.dtype] for x in _operands(problem))
         estimate_us, row_sums = estimator(problem, arch, narrowest / VECTOR_BYTES), problem.row_sums
         for tiling in tilings_for(problem, arch, options.batch_invariant):
-            tiles, k_steps = _count_tiles(problem, tiling), -(-depth(problem) // tiling.tile_k)
+            tiles, k_steps = _likely_tiles(problem, tiling), -(-depth(problem) // tiling.tile_k)
             elements = tiling.tile_m * tiling.tile_n
             for split, slices in split_choices(
-                SPLITS, options, tiles, elements, k_steps, arch.sm_count, row_sums=row_sums
+                modes, options, tiles, elements, k_steps, arch.sm_count, row_sums=row_sums
             ):
                 choice = Choice(tiling, False, split, slices)
                 yield estimate_us(choice, tiles), choice
@@ -73,11 +88,12 @@ class TritonFamily(Family):
     def configure(
         self, problem: Problem, arch: Arch, choice: Choice
     ) -> tuple[GemmConfig, Workspace]:
+        problem = _oriented(problem)
         tiling, addend, fusion = choice.tiling, problem.addend, problem.fusion
         require_cuttable(choice, k_steps=-(-depth(problem) // tiling.tile_k))
-        (a, b), run = _operands(problem), promotion_run(problem)
+        (a, b), run = _operands(problem), run_on(problem, arch)
         has_tf32 = problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code
-        matrices = filter(None, (*problem.matrices.values(), problem.slopes))
+        matrices = filter(None, (*problem.matrices.values(), problem.slopes, *_factors(problem)))
         config = GemmConfig(
             tiling,
             a,
@@ -90,15 +106,19 @@ class TritonFamily(Family):
             **fusion._asdict(),
             tf32=("rounded" if problem.rounded else "round") if has_tf32 else None,
             part_block=parts.BLOCK if problem.in_parts else None,
-            # A masked step is summed apart from the runs, so under promotion it always is.
+            # A masked step is summed apart from runs of several, so beside those it always is.
             masks_last_step=problem.k % tiling.tile_k != 0
-            or run is not None
+            or (run is not None and problem.dtype not in FP8_DTYPES)
+            or problem.ragged == "k"
             or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
             wide_offsets=needs_wide_offsets(problem.batch, *matrices),
             split=cast("Literal['serial', 'parallel'] | None", choice.split),
             promote_every=run,
+            scaling=_scaling(problem),
+            decodes=decodes(problem, arch),
+            ragged=cast("Literal['m', 'k'] | None", problem.ragged),
         )
-        tiles = _count_tiles(problem, tiling)
+        tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n)
         elements = tiles * tiling.tile_m * tiling.tile_n
         row_sums = row_sums_of(problem, choice.slices)
         if choice.split == "serial":
@@ -114,16 +134,19 @@ class TritonFamily(Family):
 
         assert plan.arch is not None
         assert plan.choice is not None
-        problem = plan.problem
+        problem, tiling = _oriented(plan.problem), plan.choice.tiling
         geometry = Geometry(
             problem.m,
             problem.out.cols,
             depth(problem),
-            *two_level(problem.batch, 1),
+            two_level(problem.batch, 1)[0],
             plan.choice.slices,
+            problem.most_tiles(tiling.tile_m, tiling.tile_n),
             *map(strides, (problem.a, problem.b, problem.out, problem.addend, problem.residual)),
+            *map(strides, _factors(problem)),
         )
-        return bind_gemm(plan.config, geometry, load(plan.config, target_of(plan.arch), device))
+        kernel = bind_gemm(plan.config, geometry, load(plan.config, target_of(plan.arch), device))
+        return _swapped(kernel) if plan.problem.ragged == "n" else kernel
 
 
 def access(matrix: Matrix) -> Access:
@@ -133,11 +156,36 @@ def access(matrix: Matrix) -> Access:
     return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, whole_vectors)
 
 
+def _oriented(problem: Problem) -> Problem:
+    """The kernel has groups of M, and computes groups of N as their transpose."""
+    return problem.T if problem.ragged == "n" else problem
+
+
+def _swapped(kernel: Kernel) -> Kernel:
+    def launch(a: int, b: int, *arguments: Any) -> None:
+        *rest, (*fused, scale_a, scale_b, offsets) = arguments
+        kernel(b, a, *rest, (*fused, scale_b, scale_a, offsets))  # type: ignore[call-arg]
+
+    return launch
+
+
+def _scaling(problem: Problem) -> Scaling | None:
+    if (scales := problem.scales) is None:
+        return None
+    return Scaling(SCALE_BLOCK if scales.blocked else None, scales.a_rows, scales.b_cols)
+
+
+def _factors(problem: Problem) -> tuple[Matrix | None, Matrix | None]:
+    return (problem.scales.a, problem.scales.b) if problem.scales else (None, None)
+
+
 def _operands(problem: Problem) -> tuple[Access, Access]:
-    b = problem.b
+    a, b = access(problem.a), problem.b
+    if problem.ragged == "m" and a.unit_stride == "row":  # a group may start inside a vector
+        a = Access(a.dtype, "row")
     # Gate and up columns are loaded in turn, so no vector can run along them.
     is_interleaved = problem.fusion.gated and b.row_major
-    return access(problem.a), Access(dtype_name(b.dtype)) if is_interleaved else access(b)
+    return a, Access(dtype_name(b.dtype)) if is_interleaved else access(b)
 
 
 def _addend(addend: Matrix, problem: Problem) -> Access:
@@ -180,5 +228,10 @@ def _compile(config: GemmConfig | CopyConfig, target: Target) -> list[Files]:
     ]
 
 
-def _count_tiles(problem: Problem, tiling: Tiling) -> int:
-    return -(-problem.m // tiling.tile_m) * -(-problem.n // tiling.tile_n) * problem.batch_count
+def _likely_tiles(problem: Problem, tiling: Tiling) -> int:
+    """Only the GPU knows the groups of M. On average each leaves half a tile empty."""
+    if problem.ragged != "m":
+        return problem.most_tiles(tiling.tile_m, tiling.tile_n)
+    groups = min(problem.batch_count, problem.m)
+    tile_rows = max(-(-problem.m // tiling.tile_m) + groups // 2, groups)
+    return tile_rows * -(-problem.n // tiling.tile_n)

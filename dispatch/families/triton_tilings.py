@@ -3,12 +3,15 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
+
+import torch
 
 from ...triton_kernels.config import Tiling
 from .. import parts
 from ..arch import Arch
 from ..plan import Choice
-from ..problem import Problem
+from ..problem import SCALE_BLOCK, Problem
 from ..workspace import PARTIAL_BYTES
 from .accuracy import promotion_run
 
@@ -34,6 +37,9 @@ HALF_RATE, TF32_RATE = 0.95, 0.45  # of the tensor cores' 16-bit rate
 # Where the tensor cores read shared memory, rounding takes a detour through registers, and so
 # does transposing.
 ROUNDING_RATE, TRANSPOSING_RATE = 0.25, 0.08
+# 8-bit values: as they are, with each step promoted, and as FP8 decoded to float16. An operand that
+# does not run along K is gathered from shared memory byte by byte.
+BYTE_RATE, PROMOTED_RATE, DECODED_RATE, GATHERED_RATE = 1.6, 1.2, 0.5, 0.2
 # A smaller tile reads more shared memory for each product. This is the pace at 64 x 64, where that
 # of 128 x 256 is 1. It is an estimate, which keeps a slightly fuller wave from outweighing size.
 SMALL_TILE_PACE = 1.25
@@ -45,12 +51,29 @@ def tilings_for(problem: Problem, arch: Arch, batch_invariant: bool) -> tuple[Ti
         # Triton 3.6 gives each of the six products its own TMEM, which the largest tile overflows.
         return _fitting(IN_PARTS[arch.has_tmem :], parts.PARTS * 2, arch)
     size = problem.b.dtype.itemsize
-    tilings = _fitting(_menu(size, arch), size, arch)
+    menu = _menu(size, arch)
+    if size == 1 and arch.has_tensor_core_code and not decodes(problem, arch):
+        menu = _deepened(menu)
+    tilings = _fitting(menu, size, arch)
     if batch_invariant:
         return tilings[1:2]
     # The largest tile leaves no registers for a second set of sums or of results.
-    is_doubled = promotion_run(problem) or problem.fusion.reduction or problem.fusion.saves_slopes
+    has_head = problem.ragged == "k" and problem.layout != "tn"
+    fusion = problem.fusion
+    is_doubled = run_on(problem, arch) or has_head or fusion.reduction or fusion.saves_slopes
     return tilings[1:] if is_doubled else tilings
+
+
+def decodes(problem: Problem, arch: Arch) -> bool:
+    """Whether the operands are FP8, on a GPU that multiplies them as float16."""
+    return problem.is_quantised and problem.a.dtype != torch.int8 and not arch.has_fp8
+
+
+def run_on(problem: Problem, arch: Arch) -> int | None:
+    """`promotion_run`, less what only the short FP8 accumulators of some GPUs need."""
+    scales = problem.scales
+    is_plain_fp8 = scales is not None and not scales.blocked and problem.a.dtype != torch.int8
+    return None if is_plain_fp8 and (arch.has_tmem or not arch.has_fp8) else promotion_run(problem)
 
 
 def depth(problem: Problem) -> int:
@@ -64,6 +87,12 @@ def _menu(element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
     if not arch.known:
         return CONSERVATIVE
     return LARGE_SMEM if arch.smem_bytes >= 160 * KIB else SMALL_SMEM
+
+
+@functools.cache
+def _deepened(menu: tuple[Tiling, ...]) -> tuple[Tiling, ...]:
+    """For 8-bit values: steps of as many bytes, but within one block of the scales."""
+    return tuple(replace(tiling, tile_k=min(2 * tiling.tile_k, SCALE_BLOCK)) for tiling in menu)
 
 
 @functools.cache
@@ -81,6 +110,8 @@ def estimator(problem: Problem, arch: Arch, vector_share: float) -> Callable[[Ch
     # Narrow loads take more instructions, and below 4 bytes they cannot be asynchronous.
     elements_per_us = SM_BYTES_PER_US * vector_share / size
     memory_us = problem.traffic_bytes / arch.memory_bandwidth
+    if problem.ragged == "k":
+        k = -(-k // problem.batch_count)
 
     def estimate_us(choice: Choice, tiles: int) -> float:
         tiling, _, split, slices = choice
@@ -99,6 +130,8 @@ def estimator(problem: Problem, arch: Arch, vector_share: float) -> Callable[[Ch
 
 
 def _flops_per_us(problem: Problem, arch: Arch) -> float:
+    if problem.is_quantised:
+        return arch.tensor_flops_per_sm * _byte_rate(problem, arch)
     if problem.b.dtype.itemsize == 2:
         products = len(parts.PRODUCTS) if problem.in_parts else 1
         return arch.tensor_flops_per_sm * HALF_RATE / products
@@ -107,6 +140,14 @@ def _flops_per_us(problem: Problem, arch: Arch) -> float:
     if problem.rounded or not arch.multiplies_from_smem:
         return arch.tensor_flops_per_sm * TF32_RATE
     return arch.tensor_flops_per_sm * (TRANSPOSING_RATE if problem.b.row_major else ROUNDING_RATE)
+
+
+def _byte_rate(problem: Problem, arch: Arch) -> float:
+    if problem.layout != "nt":
+        return GATHERED_RATE
+    if decodes(problem, arch):
+        return DECODED_RATE
+    return PROMOTED_RATE if run_on(problem, arch) else BYTE_RATE
 
 
 def _pace(tiling: Tiling) -> float:

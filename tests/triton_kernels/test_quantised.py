@@ -1,0 +1,92 @@
+"""The Triton kernels on FP8 and int8: compiled on a GPU, and otherwise interpreted."""
+
+import pytest
+import torch
+
+from hybrid.dispatch import repairs
+from hybrid.dispatch.arch import ARCHS, INTERPRETER
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.lowering import Layout
+from hybrid.dispatch.packing import Repair, by_rows
+from hybrid.dispatch.plan import Choice
+from hybrid.triton_kernels.config import Tiling
+from tests import quantised, support
+from tests.quantised import E4M3, E5M2, INTEGER, SCALED, Case, check, name_of
+
+pytestmark = support.runs_triton
+
+TRITON = FAMILIES["triton"]
+TILING = Tiling(64, 128, 64, 4, 3)  # two steps to a block of the scales
+# sm_80 and sm_86 decode FP8, with different tilings. sm_89 has FP8 units of its own kind.
+OLDER = [
+    name
+    for name in ("sm_80", "sm_86", "sm_89")
+    if support.HAS_GPU and ARCHS[name].capability < support.ARCH.capability
+]
+
+
+@pytest.mark.parametrize(
+    "case", [*SCALED, *quantised.UNALIGNED, *quantised.WEIGHT_GRADIENTS, *INTEGER], ids=name_of
+)
+def test_the_planners_choice(case):
+    check(TRITON, case, split_k=1, sm_count=1)
+
+
+@pytest.mark.parametrize("arch", OLDER)
+@pytest.mark.parametrize("case", [SCALED[2], SCALED[3], INTEGER[0]], ids=name_of)
+def test_older_gpus_code(case, arch):
+    check(TRITON, case, arch=arch, split_k=1, sm_count=1)
+
+
+@pytest.mark.parametrize("form", [None, "k_major"])
+def test_operands_as_they_are_or_repaired(form):
+    plan = check(TRITON, Case((37, 131, 261), "block", layout="tn"), Choice(TILING), form)
+    assert [repair.word for repair in plan.repairs] == (["transposed"] * 2 if form else [])
+
+
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        SCALED[2]._replace(sizes=(24, 136, 400)),
+        SCALED[3]._replace(sizes=(24, 136, 400)),
+        INTEGER[0]._replace(sizes=(8, 16, 2000)),  # sums of over 2^24
+    ],
+    ids=name_of,
+)
+def test_splits(case, mode):
+    check(TRITON, case, Choice(TILING, False, mode, 3))
+
+
+@pytest.mark.parametrize("arch", [None, *OLDER[:1]])
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_every_value(dtype, arch):
+    quantised.check_every_value(TRITON, dtype, arch=arch)
+
+
+def test_scaled_int8_sums_do_not_overflow():
+    quantised.check_long_int8(TRITON)
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "pad", "offset"),
+    [
+        ((2, 19, 1030), "n", 1, 1),
+        ((9, 513), "n", 0, 3),
+        ((131, 70), "n", 1, 2),
+        ((2, 259, 261), "t", 0, 1),
+        ((128, 256), "t", 0, 0),
+        ((70, 3), "n", 0, 1),  # lines shorter than a word
+    ],
+    ids=str,
+)
+def test_repairs_copy_every_byte(shape, layout, pad, offset):
+    source = support.embedded(shape, torch.int8, layout, pad, offset).random_(-128, 128)
+    repair = Repair.of("a", "", shape[:-2], Layout.of(source).matrix, by_rows)
+    buffer = support.embedded((repair.bytes,), torch.int8)
+    stream = torch.cuda.current_stream().cuda_stream if support.HAS_GPU else 0
+    repairs.bind(repair, support.ARCH if support.HAS_GPU else INTERPRETER, 0)(
+        source, buffer, stream, 0
+    )
+    assert torch.equal(buffer.view(*shape[:-1], -1)[..., : shape[-1]], source)
+    support.assert_guards_intact(buffer)

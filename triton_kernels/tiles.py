@@ -1,0 +1,42 @@
+"""Which tile a program computes, and which lines of the operands it reads."""
+
+import triton
+import triton.language as tl
+
+BAND = tl.constexpr(8)  # tile rows that are walked together, to share operands in L2
+
+
+@triton.jit
+def locate(
+    tile: int,
+    m: int,
+    n: int,
+    inners: int,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    INDEX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's first row and column, and its inner and outer batch."""
+    tile_rows, tile_cols = tl.cdiv(m, TILE_M), tl.cdiv(n, TILE_N)
+    batch, tile = tile // (tile_rows * tile_cols), tile % (tile_rows * tile_cols)
+    tile_row, tile_col = in_bands(tile, tile_rows, tile_cols)
+    row, col = tile_row.to(INDEX) * TILE_M, tile_col.to(INDEX) * TILE_N
+    return row, col, (batch % inners).to(INDEX), (batch // inners).to(INDEX)
+
+
+@triton.jit
+def in_bands(tile: int, tile_rows: int, tile_cols: int) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column among the tiles of one matrix."""
+    band, tile = tile // (BAND * tile_cols), tile % (BAND * tile_cols)
+    band_rows = tl.minimum(tile_rows - band * BAND, BAND)
+    return band * BAND + tile % band_rows, tile // band_rows
+
+
+@triton.jit
+def wrap(indices: tl.tensor, extent: int, VECTOR: tl.constexpr) -> tl.tensor:
+    """Send indices past the edge back to the start, which spares the mainloop its masks.
+
+    Their results are never stored. Wrapping whole vectors keeps the loads wide: the rest of a
+    line's last vector lies before the next line, and the last line is read under a mask.
+    """
+    return indices % (tl.cdiv(extent, VECTOR) * VECTOR)
