@@ -3,8 +3,20 @@
 from . import nn
 from .dispatch.stats import stats
 from .dropin import disable, enable, is_enabled, override
-from .functional import addmm, baddbmm, bmm, gated_linear, linear, matmul, matmul_reduce, mm
+from .functional import (
+    addmm,
+    baddbmm,
+    bmm,
+    gated_linear,
+    grouped_mm,
+    linear,
+    matmul,
+    matmul_reduce,
+    mm,
+    scaled_mm,
+)
 from .inspection import explain
+from .scaled.quantization import quantize
 from .scope import options
 
 __all__ = [
@@ -15,6 +27,7 @@ __all__ = [
     "enable",
     "explain",
     "gated_linear",
+    "grouped_mm",
     "is_enabled",
     "linear",
     "matmul",
@@ -23,5 +36,7 @@ __all__ = [
     "nn",
     "options",
     "override",
+    "quantize",
+    "scaled_mm",
     "stats",
 ]

@@ -12,6 +12,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
+from .aten_scaled import TRANSLATIONS
 from .dispatch.gemm import Admit, gemm
 from .dispatch.options import in_torchs_turn, pin_options
 from .forms import batches, matrices, matrix_and_vector
@@ -50,6 +51,10 @@ class Overrides:
                 if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), device):
                     self._kernels[op, device] = kernel = _kernel(self, op, device)
                     self._register(op, kernel, device)
+            for op in _overloads(TRANSLATIONS):
+                if torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), device):
+                    self._kernels[op, device] = kernel = _translating(self, op, device)
+                    self._register(op, kernel, device)
 
     def follow_options(self) -> None:
         """Pin options to autograd's nodes from now on. It costs host time, so it awaits a need."""
@@ -57,7 +62,7 @@ class Overrides:
             return
         self.follows_options = True
         for device in self._devices:
-            for op in _overloads([*OPERATORS, *COMPOSITES]):
+            for op in _overloads([*OPERATORS, *COMPOSITES, "_grouped_mm"]):
                 if "out" not in op._overloadname:
                     kernel = _pinning(op, device, self._kernels.get((op, device)))
                     self._register(op, kernel, f"Autograd{device}", with_keyset=True)
@@ -119,6 +124,19 @@ def _kernel(switch: Overrides, op: Any, device: str) -> Kernel:
         return in_torchs_turn(original, keys, *args, **kwargs)
 
     return product if name in ("mm", "bmm") else sum_with_product
+
+
+def _translating(switch: Overrides, op: Any, device: str) -> Kernel:
+    translate = TRANSLATIONS[op.overloadpacket.__name__]
+    original = torch.library.get_kernel(op, device).call_boxed
+    keys = DispatchKeySet(getattr(DispatchKey, device))
+
+    @never_compiled
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        result = translate(switch.only_faster, *args, **kwargs)
+        return in_torchs_turn(original, keys, *args, **kwargs) if result is None else result
+
+    return kernel
 
 
 def _pinning(op: Any, device: str, kernel: Kernel | None) -> Kernel:

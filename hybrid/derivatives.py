@@ -15,6 +15,7 @@ from .dispatch.request import HALF_TYPES
 
 # (a, b, alpha, out_dtype, backend) -> alpha * a @ b, itself differentiable
 Multiply = Callable[[Tensor, Tensor, float, torch.dtype | None, str | None], Tensor]
+Times = Callable[[Tensor, Tensor], Tensor]
 # (multiply, alpha, beta, out_dtype, backend). Naming the fields would cost every call 0.4 us.
 Settings = tuple[Any, ...]
 
@@ -131,8 +132,13 @@ def _is_column_major(strides: tuple[int, ...]) -> bool:
     return bool(len(strides) > 1 and strides[-2] == 1 and strides[-1] != 1)
 
 
+def laid_out(times: Times, x: Tensor, y: Tensor, strides: tuple[int, ...]) -> Tensor:
+    """A gradient in its parameter's layout is stored as it is, without a transposing copy."""
+    return times(y.mT, x.mT).mT if _is_column_major(strides) else times(x, y)
+
+
 def _gradient(
-    times: Callable[[Tensor, Tensor], Tensor],
+    times: Times,
     x: Tensor,
     y: Tensor,
     shape: torch.Size,
@@ -142,8 +148,7 @@ def _gradient(
     if len(shape) <= 2 and x.ndim > 2:
         # The sum over batches is a longer K: one product, and one rounding.
         x, y = _stacked(x.mT).mT, _stacked(y)
-    # A gradient in its parameter's layout is stored as it is, without a transposing copy.
-    product = times(y.mT, x.mT).mT if _is_column_major(strides) else times(x, y)
+    product = laid_out(times, x, y, strides)
     if product.shape == shape:
         return product
     return product.view(shape) if len(shape) == 1 else product.sum_to_size(shape)

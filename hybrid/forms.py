@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from .dispatch.gemm import Admit
+from .dispatch.options import in_torchs_turn
+from .dispatch.problem import VECTOR_BYTES
 from .dispatch.request import result_dtype
+from .eager import is_eager
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,21 @@ def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
     return all(size == whole or size == 1 for size, whole in sizes)
 
 
+def without_kernels(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Make a call that was left to torch from its operators, which autocast leaves alone."""
+    with torch._C._DisableAutocast():
+        return in_torchs_turn(function, *arguments)
+
+
+def suits_cublas(a: Tensor, b: Tensor) -> bool:
+    """Whether torch's own 8-bit kernels take the sizes and layouts of these matrices."""
+    if not (is_eager(a, b) and a.is_cuda and a.ndim == b.ndim == 2) or torch.version.hip:
+        return False
+    multiples = *b.shape, a.data_ptr(), b.data_ptr()
+    are_aligned = all(x > 0 and x % VECTOR_BYTES == 0 for x in multiples)
+    return are_aligned and a.is_contiguous() and b.mT.is_contiguous()
+
+
 def _calling(function: Callable[..., Tensor], adds: bool = False) -> Callable[..., Tensor]:
     def by_torch(
         a: Tensor,
@@ -65,12 +83,33 @@ def _calling(function: Callable[..., Tensor], adds: bool = False) -> Callable[..
             keywords["out"] = out
         if out_dtype is None:
             return function(*operands, **keywords)
+        if (a.dtype, b.dtype, out_dtype) == (torch.int8, torch.int8, torch.int32) and not adds:
+            return _of_integers(function, a, b, out)
         if a.is_cuda and function is not torch.matmul:
             return function(*operands, out_dtype, **keywords)
         with torch.autocast("cuda" if a.is_cuda else "cpu", enabled=False):
             return function(*_widened(operands, a.dtype, out_dtype), **keywords)
 
     return by_torch
+
+
+def _of_integers(
+    function: Callable[..., Tensor], a: Tensor, b: Tensor, out: Tensor | None
+) -> Tensor:
+    """int8 by int8 in int32. Torch has one kernel for it, and float64 holds any such sum."""
+    if suits_cublas(a, b) and a.shape[0] > 16 and torch.cuda.get_device_capability(a.device)[0] > 7:
+        result = torch._int_mm(a, b)
+    else:
+        result = function(a.double(), b.double()).long().int()
+    if out is None:
+        return result
+    if out.dtype != result.dtype:
+        raise RuntimeError(f"out must have dtype {result.dtype}, not {out.dtype}")
+    return store(result, out)
+
+
+def store(result: Tensor, out: Tensor) -> Tensor:
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def _widened(operands: tuple[Any, ...], dtype: torch.dtype, out_dtype: torch.dtype) -> list[Tensor]:

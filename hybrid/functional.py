@@ -5,7 +5,9 @@ from torch import Tensor
 
 from .forms import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM
 from .fused.routing import route_linear, route_reduction
+from .grouped.ops import route_grouped
 from .routing import route
+from .scaled.routing import route_scaled, route_scaled_grouped
 
 
 def matmul(
@@ -16,7 +18,7 @@ def matmul(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """`torch.matmul`. With `out_dtype=torch.float32`, 16-bit inputs give an unrounded result."""
+    """`torch.matmul`. `out_dtype` may be float32 for 16-bit inputs, and int32 for int8 ones."""
     return route(MATMUL, a, b, None, 1.0, 1.0, out, out_dtype, backend)
 
 
@@ -121,6 +123,51 @@ def matmul_reduce(
     A 16-bit `a` may meet a float32 `b`, which gives a float32 product.
     """
     return route_reduction(a, b, op, out_dtype, backend)
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+    fast_accum: bool = False,
+    backend: str | None = None,
+) -> Tensor:
+    """(a * scale_a) @ (b * scale_b) + bias, for FP8 or int8 matrices of any size and strides.
+
+    The float32 scales' shapes tell what shares a factor: the tensor, a row of `a` or a column of
+    `b`, or a block. `quantize` makes them. `accumulate` adds to a float32 `out`, and `fast_accum`
+    leaves the sums in the tensor cores' narrower precision.
+    """
+    return route_scaled(
+        a, b, scale_a, scale_b, bias, out_dtype, out, accumulate, fast_accum, backend
+    )
+
+
+def grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    *,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """One product for each group, in one launch. The int32 `offs` hold where each group ends.
+
+    They cut M for (M, K) @ (G, K, N), N for (G, M, K) @ (K, N), and K for two matrices, whose
+    result is (G, M, N). 8-bit operands need both scales, and give bfloat16.
+    """
+    if scale_a is None and scale_b is None:
+        return route_grouped(a, b, offs, backend)
+    if scale_a is None or scale_b is None:
+        raise RuntimeError("scale_a and scale_b must be given together")
+    return route_scaled_grouped(a, b, scale_a, scale_b, offs, backend)
 
 
 def _required(addend: Tensor | None) -> Tensor:

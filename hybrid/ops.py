@@ -3,13 +3,11 @@
 It is alpha * a @ b + beta * addend by torch.matmul's shape rules, with a contiguous result.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
 
 from . import autocast, derivatives
 from .dispatch.gemm import gemm
@@ -17,8 +15,8 @@ from .dispatch.lowering import result_shape
 from .dispatch.options import in_torchs_turn
 from .dispatch.request import result_dtype
 from .forms import GENERAL
-from .internals import any_requires_grad, never_compiled
-from .library import LIBRARY, define, register_autocast
+from .internals import never_compiled
+from .library import LIBRARY, define, register_autocast, register_autograd
 
 
 def multiply(
@@ -56,29 +54,12 @@ def _fake(
     return a.new_empty(result_shape(a.shape, b.shape), dtype=result_dtype(a.dtype, out_dtype))
 
 
-@never_compiled
-def _differentiate(
-    keys: DispatchKeySet, a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any
+def _record(
+    compute: Callable[[], Tensor], a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any
 ) -> Tensor:
-    def below_autograd() -> Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            below = keys & torch._C._after_autograd_keyset
-            return gemm_op.redispatch(below, a, b, addend, *settings)  # type: ignore[no-any-return]
-
-    reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-    records = reverse and any_requires_grad(a, b, addend)
-    if not records and forward_ad._current_level < 0:
-        return below_autograd()
     if a.is_complex():
         raise NotImplementedError("hybrid::gemm has no derivative for complex tensors")
-
-    def compute() -> Tensor:
-        # A Function turns both modes off, which would hide the call from an outer transform.
-        with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
-            return below_autograd()
-
-    with enable_single_level_autograd_function():
-        return derivatives.record(a, b, addend, compute, (multiply, *settings))
+    return derivatives.record(a, b, addend, compute, (multiply, *settings))
 
 
 def _cast(a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any) -> tuple[Any, ...]:
@@ -129,6 +110,6 @@ gemm_op = define(
     compute_gemm,
     _fake,
 )
-LIBRARY.impl(gemm_op, _differentiate, "Autograd", with_keyset=True)
+register_autograd(gemm_op, _record)
 register_autocast(gemm_op, _cast)
 torch.library.register_vmap(gemm_op, _vmap, lib=LIBRARY)

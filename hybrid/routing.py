@@ -19,7 +19,7 @@ from .dispatch.lowering import result_shape
 from .dispatch.options import check_backend, in_torchs_turn, scoped_options
 from .dispatch.request import HALF_TYPES
 from .eager import PLAIN
-from .forms import GENERAL, Form, broadcasts
+from .forms import GENERAL, Form, broadcasts, store
 from .internals import is_jit_tracing, never_compiled
 from .ops import gemm_op
 from .scope import options
@@ -105,10 +105,10 @@ def multiply(
 
 
 def _can_write(out: Tensor) -> bool:
-    return type(out) in PLAIN and not out.is_neg() and not _is_protected(out)
+    return type(out) in PLAIN and not out.is_neg() and not is_protected(out)
 
 
-def _is_protected(out: Tensor) -> bool:
+def is_protected(out: Tensor) -> bool:
     """Whether torch refuses the tensor as an `out`."""
     if out.requires_grad and is_grad_enabled():
         return True
@@ -128,7 +128,7 @@ def _through_operator(call: _Call, backend: str | None) -> Tensor:
         result: Tensor = gemm_op(
             a, form.admit(a, b, addend), addend, alpha, beta, out_dtype, backend
         )
-        return result if out is None else _store(result, out)
+        return result if out is None else store(result, out)
     if backend is None or is_dynamo_compiling():
         return form.by_torch(*call[1:])
     # Under `enable`, the GEMMs that a subclass makes of this call come back to us.
@@ -142,7 +142,7 @@ def _covered(call: _Call) -> bool:
     if not (_are_dense(call) and isinstance(alpha, int | float) and isinstance(beta, int | float)):
         return False
     records = is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, addend))
-    if out is not None and (records or _is_protected(out)):
+    if out is not None and (records or is_protected(out)):
         return False
     right = form.admit(a, b, addend)
     return right is not None and _has_product(a, right, addend, out, out_dtype)
@@ -167,7 +167,9 @@ def _has_product(
 ) -> bool:
     """Whether the arguments are right, and of a dtype that our kernels multiply."""
     dtype = a.dtype if out_dtype is None else out_dtype
-    if a.dtype not in DTYPES or b.dtype != a.dtype or dtype not in (a.dtype, torch.float32):
+    is_float = a.dtype in DTYPES and dtype in (a.dtype, torch.float32)
+    is_integer = (a.dtype, dtype) == (torch.int8, torch.int32) and addend is None
+    if b.dtype != a.dtype or not (is_float or is_integer):
         return False
     if any(x is not None and x.device != a.device for x in (b, addend, out)):
         return False
@@ -178,7 +180,3 @@ def _has_product(
     except RuntimeError:
         return False
     return addend is None or (addend.dtype in (a.dtype, dtype) and broadcasts(addend.shape, shape))
-
-
-def _store(result: Tensor, out: Tensor) -> Tensor:
-    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

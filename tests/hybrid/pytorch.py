@@ -24,6 +24,15 @@ TORCH = SimpleNamespace(
 both_ways = pytest.mark.parametrize("way", WAYS)
 
 
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    """For each test of a module that imports it."""
+    torch._dynamo.reset()
+    # A cached graph would outlive a change to our derivatives.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+
+
 @contextmanager
 def through(way, backend=OUR_BACKEND):
     """The functions to call: ours, or torch's with the drop-in on."""

@@ -17,6 +17,7 @@ from tests.hybrid.pytorch import (
     both_ways,
     doubled,
     expect_ours,
+    fresh_compiler,  # noqa: F401
     small,
     through,
     with_gradients,
@@ -25,14 +26,6 @@ from tests.support import DEVICE, HAS_GPU, assert_exact, expect_calls, runs_trit
 
 pytestmark = runs_triton
 BF16, F32 = torch.bfloat16, torch.float32
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch._dynamo.reset()
-    # A cached graph would outlive a change to our derivatives.
-    with torch._functorch.config.patch(enable_autograd_cache=False):
-        yield
 
 
 def layers(functions):

@@ -50,3 +50,13 @@ def test_generation(name):
         logits = model.float()(text[:, :-1]).logits[:, -new_tokens:]
     chosen = logits.gather(-1, text[:, -new_tokens:, None])[..., 0]
     assert (logits.amax(-1) - chosen <= 0.15 * logits.std(-1)).all()
+
+
+def test_an_fp8_linear_layer_makes_three_gemms():
+    from examples.fp8_linear import errors
+
+    with through("direct"), expect_ours(3):
+        measured = errors(tokens=131, inputs=141, outputs=133, device=DEVICE)
+    # Rounding to e4m3's four significant bits costs each operand about 2.6%.
+    assert len(measured) == 3
+    assert all(0.02 < error < 0.05 for error in measured.values())

@@ -42,7 +42,7 @@ class Kind(NamedTuple):
     @staticmethod
     def draw(rng):
         dtype = rng.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
-        cute = "cute" if HAS_CUTE and dtype != torch.float32 else OUR_BACKEND
+        cute = "cute" if HAS_CUTE else OUR_BACKEND
         return Kind(
             dtype,
             rng.choice([OUR_BACKEND, "triton", cute, cute]),

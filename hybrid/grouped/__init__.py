@@ -1,0 +1,1 @@
+"""The PyTorch side of `grouped_mm`, but for its scales."""
