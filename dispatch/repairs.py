@@ -13,7 +13,7 @@ from .problem import Matrix, two_level
 from .validation import KERNEL_BATCH_DIMS, needs_wide_offsets
 
 LONG_ROW = 256
-WORD_BYTES = 4
+OVERREAD = 20  # bytes: how far past a line's end a copy in words may read
 
 # (the user's tensor, buffer, stream, the address of the flag that `parts` describes)
 Copy = Callable[[torch.Tensor, torch.Tensor, int, int], None]
@@ -33,8 +33,8 @@ def copy_config(repair: Repair) -> CopyConfig | None:
     cut = Parts((parts.COLUMN_MULTIPLE, parts.BLOCK), parts.SCALE, parts.LIMIT, own_rows)
     access, in_words = triton.access(source), False
     if source.dtype.itemsize == 1:
-        # With lines at least a word apart, a word that reaches past one is still in the matrix.
-        in_words = source.unit_stride is not None and source.pitch >= WORD_BYTES
+        # What it reads past a line must be the next line's, or lie between the two.
+        in_words = source.unit_stride is not None and source.pitch >= OVERREAD
         access = Access("uint8", source.unit_stride)
     return CopyConfig(
         access,

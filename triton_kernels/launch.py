@@ -186,8 +186,7 @@ def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
     copy.add_pointer("flag", "int32" if of_parts else None, 4)
     copy.types["pitch"] = "i64" if config.wide_offsets else "i32"
     if config.in_words:
-        # Given four words to store, a thread would also load four, and a warp's loads would spread.
-        copy.add_pointer("packed", "uint32", 4)
+        copy.add_pointer("packed", "uint32", VECTOR_BYTES)
         copy.constants["TRANSPOSES"] = config.source.unit_stride == "row"
     else:
         packed = "bfloat16" if config.parts else config.source.dtype
@@ -214,7 +213,7 @@ def _strip_rows(config: GemmConfig) -> int:
 def _copy_block(config: CopyConfig) -> tuple[int, int]:
     if config.parts:
         return config.parts.block
-    if config.in_words and config.source.unit_stride == "row":
-        return 128, 128  # a cache line each way
+    if config.in_words:  # enough for each thread to outweigh finding the block
+        return (16, 512) if config.long_rows else (128, 128)
     # Long runs waste the least on the partial sectors at their ends; a transpose needs a square.
     return (8, 512) if config.long_rows else (64, 64)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 # What `decode_fp8` does to e4m3, on two values in each register. A selector of 8 or more makes
 # `prmt` repeat a byte's sign, and `lop3`'s table is x | y & z.
-DECODE_FOUR = tl.constexpr("""{
+DECODE_E4M3 = tl.constexpr("""{
     .reg .b32 low, high, carry;
     prmt.b32 low, $2, 0, 0x9180;
     prmt.b32 high, $2, 0, 0xB3A2;
@@ -18,6 +18,8 @@ DECODE_FOUR = tl.constexpr("""{
     add.u32 carry, high, 0x00800080;
     lop3.b32 $1, high, carry, 0x40004000, 0xF8;
 }""")
+# Triton 3.6's own conversion keeps to the instructions of the first GPU that it compiled for.
+DECODE_E5M2 = tl.constexpr("prmt.b32 $0, $2, 0, 0x1404; prmt.b32 $1, $2, 0, 0x3424;")
 
 
 @triton.jit
@@ -58,13 +60,17 @@ def decode_fp8(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
         # Under float16's own fields, the bits are worth 2^-8 of their value. Only NaN has all
         # seven set, and adding one to them then carries into the exponent's top bit.
         if PTX:
-            small = tl.inline_asm_elementwise(DECODE_FOUR, "=r,=r,r", [values], tl.float16, True, 4)
+            small = tl.inline_asm_elementwise(
+                DECODE_E4M3, "=&r,=&r,r", [values], tl.float16, True, 4
+            )
         else:
             bits = values.to(tl.int8, bitcast=True).to(tl.int32) << 7 & 0xBF80
             small = (bits | bits + 0x80 & 0x4000).to(tl.uint16).to(tl.float16, bitcast=True)
         wide = small * 256.0
-    elif PTX:
-        wide = values.to(tl.float16)
     else:  # e5m2 is the upper half of a float16
-        wide = (values.to(tl.uint8, bitcast=True).to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+        upper = values.to(tl.uint8, bitcast=True)
+        if PTX:
+            wide = tl.inline_asm_elementwise(DECODE_E5M2, "=&r,=&r,r", [upper], tl.float16, True, 4)
+        else:
+            wide = (upper.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     return wide

@@ -1,7 +1,7 @@
 """The copy behind the repair of an 8-bit operand. It moves words, whatever the alignment.
 
-A load or a store costs the same for one byte as for four, and at one byte each they cannot keep
-up with the memory.
+An access and its address cost the same for one byte as for many, and at one byte each the
+instructions cannot keep up with the memory.
 """
 
 import triton
@@ -22,29 +22,26 @@ def repack_bytes(
     """As `repack`, from contiguous rows or, with TRANSPOSES, columns. `packed` points to words."""
     batch, row, col = block_origin(m, n, ROWS, COLS, INDEX, PDL)
     source += batch % inners * source_inner + batch // inners * source_outer
-    pitch //= 4
-    packed += batch * m * pitch
     if TRANSPOSES:
         # Four words from neighbouring columns are a 4 x 4 block, which is turned in registers.
-        across, down = col // 4 + tl.arange(0, COLS // 4), row // 4 + tl.arange(0, ROWS // 4)
-        cols, words = 4 * across[:, None], down[None, :]
         at_end = _is_at_an_end(col, row, n, m, COLS, ROWS)
-        w0 = _load_words(source, source_col, cols, words, n, m, at_end)
-        w1 = _load_words(source, source_col, cols + 1, words, n, m, at_end)
-        w2 = _load_words(source, source_col, cols + 2, words, n, m, at_end)
-        w3 = _load_words(source, source_col, cols + 3, words, n, m, at_end)
+        w0 = _load_words(source, source_col, col, row, n, m, at_end, COLS // 4, 4, ROWS)
+        w1 = _load_words(source, source_col, col + 1, row, n, m, at_end, COLS // 4, 4, ROWS)
+        w2 = _load_words(source, source_col, col + 2, row, n, m, at_end, COLS // 4, 4, ROWS)
+        w3 = _load_words(source, source_col, col + 3, row, n, m, at_end, COLS // 4, 4, ROWS)
         w0, w1 = _trade(w0, w1, 8, 0x00FF00FF)
         w2, w3 = _trade(w2, w3, 8, 0x00FF00FF)
         w0, w2 = _trade(w0, w2, 16, 0x0000FFFF)
         w1, w3 = _trade(w1, w3, 16, 0x0000FFFF)
-        turned = w0, w1, w2, w3
-        for i in tl.static_range(4):
-            _store_words(packed, pitch, 4 * words + i, across[:, None], m, turned[i])
+        values = tl.trans(tl.reshape(_in_turn(w0, w1, w2, w3), (COLS // 4, ROWS)))
     else:
-        rows, words = row + tl.arange(0, ROWS)[:, None], col // 4 + tl.arange(0, COLS // 4)[None, :]
         at_end = _is_at_an_end(row, col, m, n, ROWS, COLS)
-        values = _load_words(source, source_row, rows, words, m, n, at_end)
-        _store_words(packed, pitch, rows, words, m, values)
+        values = _load_words(source, source_row, row, col, m, n, at_end, ROWS, 1, COLS)
+        values = tl.reshape(values, (ROWS, COLS // 4))
+    rows, words = row + tl.arange(0, ROWS), col // 16 * 4 + tl.arange(0, COLS // 4)
+    pitch = pitch // 16 * 4  # in words, and still known to be whole vectors
+    places = packed + (batch * m + rows)[:, None] * pitch + words[None, :]
+    tl.store(places, values, (rows < m)[:, None] & (words < pitch)[None, :])
 
 
 @triton.jit
@@ -58,32 +55,52 @@ def _is_at_an_end(
 # fmt: off
 @triton.jit
 def _load_words(
-    source: tl.tensor, stride: int, lines: tl.tensor, words: tl.tensor,
-    count: int, length: int, at_end: tl.tensor,
+    source: tl.tensor, stride: int, line: int, byte: int, count: int, length: int,
+    at_end: tl.tensor, LINES: tl.constexpr, STEP: tl.constexpr, BYTES: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
-    """Words of `count` lines of `length` bytes, counted from each line's own start."""
-    starts, is_line = source + lines * stride, lines < count
+    """BYTES from `byte` on, of LINES lines that are STEP apart from `line` on, one after another.
+
+    The matrix has `count` lines of `length` bytes, and what lies outside it is undefined.
+    The loads have one dimension because, given two, Triton 3.6 deals a warp across the lines.
+    """
+    vectors = tl.arange(0, LINES * BYTES // 16)
+    lines, along = line + vectors // (BYTES // 16) * STEP, byte + vectors % (BYTES // 16) * 16
+    places, inside = source + lines * stride + along, (lines < count) & (along < length)
     if at_end:
-        values = tl.zeros((lines.shape[0], words.shape[1]), tl.uint32)
-        for i in tl.static_range(4):
-            byte = tl.load(starts + 4 * words + i, is_line & (4 * words + i < length), other=0)
-            values |= byte.to(tl.uint32) << 8 * i
+        left = tl.where(inside, length - along, 0)
+        w0, w1 = _word_by_bytes(places, left), _word_by_bytes(places + 4, left - 4)
+        w2, w3 = _word_by_bytes(places + 8, left - 8), _word_by_bytes(places + 12, left - 12)
     else:
-        # Each is cut out of the two aligned words that it straddles.
-        skew = starts.to(tl.int64).to(tl.int32) & 3
-        aligned = (starts - skew).to(tl.pointer_type(tl.uint32)) + words
-        low = tl.load(aligned, is_line & (4 * words < length), other=0)
-        high = tl.load(aligned + 1, is_line & (skew > 0) & (4 * words + 4 < length + skew), other=0)
-        values = ((high.to(tl.uint64) << 32 | low) >> (8 * skew).to(tl.uint64)).to(tl.uint32)
-    return values
+        # A thread cuts its 16 bytes out of the five aligned words that they straddle.
+        skew = places.to(tl.int64).to(tl.int32) & 3
+        aligned = (places - skew).to(tl.pointer_type(tl.uint32))
+        w0, w1 = tl.load(aligned, inside), tl.load(aligned + 1, inside)
+        w2, w3 = tl.load(aligned + 2, inside), tl.load(aligned + 3, inside)
+        w4 = tl.load(aligned + 4, inside)
+        w0, w1 = _funnel(w0, w1, skew), _funnel(w1, w2, skew)
+        w2, w3 = _funnel(w2, w3, skew), _funnel(w3, w4, skew)
+    return _in_turn(w0, w1, w2, w3)
 
 
 @triton.jit
-def _store_words(
-    packed: tl.tensor, pitch: int, rows: tl.tensor, words: tl.tensor, m: int, values: tl.tensor
-) -> None:
-    tl.store(packed + rows * pitch + words, values, (rows < m) & (words < pitch))
+def _word_by_bytes(places: tl.tensor, left: tl.tensor) -> tl.tensor:
+    word = tl.zeros(places.shape, tl.uint32)
+    for i in tl.static_range(4):
+        word |= tl.load(places + i, left > i).to(tl.uint32) << 8 * i
+    return word
+
+
+@triton.jit
+def _funnel(low: tl.tensor, high: tl.tensor, skew: tl.tensor) -> tl.tensor:
+    """The word that starts `skew` bytes into `low`."""
+    return ((high.to(tl.uint64) << 32 | low) >> (8 * skew).to(tl.uint64)).to(tl.uint32)
+
+
+@triton.jit
+def _in_turn(w0: tl.tensor, w1: tl.tensor, w2: tl.tensor, w3: tl.tensor) -> tl.tensor:
+    """The first of each, then the second of each, and so on."""
+    return tl.interleave(tl.interleave(w0, w2), tl.interleave(w1, w3))
 
 
 @triton.jit

@@ -71,12 +71,12 @@ def test_scaled_int8_sums_do_not_overflow():
 @pytest.mark.parametrize(
     ("shape", "layout", "pad", "offset"),
     [
-        ((2, 19, 1030), "n", 1, 1),
-        ((9, 513), "n", 0, 3),
+        ((2, 35, 1030), "n", 1, 1),
+        ((17, 513), "n", 0, 3),
         ((131, 70), "n", 1, 2),
         ((2, 259, 261), "t", 0, 1),
         ((128, 256), "t", 0, 0),
-        ((70, 3), "n", 0, 1),  # lines shorter than a word
+        ((70, 19), "n", 0, 1),  # too short for words
     ],
     ids=str,
 )
