@@ -75,6 +75,6 @@ def bench(
     print_table(("shape", ">torch us", ">hybrid us", ">speed-up", ">TFLOP/s", "kernel"), rows)
     if speedups:
         mean = statistics.geometric_mean(speedups)
-        typer.echo(f"Geometric mean {mean:.2f}, over the {len(speedups)} that ran on our kernels.")
+        typer.echo(f"Geometric mean {mean:.2f}, over the {len(speedups)} that both ran.")
     if failed:
         raise typer.Exit(1)

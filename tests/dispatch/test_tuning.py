@@ -73,6 +73,16 @@ def test_a_fused_shape_has_its_own_winner(shape):
         assert plan(shape).label == winner
 
 
+def test_each_scaling_and_grouping_has_its_own_winner():
+    ops = "scaled_tensor", "scaled_row", "scaled_row_fast", "scaled_block", "scaled_1x128"
+    listed = [replace(SHAPE, dtype="float8_e4m3fn", op=op) for op in ops]
+    listed += (replace(SHAPE, batch=4, op=op) for op in ("", "grouped", "grouped_n", "grouped_k"))
+    for shape in (*listed, replace(SHAPE, dtype="int8")):
+        assert "hybrid tune" not in plan(shape).reason
+        store(winner := tuner.shortlist(shape, device_of(HOPPER))[-1].label, shape)
+        assert plan(shape).label == winner
+
+
 def test_a_winner_holds_only_for_its_shape_and_card():
     store("torch")
     assert plan().backend == "torch"

@@ -227,4 +227,4 @@ def test_bench_times_every_kind_of_row(folder):
         rows += f"512,512,512,1,bf16,no,,{op}\n"
     rows += "512,512,512,1,fp8,no,,scaled_row\n512,512,512,4,bf16,no,,grouped\n"
     (folder / "kinds.csv").write_text(f"m,n,k,batch,dtype,bias,out_dtype,op\n{rows}")
-    assert "over the 9 that ran on our kernels" in invoke("bench kinds.csv").stdout
+    assert "over the 9 that both ran" in invoke("bench kinds.csv").stdout
