@@ -30,6 +30,9 @@ SCRIPT = f"""
         multiply(16), multiply(16), multiply(8)
         a = torch.ones(32, 32, dtype=torch.bfloat16, device="{DEVICE}")
         hybrid.gated_linear(a, a)
+        fp8, one = a.to(torch.float8_e4m3fn), a.new_ones((), dtype=torch.float32)
+        hybrid.scaled_mm(fp8, fp8.T, one, one)
+        hybrid.grouped_mm(a, a.T, a.new_tensor([16, 32], dtype=torch.int32))
         worker.join()
         sys.exit(7 + worker.exitcode)
 """
@@ -48,7 +51,8 @@ def test_a_script_with_a_worker(tmp_path):
     assert "torch" not in [row[2] for row in rows]
     with record.open() as file:
         recorded = {(row["m"], row["op"] or "", row["calls"]) for row in csv.DictReader(file)}
-    assert recorded == {("16", "", "3"), ("8", "", "1"), ("32", "swiglu", "1")}
+    ops = "swiglu", "scaled_tensor", "grouped_k"
+    assert recorded == {("16", "", "3"), ("8", "", "1"), *(("32", op, "1") for op in ops)}
 
 
 def test_a_module_that_fails(tmp_path, monkeypatch):
