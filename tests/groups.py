@@ -3,6 +3,7 @@
 It takes a family, and a `Choice` or None for the planner's. Other keywords are options.
 """
 
+import contextlib
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from tests.support import (
     embedded,
     integers,
     plan_of,
+    reading_only,
     run_plan,
 )
 
@@ -136,7 +138,7 @@ def check(family, case, offsets=OFFSETS["uneven"], choice=None, form=None, **opt
     return plan
 
 
-def check_isolation(family, case, **options):
+def check_isolation(family, case, choice=None, **options):
     """NaN in one group, or past the last, reaches no other group's result."""
     offsets, poisoned = OFFSETS["short"], [slice(128, 137), slice(200, None)]
     tensors, reference = inputs(case, offsets)
@@ -146,7 +148,7 @@ def check_isolation(family, case, **options):
             lines[part].copy_(nan)
     results = reference.T if case.ragged == "n" else reference
     results[1 if case.ragged == "k" else poisoned[0]] = nan
-    assert_exact(_run(family, case, tensors, reference.shape, None, None, options)[1], reference)
+    assert_exact(_run(family, case, tensors, reference.shape, choice, None, options)[1], reference)
 
 
 def _run(family, case, tensors, shape, choice, form, options):
@@ -155,4 +157,5 @@ def _run(family, case, tensors, shape, choice, form, options):
         request = grouped_request(*tensors, case.out_dtype, case.fast_accum)
     plan = request.plan() if choice is None else plan_of(request, family, choice, form)
     extras = Extras(scale_a=scale_a, scale_b=scale_b, offsets=offs)
-    return plan, run_plan(plan, a, b, embedded(shape, case.out_dtype), extras=extras)
+    with contextlib.nullcontext() if plan.repairs else reading_only(*tensors):
+        return plan, run_plan(plan, a, b, embedded(shape, case.out_dtype), extras=extras)

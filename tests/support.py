@@ -7,6 +7,7 @@ import sys
 import textwrap
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -102,6 +103,26 @@ def expect_calls(backend, count=1):
     yield
     made = {name: n - before[name] for name, n in hybrid.stats().calls.items() if n > before[name]}
     assert made == ({backend: count} if count else {})
+
+
+@contextmanager
+def reading_only(*tensors):
+    """Interpreted Triton kernels read nothing before or after these. Compiled ones go unchecked."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    spans = [
+        (x.data_ptr(), x[(-1,) * x.ndim].data_ptr() + x.itemsize) for x in tensors if x is not None
+    ]
+    load = InterpreterBuilder.create_masked_load
+
+    def checked_load(builder, pointers, mask, *arguments):
+        first, size = pointers.data[mask.data], pointers.get_element_ty().primitive_bitwidth // 8
+        inside = sum((start <= first) & (first + size <= end) for start, end in spans)
+        assert inside.all(), f"{(inside == 0).sum()} reads lie outside the operands"
+        return load(builder, pointers, mask, *arguments)
+
+    with mock.patch.object(InterpreterBuilder, "create_masked_load", checked_load):
+        yield
 
 
 def run_python(code, *args, timeout=600, **variables):

@@ -1,14 +1,29 @@
 """Problems without tensors: by hand, and as a hypothesis strategy."""
 
+from dataclasses import replace
+
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
 from hybrid.dispatch.lowering import Layout, contiguous_strides, lower, result_shape
+from hybrid.dispatch.options import Options
 from hybrid.dispatch.problem import ACTIVATIONS, REDUCTIONS, Fusion
 from hybrid.dispatch.validation import normalise
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None)
+
+
+def meta(*shape, dtype=torch.float32, layout="n"):
+    """A tensor without memory. `layout` "t" is a transposed view."""
+    if layout == "t":
+        return meta(*shape[:-2], shape[-1], shape[-2], dtype=dtype).mT
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def plan_on(arch, request, **options):
+    """The plan of a request for meta tensors."""
+    return replace(request, options=Options(arch=arch, **options)).plan()
 
 
 def problem(m, n, k, layout="nt", dtype=torch.bfloat16, batch=(), **changes):

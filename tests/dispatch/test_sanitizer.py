@@ -17,6 +17,13 @@ pytestmark = [
 PROGRAM = """
 import sys, torch, hybrid
 
+FP8 = torch.float8_e4m3fn
+
+def integers(rows, cols, layout, dtype):
+    if layout == "t":
+        return integers(cols, rows, "n", dtype).T
+    return torch.randint(-2, 3, (rows, cols)).float().to(dtype)
+
 def run(m, n, k, batch=(), **options):
     a = torch.randint(-2, 3, (*batch, m, k)).bfloat16()
     b = torch.randint(-2, 3, (*batch, n, k)).bfloat16().mT
@@ -32,6 +39,23 @@ if sys.argv[1] == "shapes":
     for shape in (2056, 2040, 200), (4100, 3080, 72), (5, 1000, 2056), (301, 203, 1001):
         run(*shape)
     run(70, 45, 136, batch=(3,))
+elif sys.argv[1] == "bytes":
+    for layout in "nt", "tn":
+        a, b = integers(301, 1001, layout[0], FP8), integers(1001, 203, layout[1], FP8)
+        scales = torch.ones(301, 8).cuda(), torch.ones(8, 2).cuda()
+        with hybrid.options(batch_invariant=True):  # which always repairs
+            result = hybrid.scaled_mm(a.cuda(), b.cuda(), *scales).cpu()
+        assert torch.equal(result, (a.float() @ b.float()).bfloat16())
+elif sys.argv[1] == "offsets":
+    from tests.groups import OFFSETS, TOTAL, expected
+
+    offsets = OFFSETS["hostile"]
+    offs = torch.tensor(offsets, dtype=torch.int32).cuda()
+    x, dy = (integers(TOTAL, width, "n", torch.bfloat16) for width in (136, 72))
+    weights = torch.randint(-2, 3, (len(offsets), 72, 136)).bfloat16()
+    for ragged, a, b in ("m", x, weights.mT), ("n", weights, x.T), ("k", dy.T, x):
+        result = hybrid.grouped_mm(a.cuda(), b.cuda(), offs).cpu()
+        assert torch.equal(result, expected(ragged, a.float(), b.float(), offsets).bfloat16())
 elif sys.argv[1].startswith("reduce"):
     a, b = (torch.randint(-2, 3, (1024, 8192)).bfloat16() for _ in range(2))
     with hybrid.options(split_k=8, split_k_mode=sys.argv[1].split()[1]):
@@ -48,6 +72,8 @@ else:
     ("tool", "workload"),
     [
         ("memcheck", "shapes"),
+        ("memcheck", "bytes"),
+        ("memcheck", "offsets"),
         ("memcheck", "serial"),
         ("memcheck", "parallel"),
         ("memcheck", "reduce serial"),

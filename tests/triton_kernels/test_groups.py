@@ -39,7 +39,7 @@ def test_more_groups_than_are_read_at_a_time():
 
 @pytest.mark.parametrize("case", [LAYER[0], PLAIN[3], PLAIN[4], SCALED[5]], ids=name_of)
 def test_nan_stays_in_its_group(case):
-    groups.check_isolation(TRITON, case, sm_count=1)
+    groups.check_isolation(TRITON, case, CHOICE)
 
 
 @pytest.mark.gpu

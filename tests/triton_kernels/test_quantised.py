@@ -80,13 +80,13 @@ def test_scaled_int8_sums_do_not_overflow():
     ],
     ids=str,
 )
-def test_repairs_copy_every_byte(shape, layout, pad, offset):
+def test_repairs_copy_every_byte_and_read_no_other(shape, layout, pad, offset):
     source = support.embedded(shape, torch.int8, layout, pad, offset).random_(-128, 128)
     repair = Repair.of("a", "", shape[:-2], Layout.of(source).matrix, by_rows)
     buffer = support.embedded((repair.bytes,), torch.int8)
     stream = torch.cuda.current_stream().cuda_stream if support.HAS_GPU else 0
-    repairs.bind(repair, support.ARCH if support.HAS_GPU else INTERPRETER, 0)(
-        source, buffer, stream, 0
-    )
+    copy = repairs.bind(repair, support.ARCH if support.HAS_GPU else INTERPRETER, 0)
+    with support.reading_only(source):
+        copy(source, buffer, stream, 0)
     assert torch.equal(buffer.view(*shape[:-1], -1)[..., : shape[-1]], source)
     support.assert_guards_intact(buffer)

@@ -10,11 +10,14 @@ import torch
 from hybrid.dispatch import planner
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.grouped import grouped_request
 from hybrid.dispatch.lowering import Layout, lower
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.request import Request
+from hybrid.dispatch.scaled import scaled_request
 from hybrid.harness.compiling import kernels_of
-from tests.dispatch.problems import fused_problem, problem
+from tests.dispatch.problems import fused_problem, meta, problem
 from tests.support import output_of
 
 MI300 = replace(
@@ -121,6 +124,47 @@ def test_fused_and_float32_kernels_compile_and_fit_on_chip():
     kernels = json.loads(printed.splitlines()[-1])
     assert all(any(word in name for name, _ in kernels) for word in ("in_parts", "join", "round"))
     assert [name for name, fits in kernels if not fits] == []
+
+
+def inspect_bytes_and_groups():
+    """What the planner picks for large 8-bit and grouped calls, with their repairs."""
+    n, e4m3, e5m2, int8 = 4096, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
+    a, b = meta(n, n, dtype=e5m2), meta(n, n, dtype=e4m3, layout="t")
+    experts, offs = meta(8, n, n, dtype=torch.bfloat16), meta(8, dtype=torch.int32)
+    rows = scaled_request(a, b, meta(n, 1), meta(1, n))
+    blocks = scaled_request(a, b, meta(n, 32), meta(32, 32))
+    odd = scaled_request(a[1:, 1:], b.T[1:, 1:], meta(), meta(), fast_accum=True)
+    integers = Request.of(a.view(int8), b.view(int8), out_dtype=torch.int32)
+    ragged_m = grouped_request(experts[0], experts, offs)
+    ragged_k = grouped_request(a, b, offs, meta(8 * n), meta(8 * n))
+    for arch, request, instruction in [
+        (ARCHS["sm_80"], blocks, MMA_SYNC.format("f16")),
+        (ARCHS["sm_80"], integers, r"mma\.sync\S+\.s32\.s8\.s8"),
+        (ARCHS["sm_80"], ragged_m, MMA_SYNC.format("bf16")),
+        (ARCHS["sm_89"], rows, r"mma\.sync\S+\.e5m2\.e4m3(?s:.*)(add|fma)(\.rn)?\.f32"),
+        (ARCHS["sm_90"], odd, r"wgmma\S+\.e5m2\.e4m3"),
+        (ARCHS["sm_86"], ragged_k, MMA_SYNC.format("f16")),
+        (ARCHS["sm_100"], blocks, r"tcgen05\.mma\S+f8f6f4"),
+        (MI300, blocks, r"v_mfma_f32\w+f16"),
+    ]:
+        for kernel in kernels_of([planner.make_plan(request.problem, arch, Options("triton"))]):
+            files = FAMILIES["triton"].compile(kernel.config, arch)
+            by_suffix = {name.rpartition(".")[2]: data for name, data in files.items()}
+            assembly = by_suffix["amdgcn" if arch.platform == "hip" else "ptx"].decode()
+            wanted = r"st\.global\.v4\.b32" if "copy" in str(kernel) else instruction
+            fits = json.loads(by_suffix["json"])["shared"] <= arch.smem_bytes
+            yield f"{arch.name} {kernel}", fits and bool(re.search(wanted, assembly))
+
+
+def test_8_bit_and_grouped_kernels_use_the_tensor_cores_and_fit_shared_memory():
+    printed = output_of("""
+        import json
+        from tests.triton_kernels.test_targets import inspect_bytes_and_groups
+        print(json.dumps(list(inspect_bytes_and_groups())))
+    """)
+    kernels = json.loads(printed.splitlines()[-1])
+    assert sum("words" in name for name, _ in kernels) == 2
+    assert [name for name, is_sound in kernels if not is_sound] == []
 
 
 def test_hoppers_wgmmas_overlap():
