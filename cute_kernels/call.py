@@ -5,13 +5,17 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from .spec import ELEMENT_BYTES, Extras, GemmSpec, Geometry, Strides, Term
+from .spec import ELEMENT_BYTES, SCALE_BLOCK, Extras, GemmSpec, Geometry, Strides, Term
 
 DTYPES = {
     "float16": cutlass.Float16,
     "bfloat16": cutlass.BFloat16,
     "float32": cutlass.Float32,
     "tfloat32": cutlass.TFloat32,
+    "float8_e4m3fn": cutlass.Float8E4M3FN,
+    "float8_e5m2": cutlass.Float8E5M2,
+    "int8": cutlass.Int8,
+    "int32": cutlass.Int32,
 }
 
 VECTOR_BYTES = 16
@@ -62,11 +66,21 @@ class Call:
             assert self.extras is not None
             addresses = self._halves(self.extras.slopes, spec.out_dtype, geometry.slopes)
             places += ((address, geometry.slopes) for address in addresses)
-        if spec.tma_store:
-            return [
-                _aligned(at, spec.out_dtype, self._shape, s, spec.out_n_major) for at, s in places
-            ]
         return [_strided(at, spec.out_dtype, self._shape, s) for at, s in places]
+
+    @property
+    def aligned_outputs(self) -> list[cute.Tensor]:
+        """The same for TMA, which takes no zero stride: a ragged output has no batches."""
+        spec, aligned = self.spec, []
+        for out in self.outputs:
+            shape, strides = out.shape, Strides(*out.stride)
+            if spec.has_ragged_output:
+                pitch = strides.row if spec.out_n_major else strides.col
+                shape = *shape[:2], Int32(1), Int32(1)
+                strides = strides._replace(inner=pitch, outer=pitch)
+            address = out.iterator.toint()
+            aligned.append(_aligned(address, spec.out_dtype, shape, strides, spec.out_n_major))
+        return aligned
 
     @property
     def addends(self) -> list[cute.Tensor]:
@@ -84,6 +98,38 @@ class Call:
         return self._term(term, self.extras.residual, self.geometry.residual)
 
     @property
+    def factors(self) -> list[cute.Tensor]:
+        """The scales of A's rows and of B's, each repeated to the output's shape, or none."""
+        if not (terms := self.spec.epilogue.factors):
+            return []
+        assert self.extras is not None
+        of_a, of_b = self.geometry.scale_a, self.geometry.scale_b
+        return [
+            self._term(terms[0], self.extras.scale_a, of_a),
+            self._term(terms[1], self.extras.scale_b, of_b._replace(col=of_b.row)),
+        ]
+
+    @property
+    def block_scales(self) -> tuple[cute.Tensor, ...] | None:
+        """A's and B's, with a row for each row or block of rows, and a column for each of K's."""
+        if (sharing := self.spec.block_scales) is None or self.extras is None:
+            return None
+        geometry, (m, n, k, *batch) = self.geometry, self.geometry.sizes
+        return tuple(
+            _strided(at, "float32", (*cute.ceil_div((rows, k), (share, SCALE_BLOCK)), *batch), s)
+            for at, rows, share, s in (
+                (self.extras.scale_a, m, sharing.a_rows, geometry.scale_a),
+                (self.extras.scale_b, n, sharing.b_rows, geometry.scale_b),
+            )
+        )
+
+    @property
+    def offsets(self) -> cute.Pointer:
+        """Where each group ends, as the user gave it."""
+        assert self.extras is not None
+        return global_pointer(self.extras.offsets, Int32, ELEMENT_BYTES["int32"])
+
+    @property
     def row_sums(self) -> cute.Tensor | None:
         """(row, inner, outer, slice), with a row's slices side by side."""
         if self.spec.reduction is None or self.extras is None:
@@ -95,11 +141,11 @@ class Call:
 
     @property
     def partials(self) -> cute.Tensor:
-        """A parallel split's float32 products, one output after another along the outer batch."""
+        """A parallel split's products, one output after another along the outer batch."""
         geometry = self.geometry
         shape = (*self._shape[:3], geometry.sizes.outer * geometry.partition.share_workers)
         address, row_major = self.workspace_address, self.spec.out_n_major
-        return _aligned(address, "float32", shape, geometry.partials, row_major)
+        return _aligned(address, self.spec.acc_dtype, shape, geometry.partials, row_major)
 
     @property
     def _shape(self) -> cute.Shape:
@@ -125,13 +171,13 @@ class Call:
     def _operand(
         self, mode: str, address: Int64, rows: int, strides: Strides, k_major: bool
     ) -> cute.Tensor:
-        sizes = self.geometry.sizes
+        sizes, dtype = self.geometry.sizes, self.spec.dtype if mode == "m" else self.spec.b_dtype
         pitch = strides.row if k_major else strides.col
         if self.spec.gated == mode:
             # A weight has no batches, so its halves take their place, and are clipped apart.
             strides = strides._replace(inner=Int64(rows // 2) * pitch, outer=pitch)
             shape = rows // 2, sizes.k, Int32(2), Int32(1)
-            return _aligned(address, self.spec.dtype, shape, strides, k_major)
+            return _aligned(address, dtype, shape, strides, k_major)
         # TMA takes no zero stride, so a broadcast mode becomes one entry with any legal stride.
         inner = Int32(cutlass.select_(strides.inner == 0, 1, sizes.inner))
         outer = Int32(cutlass.select_(strides.outer == 0, 1, sizes.outer))
@@ -139,7 +185,7 @@ class Call:
             inner=Int64(cutlass.select_(strides.inner == 0, pitch, strides.inner)),
             outer=Int64(cutlass.select_(strides.outer == 0, pitch, strides.outer)),
         )
-        return _aligned(address, self.spec.dtype, (rows, sizes.k, inner, outer), strides, k_major)
+        return _aligned(address, dtype, (rows, sizes.k, inner, outer), strides, k_major)
 
 
 def _strided(address: Int64, dtype: str, shape: cute.Shape, strides: Strides) -> cute.Tensor:

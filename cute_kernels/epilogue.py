@@ -22,26 +22,35 @@ class Epilogue:
     beta: Float32
     addends: tuple[TermReader, ...]  # none, one, or the gate's and the up's
     residual: TermReader | None
+    factors: tuple[TermReader, ...]
 
     @staticmethod
     def create(call: Call) -> "Epilogue":
         spec = call.spec.epilogue
         addends = tuple(TermReader(spec.addend, tensor) for tensor in call.addends)
         residual = spec.residual and TermReader(spec.residual, call.residual)
-        return Epilogue(spec, call.spec.out_dtype, call.alpha, call.beta, addends, residual)
+        factors = tuple(map(TermReader, spec.factors, call.factors))
+        scalars = call.alpha, call.beta
+        return Epilogue(spec, call.spec.out_dtype, *scalars, addends, residual, factors)
 
     @staticmethod
-    def identity() -> "Epilogue":
-        """For partial sums, which stay float32 and get their epilogue when they are reduced."""
-        return Epilogue(EpilogueSpec(), "float32", Float32(1), Float32(0), (), None)
+    def identity(dtype: str) -> "Epilogue":
+        """For partial sums, which keep their type and get their epilogue when they are reduced."""
+        return Epilogue(EpilogueSpec(), dtype, Float32(1), Float32(0), (), None, ())
 
     def prefetch(self, origin: Origin, rows: int, cols: int, thread: Int32) -> None:
         """Start fetching what `apply` will read for a block. One warpgroup calls this."""
-        for addend in self.addends:
-            if addend.spec.is_vector:
-                addend.prefetch(origin, rows, cols, thread)
+        for term in *self.factors, *self.addends:
+            if term.spec.is_vector:
+                term.prefetch("L1", origin, rows, cols, thread)
         if self.residual is not None:
-            self.residual.prefetch(origin, rows, cols, thread)
+            cache = "L1" if self.residual.spec.is_vector else "L2"
+            self.residual.prefetch(cache, origin, rows, cols, thread)
+
+    def prefetch_subtile(self, origin: Origin, rows: int, cols: int, thread: Int32) -> None:
+        """Bring the residual the rest of the way. L1 has room for only a few subtiles of it."""
+        if self.residual is not None and not self.residual.spec.is_vector:
+            self.residual.prefetch("L1", origin, rows, cols, thread)
 
     def apply(
         self, sums: Sequence[cute.Tensor], origin: Origin, offsets: cute.Tensor
@@ -51,6 +60,8 @@ class Epilogue:
         Value `i` of each fragment lies `offsets[i]` rows and columns from `origin`.
         """
         shape, halves = sums[0].shape, [fragment.load() for fragment in sums]
+        for factor in self.factors:
+            halves[0] = halves[0].to(Float32) * factor.gather(origin, offsets).reshape(shape)
         if self.spec.scaled:
             halves = [values * self.alpha for values in halves]
         for half, addend in enumerate(self.addends):

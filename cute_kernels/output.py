@@ -14,7 +14,7 @@ from cutlass import Int32, cute
 from .call import Call, address_of
 from .epilogue import Epilogue
 from .predicated import store_if
-from .scheduler import Work, Worklist, select
+from .scheduler import Span, Work, Worklist, select
 from .spec import WARP_THREADS, WARPGROUP_THREADS, TileRing
 from .terms import Origin
 from .tma import TmaChannel, TmaMatrix
@@ -29,6 +29,7 @@ class Subtile(NamedTuple):
     col: Int32
     inner: Int32
     outer: Int32
+    span: Span | None = None  # of its group, from whose start it is counted
 
 
 @dataclass(frozen=True)
@@ -36,20 +37,26 @@ class Output:
     """Where a kernel's results go, and what happens to them on the way. Built on the host."""
 
     ring: cutlass.Constexpr[TileRing]
+    ragged_mode: cutlass.Constexpr[int | None]  # along which groups lie side by side
     epilogue: Epilogue
     tmas: tuple[TmaMatrix, ...]  # one for each of the epilogue's outputs
-    tensors: tuple[cute.Tensor, ...]  # instead, for strides that TMA cannot store
+    tensors: tuple[cute.Tensor, ...]  # for what TMA cannot store
     slice_pitch: Int32 | None  # outer batches from one slice's partial sums to the next
 
     @staticmethod
     def create(call: Call, ring: TileRing) -> "Output":
-        if call.spec.split == "parallel":
-            partials = TmaMatrix.for_store(call.partials, ring)
-            return Output(ring, Epilogue.identity(), (partials,), (), call.geometry.sizes.outer)
-        if call.spec.tma_store:
-            tmas = tuple(TmaMatrix.for_store(tensor, ring) for tensor in call.outputs)
-            return Output(ring, Epilogue.create(call), tmas, (), None)
-        return Output(ring, Epilogue.create(call), (), tuple(call.outputs), None)
+        spec = call.spec
+        if spec.split == "parallel":
+            partials, slice_pitch = (
+                TmaMatrix.for_store(call.partials, ring),
+                call.geometry.sizes.outer,
+            )
+            return Output(ring, None, Epilogue.identity(ring.dtype), (partials,), (), slice_pitch)
+        ragged_mode = "mn".index(spec.ragged) if spec.has_ragged_output else None
+        aligned = call.aligned_outputs if spec.tma_store else []
+        tmas = tuple(TmaMatrix.for_store(tensor, ring) for tensor in aligned)
+        tensors = tuple(call.outputs) if spec.has_ragged_output or not tmas else ()
+        return Output(ring, ragged_mode, Epilogue.create(call), tmas, tensors, None)
 
     def outer_batch(self, worklist: Worklist, work: Work) -> Int32:
         if self.slice_pitch is None:
@@ -102,6 +109,12 @@ class SubtileWriter:
         """Fetch the epilogue's inputs for the block of results that starts at `corner`."""
         self.output.epilogue.prefetch(self._origin(corner), rows, cols, self.thread)
 
+    def prefetch_subtile(self, subtile: Subtile) -> None:
+        """Called shortly before the subtile is finished."""
+        ring = self.output.ring
+        origin = self._origin(subtile)
+        self.output.epilogue.prefetch_subtile(origin, ring.rows, ring.cols, self.thread)
+
     def write(self, sums: Sequence[cute.Tensor], subtile: Subtile) -> None:
         """`sums` is one fragment, or a gate's and an up's."""
         for target, finished in enumerate(self.finish(sums, subtile)):
@@ -129,8 +142,10 @@ class SubtileWriter:
             if self.warp == 0:
                 cute.arch.cp_async_bulk_wait_group(depth - 2, read=True)
             self._meet()
-            if self.warp == 0:
-                self.channels[target].store(slot, subtile)
+            if cutlass.const_expr(self.output.ragged_mode is not None):
+                self._store_in_group(slot, subtile)
+            elif self.warp == 0:
+                self.channels[target].store(slot, subtile[:4])
                 cute.arch.cp_async_bulk_commit_group()
         self.slot[0] = select(slot == depth - 1, 0, slot + 1)
 
@@ -143,15 +158,38 @@ class SubtileWriter:
         cute.arch.barrier(barrier_id=self.barrier, number_of_threads=WARPGROUP_THREADS)
 
     def _origin(self, subtile: Subtile) -> Origin:
-        ring = self.output.ring
-        return subtile.row * ring.rows, subtile.col * ring.cols, subtile.inner, subtile.outer
+        ring, mode = self.output.ring, self.output.ragged_mode
+        place = [subtile.row * ring.rows, subtile.col * ring.cols]
+        if mode is not None:
+            assert subtile.span is not None
+            place[mode] += subtile.span.start
+        return place[0], place[1], subtile.inner, subtile.outer
+
+    @cute.jit
+    def _store_in_group(self, slot: Int32, subtile: Subtile) -> None:
+        """TMA clips only at the tensor's edge, so a subtile at a group's edge is stored by hand."""
+        ring, mode, origin = self.output.ring, self.output.ragged_mode, self._origin(subtile)
+        assert mode is not None
+        assert subtile.span is not None
+        room = subtile.span.end - origin[mode]
+        if room >= (ring.rows, ring.cols)[mode]:
+            if self.warp == 0:
+                self.channels[0].shifted(*origin[:2]).store(slot, (0, 0, 0, 0))
+        elif room > 0:
+            self._store_by_thread(self.staging[None, None, slot], subtile, 0)
+        # Even if it is empty: the wait for a slot counts groups.
+        cute.arch.cp_async_bulk_commit_group()
 
     def _store_by_thread(self, staged: cute.Tensor, subtile: Subtile, target: int) -> None:
         """Plain stores, with neighbouring threads on neighbouring addresses."""
         row, col, inner, outer = self._origin(subtile)
         out = self.output.tensors[target][None, None, inner, outer]
+        ends = list(out.shape)
+        if self.output.ragged_mode is not None:
+            assert subtile.span is not None
+            ends[self.output.ragged_mode] = subtile.span.end
         if not self.output.ring.row_major:
-            staged, out, row, col = _transpose(staged), _transpose(out), col, row
+            staged, out, row, col, ends = _transpose(staged), _transpose(out), col, row, ends[::-1]
         rows, cols = cute.size(staged, [0]), cute.size(staged, [1])
         # Each thread takes a run of rows in one column.
         run = rows * cols // WARPGROUP_THREADS
@@ -160,7 +198,7 @@ class SubtileWriter:
         row, col = row + part * run, col + across
 
         address = address_of(out, (row, col))
-        rows_left = select(col < out.shape[1], out.shape[0] - row, 0)
+        rows_left = select(col < ends[1], ends[0] - row, 0)
         for start in range(0, run, LOADS_IN_FLIGHT):
             batch = {i: mine[i] for i in range(start, min(start + LOADS_IN_FLIGHT, run))}
             for i, value in batch.items():

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, cute
 
 from .call import Call, address_of
 from .epilogue import Epilogue
@@ -13,6 +13,7 @@ from .split_k import VECTOR
 from .terms import Origin
 
 THREADS = 128
+LOADS_IN_FLIGHT = 16
 
 
 def launch_reduction(call: Call, stream: CUstream) -> None:
@@ -51,10 +52,19 @@ def reduce_slices(
     cute.arch.griddepcontrol_wait()
     if outer < outers:
         mine = cute.local_tile(partials[None, None, inner, None], vector, (row, col, None))
-        sums = cute.make_rmem_tensor(vector, Float32)
-        sums.fill(0.0)
-        for k_slice in cutlass.range(slices, unroll=8):
-            sums.store(sums.load() + mine[None, None, outer + k_slice * outers].load())
+        sums = cute.make_rmem_tensor(vector, partials.element_type)
+        sums.fill(0)
+        for first in cutlass.range(0, slices, LOADS_IN_FLIGHT, unroll=1):
+            # All are asked for before any is added. An unrolled loop's remainder would not be.
+            loaded = cute.make_rmem_tensor((*vector, LOADS_IN_FLIGHT), sums.element_type)
+            loaded.fill(0)
+            for i in cutlass.range_constexpr(LOADS_IN_FLIGHT):
+                if first + i < slices:
+                    loaded[None, None, i].store(
+                        mine[None, None, outer + (first + i) * outers].load()
+                    )
+            for i in cutlass.range_constexpr(LOADS_IN_FLIGHT):
+                sums.store(sums.load() + loaded[None, None, i].load())
 
         row, col = row * vector[0], col * vector[1]
         offsets = cute.make_identity_tensor(vector)

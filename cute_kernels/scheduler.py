@@ -5,6 +5,7 @@ worker's number, so the roles need no messages about it.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32
@@ -15,6 +16,13 @@ from .spec import Partition, Sizes
 
 def select(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
     return Int32(cutlass.select_(condition, Int32(if_true), Int32(if_false)))
+
+
+class Span(NamedTuple):
+    """A group's elements along the ragged mode."""
+
+    start: Int32
+    end: Int32
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Work:
     k_begin: Int32
     k_end: Int32
     shared_tile: Int32  # numbers the tiles that are cut along K
+    span: Span | None = None  # of its group, from whose start its tiles and steps are counted
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,7 @@ class TileOrder:
     starts on the columns of B that the last one left in the cache.
     """
 
+    rows: Int32
     columns: Int32
     full_bands: Int32
     band_rows: Divisor
@@ -49,6 +59,7 @@ class TileOrder:
     @staticmethod
     def create(rows: Int32, columns: Int32, inner: Int32, band: Int32) -> "TileOrder":
         return TileOrder(
+            rows=rows,
             columns=columns,
             full_bands=rows // band,
             band_rows=Divisor(band),
@@ -60,11 +71,11 @@ class TileOrder:
 
     def locate(self, tile: Int32) -> tuple[Int32, Int32, Int32, Int32]:
         """The (row, column, inner batch, outer batch) of a tile number."""
-        batch, tile = _divmod(tile, self.matrix_tiles)
-        outer, inner = _divmod(batch, self.inner_batches)
-        band, tile = _divmod(tile, self.band_tiles)
-        col, row = _divmod(tile, self.band_rows)
-        last_col, last_row = _divmod(tile, self.last_band_rows)
+        batch, tile = divide(tile, self.matrix_tiles)
+        outer, inner = divide(batch, self.inner_batches)
+        band, tile = divide(tile, self.band_tiles)
+        col, row = divide(tile, self.band_rows)
+        last_col, last_row = divide(tile, self.last_band_rows)
         col = select(band < self.full_bands, col, last_col)
         row = select(band < self.full_bands, row, last_row)
         col = select((band & 1) == 0, col, self.columns - 1 - col)
@@ -101,7 +112,7 @@ class Schedule:
         )
 
     def worklist(self, worker: Int32) -> "Worklist":
-        whole, _ = _divmod(self.whole_tiles - worker + self.workers.divisor - 1, self.workers)
+        whole, _ = divide(self.whole_tiles - worker + self.workers.divisor - 1, self.workers)
         if not self.cuts_k:
             return Worklist(self, worker, whole, whole, *[Int32(0)] * 4)
         first, k_begin = self._cut(worker)
@@ -112,8 +123,8 @@ class Schedule:
 
     def _cut(self, worker: Int32) -> tuple[Int32, Int32]:
         """The shared tile and the K step at which a worker's share begins."""
-        tile, fraction = _divmod(worker * self.share_tiles, self.share_workers)
-        k_step, _ = _divmod(fraction * self.k_steps, self.share_workers)
+        tile, fraction = divide(worker * self.share_tiles, self.share_workers)
+        k_step, _ = divide(fraction * self.k_steps, self.share_workers)
         return tile, k_step
 
 
@@ -153,9 +164,10 @@ class Worklist:
     @property
     def k_slice(self) -> Int32:
         """Under split-K, which slice of its one tile this worker computes."""
-        return _divmod(self.worker, self.schedule.share_workers)[1]
+        return divide(self.worker, self.schedule.share_workers)[1]
 
 
-def _divmod(dividend: Int32, divisor: Divisor) -> tuple[Int32, Int32]:
+def divide(dividend: Int32, divisor: Divisor) -> tuple[Int32, Int32]:
+    """The quotient and the remainder."""
     quotient, remainder = divmod(Int32(dividend), divisor)
     return Int32(quotient), Int32(remainder)

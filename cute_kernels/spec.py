@@ -7,7 +7,13 @@ outer batch mode.
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
-ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4, "tfloat32": 4}
+FP8_TYPES = "float8_e4m3fn", "float8_e5m2"
+ELEMENT_BYTES = (
+    dict.fromkeys((*FP8_TYPES, "int8"), 1)
+    | dict.fromkeys(("float16", "bfloat16"), 2)
+    | dict.fromkeys(("float32", "tfloat32", "int32"), 4)
+)
+SCALE_BLOCK = 128  # of K, and of the rows that may share a scale
 
 WARP_THREADS = 32
 WARPGROUP_THREADS = 128
@@ -31,13 +37,14 @@ def require(holds: bool, rule: str) -> None:
 
 @dataclass(frozen=True)
 class Term:
-    """A matrix that the epilogue adds."""
+    """A matrix that the epilogue reads."""
 
     dtype: str
     # A bias is constant along one mode. Knowing that lets a thread load each value once.
     along_m: bool = True
     along_n: bool = True
     unit_stride: Literal["row", "col"] | None = None
+    in_pairs: bool = False  # an even column and the next can be one aligned load
 
     @property
     def is_vector(self) -> bool:
@@ -46,13 +53,24 @@ class Term:
 
 @dataclass(frozen=True)
 class EpilogueSpec:
-    """From accumulator to output, in float32: act(alpha * acc + beta * addend) + residual."""
+    """From accumulator to output, in float32: act(alpha * acc + beta * addend) + residual.
+
+    The `factors` are the scales of A's rows and of B's, and multiply `acc` first.
+    """
 
     scaled: bool = False
     addend: Term | None = None
     activation: str | None = None
     residual: Term | None = None
     saves_slopes: bool = False  # the result's derivatives are further outputs
+    factors: tuple[Term, ...] = ()
+
+
+class BlockScales(NamedTuple):
+    """Scales that change with every block of K. How many rows of each operand share one."""
+
+    a_rows: int
+    b_rows: int
 
 
 @dataclass(frozen=True)
@@ -74,6 +92,10 @@ class GemmSpec:
     reduction: str | None = None  # also writes each row of A's "sum" or "sumsq"
     # K is blocks of one step for each part, and these pairs of A's and B's parts are multiplied.
     products: tuple[tuple[int, int], ...] = ()
+    other_dtype: str | None = None  # B's, where the operands are two kinds of FP8
+    block_scales: BlockScales | None = None
+    # Offsets on the GPU cut this mode into groups, which the inner batch counts.
+    ragged: Literal["m", "n", "k"] | None = None
 
     def __post_init__(self) -> None:
         if self.gated:
@@ -85,13 +107,27 @@ class GemmSpec:
             self.reduction is None or (ELEMENT_BYTES[self.dtype] == 2 and not self.products),
             f"ldmatrix reads whole 16-bit values of A for its {self.reduction}",
         )
+        require(
+            not self.block_scales or self.promote_every == SCALE_BLOCK,
+            f"block scales are applied in a promotion after every {SCALE_BLOCK} of K",
+        )
+        if self.ragged:
+            require(self.split is None, "the sizes of groups are unknown, so K cannot be split")
+            require(
+                {"m": self.a_k_major, "n": self.b_k_major, "k": not self.block_scales}[self.ragged],
+                "ragged rows must be K-major, and a ragged K can have no block scales",
+            )
 
     def __str__(self) -> str:
         majors = "mk"[self.a_k_major] + "nk"[self.b_k_major] + "mn"[self.out_n_major]
         traits = (
             self.dtype,
+            self.other_dtype and f"by {self.other_dtype}",
             self.out_dtype != self.dtype and f"to {self.out_dtype}",
             f"major_{majors}",
+            self.ragged and f"ragged_{self.ragged}",
+            self.block_scales and "block_scales{}x{}".format(*self.block_scales),
+            self.epilogue.factors and "factors",
             self.epilogue.scaled and "scaled",
             self.epilogue.addend and "addend",
             self.gated and "gated",
@@ -107,9 +143,22 @@ class GemmSpec:
         return " ".join(trait for trait in traits if trait)
 
     @property
+    def b_dtype(self) -> str:
+        return self.other_dtype or self.dtype
+
+    @property
+    def acc_dtype(self) -> str:
+        return "int32" if self.dtype == "int8" else "float32"
+
+    @property
     def stored_dtype(self) -> str:
-        """What the main kernel stores: a parallel split stores float32 partials."""
-        return "float32" if self.split == "parallel" else self.out_dtype
+        """What the main kernel stores: a parallel split stores its accumulators as they are."""
+        return self.acc_dtype if self.split == "parallel" else self.out_dtype
+
+    @property
+    def has_ragged_output(self) -> bool:
+        """Whether the groups lie side by side in one output."""
+        return self.ragged in ("m", "n")
 
     @property
     def halves(self) -> int:
@@ -118,7 +167,9 @@ class GemmSpec:
 
     @property
     def has_extras(self) -> bool:
-        return bool(self.epilogue.activation or self.epilogue.residual or self.reduction)
+        epilogue = self.epilogue
+        is_fused = epilogue.activation or epilogue.residual or self.reduction
+        return bool(is_fused or epilogue.factors or self.block_scales or self.ragged)
 
     def step_k(self, step_bytes: int) -> int:
         """How much of K is used up, on average, by a step that loads so many bytes of each row."""
@@ -129,10 +180,11 @@ class GemmSpec:
 
     def operand_ring(self, mode: str, rows: int, step_bytes: int, depth: int) -> "TileRing":
         """The stages of A, for mode "m", or of B, for "n"."""
+        dtype = self.dtype if mode == "m" else self.b_dtype
         k_major = self.a_k_major if mode == "m" else self.b_k_major
         halves, parts = 2 if self.gated == mode else 1, self._parts("mn".index(mode))
         cols = step_bytes // ELEMENT_BYTES[self.dtype]
-        return TileRing(self.dtype, rows, cols, k_major, depth, halves, parts)
+        return TileRing(dtype, rows, cols, k_major, depth, halves, parts)
 
     def _parts(self, operand: int) -> tuple[int, ...]:
         return tuple(pair[operand] for pair in self.products)
@@ -213,6 +265,8 @@ class Geometry(NamedTuple):
     addend: Strides
     residual: Strides
     slopes: Strides
+    scale_a: Strides  # (rows, blocks of K), as the operands are
+    scale_b: Strides
     partials: Strides  # of a parallel split; slices follow one another along the outer batch
     partition: Partition
 

@@ -7,9 +7,9 @@ the one that wrote it, so every access is a coalesced 16-byte vector.
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Int32, Int64, cute
 
-from .call import VECTOR_BYTES, Call, global_pointer
+from .call import DTYPES, VECTOR_BYTES, Call, global_pointer
 from .scheduler import Work
 from .spec import WARP_THREADS
 
@@ -17,7 +17,7 @@ VECTOR = VECTOR_BYTES // 4
 
 
 def _lane_vectors(warp_base: cute.Pointer, values: int) -> cute.Tensor:
-    """This lane's `values` floats, among those that a warp keeps at `warp_base`."""
+    """This lane's `values` sums, among those that a warp keeps at `warp_base`."""
     layout = cute.make_layout((VECTOR, values // VECTOR), stride=(1, VECTOR * WARP_THREADS))
     start = warp_base + cute.arch.lane_idx() * VECTOR
     return cute.make_tensor(start.align(VECTOR_BYTES), layout)
@@ -29,7 +29,7 @@ def _as_vectors(fragment: cute.Tensor) -> cute.Tensor:
 
 
 def _add_into(sums: cute.Tensor, vectors: cute.Tensor) -> None:
-    loaded = cute.make_rmem_tensor(vectors.shape, Float32)
+    loaded = cute.make_rmem_tensor(vectors.shape, vectors.element_type)
     cute.autovec_copy(vectors, loaded)
     _as_vectors(sums).store(_as_vectors(sums).load() + loaded.load())
 
@@ -49,7 +49,7 @@ class Relay:
     def create(call: Call) -> "Relay | None":
         if call.spec.split != "serial":
             return None
-        sums = global_pointer(call.workspace_address, Float32, VECTOR_BYTES)
+        sums = global_pointer(call.workspace_address, DTYPES[call.spec.acc_dtype], VECTOR_BYTES)
         return Relay(sums, global_pointer(call.flags_address, Int32, 4))
 
     def baton(self, work: Work, warp: Int32, warps: int, values: int) -> "Baton":
@@ -108,8 +108,8 @@ class ClusterExchange:
     @cute.jit
     def total(self, shape: cute.Shape, index: Int32, slices: Int32) -> cute.Tensor:
         """Fragment number `index`, summed over every slice."""
-        sums = cute.make_rmem_tensor(shape, Float32)
-        sums.fill(0.0)
+        sums = cute.make_rmem_tensor(shape, self.parked.dtype)
+        sums.fill(0)
         values = cute.size(shape)
         region = (self.parked + index * values * WARP_THREADS).align(VECTOR_BYTES)
         for k_slice in cutlass.range(slices, unroll=2):

@@ -1,6 +1,6 @@
 """A matrix that TMA moves to or from a ring of swizzled tiles in shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 from cutlass import Int16, Int32, cute
@@ -96,7 +96,7 @@ class TmaMatrix:
             cute.group_modes(tiles, 0, 2),
         )
         mask = sharer_mask if self.sharers > 1 else None
-        return TmaChannel(self.ring, self.atom, slots, tiles, mask)
+        return TmaChannel(self.ring, self.atom, self.coordinates, slots, tiles, mask)
 
 
 @dataclass(frozen=True)
@@ -105,9 +105,16 @@ class TmaChannel:
 
     ring: cutlass.Constexpr[TileRing]
     atom: cute.CopyAtom
+    coordinates: cute.Tensor
     slots: cute.Tensor  # (tile, slot)
     tiles: cute.Tensor  # (tile, tile row, tile column, inner, outer)
     sharer_mask: Int16 | None
+
+    def shifted(self, rows: Int32 | int, cols: Int32 | int) -> "TmaChannel":
+        """The same, with a grid of tiles that starts at another element."""
+        elements = cute.make_tensor(self.tiles.iterator, self.coordinates.layout)
+        start = cute.domain_offset((rows, cols, 0, 0), elements).iterator
+        return replace(self, tiles=cute.make_tensor(start, self.tiles.layout))
 
     def tile_row(self, row: Int32, inner: Int32, outer: Int32) -> "TileRow":
         """One row of tiles. A broadcast batch mode has only entry 0."""

@@ -7,9 +7,11 @@ from typing import ClassVar, NamedTuple
 
 from ..spec import (
     ELEMENT_BYTES,
+    FP8_TYPES,
     MAX_CLUSTER_CTAS,
     MAX_TMA_BOX,
     MBARRIER_BYTES,
+    SCALE_BLOCK,
     SWIZZLE_ALIGNMENT,
     WARP_THREADS,
     WARPGROUP_THREADS,
@@ -22,7 +24,6 @@ WGMMA_M = 64
 SMEM_PER_CTA = 227 * 1024
 MAX_REGISTERS = 255
 MAX_STAGES = 16
-STAGING_DEPTH = 2
 WORKING_REGISTERS = 32  # addresses, counters and the subtile on its way out
 ACCESS_REGISTERS = 32  # for an epilogue whose threads read or write global memory themselves
 
@@ -39,6 +40,25 @@ REGISTER_SPLIT = {2: RegisterSplit(40, 232), 3: RegisterSplit(32, 160)}
 WIDE_REGISTER_SPLIT = RegisterSplit(24, 240)
 
 
+class ScaleRing(NamedTuple):
+    """The stages of one operand's block scales."""
+
+    rows: int  # of the operand's tile
+    sharing: int  # how many of the operand's rows have one scale
+    rows_each: int  # for how many of the tile's rows a staged value stands
+    blocks: int  # of K, in one stage
+    depth: int
+
+    @property
+    def values(self) -> int:
+        return self.rows // self.rows_each
+
+    @property
+    def bytes(self) -> int:
+        size = self.values * self.blocks * self.depth * ELEMENT_BYTES["float32"]
+        return size + -size % MBARRIER_BYTES
+
+
 @dataclass(frozen=True)
 class Tiling:
     """The choices that trade one kind of shape against another."""
@@ -52,6 +72,7 @@ class Tiling:
     cluster_n: int = 1
     stages: int | None = None  # None: as many as fit
     prefetch: int = 0  # K steps fetched into L2 while the previous kernel ends
+    staging: int = 2  # buffers in each consumer's ring for the output
 
     @property
     def consumers_per_tile(self) -> int:
@@ -103,7 +124,18 @@ class Sm90Config:
 
     @property
     def worker_tile(self) -> tuple[int, int, int]:
-        return *self.tiling.worker_tile[:2], self.spec.step_k(self.tiling.step_bytes)
+        stage_k = self.tiling.step_bytes // ELEMENT_BYTES[self.spec.dtype]
+        return *self.tiling.worker_tile[:2], stage_k * self.stages_per_step
+
+    @property
+    def stages_per_step(self) -> int:
+        """Operands in parts have a stage for each part, which several products then share."""
+        return len({part for part, _ in self.spec.products}) or 1
+
+    @property
+    def promotes_blocks(self) -> bool:
+        """Whether each slab's sums are promoted after every block of K, as FP8 needs."""
+        return self.spec.dtype in FP8_TYPES and self.spec.promote_every is not None
 
     @property
     def relay_warps(self) -> int:
@@ -136,8 +168,15 @@ class Sm90Config:
     @property
     def spare_registers(self) -> int:
         budget = self.register_split.consumer if self.register_split else MAX_REGISTERS
-        copies = 2 if self.spec.promote_every else 1
-        return budget - copies * self.tiling.accumulator_registers - WORKING_REGISTERS
+        run = self.run_rows * self.tiling.tile_n // WARPGROUP_THREADS
+        return budget - self.tiling.accumulator_registers - run - WORKING_REGISTERS
+
+    @property
+    def run_rows(self) -> int:
+        """Of the second set of accumulators, in which the tensor cores sum between promotions."""
+        if self.spec.promote_every is None:
+            return 0
+        return WGMMA_M if self.promotes_blocks else self.tiling.consumer_rows
 
     # Shared memory
 
@@ -148,22 +187,43 @@ class Sm90Config:
         widest = 128 // ELEMENT_BYTES[dtype]
         if self.tiling.pingpong:
             widest //= 2  # its epilogue is hidden, so the memory is better spent on a stage
+        elif self.spec.block_scales and self.tiling.consumer_rows > WGMMA_M:
+            widest //= 2  # the scales would otherwise cost a stage
         widths = (64, 32, 16, 8) if self.spec.out_n_major else (64, 48, 32, 16, 8)
         cols = next(w for w in widths if w <= widest and self.out_block[1] % w == 0)
-        return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, STAGING_DEPTH)
+        return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, self.tiling.staging)
 
     @property
     def staging_ring(self) -> TileRing:
         """Every consumer's staging buffers, one after another."""
-        return replace(self.out_ring, depth=STAGING_DEPTH * self.tiling.consumers)
+        return replace(self.out_ring, depth=self.tiling.staging * self.tiling.consumers)
 
     @property
     def a_ring(self) -> TileRing:
-        return self.spec.operand_ring("m", self.tiling.tile_m, self.tiling.step_bytes, self.stages)
+        return self._operand_ring("m", self.tiling.tile_m)
 
     @property
     def b_ring(self) -> TileRing:
-        return self.spec.operand_ring("n", self.tiling.tile_n, self.tiling.step_bytes, self.stages)
+        return self._operand_ring("n", self.tiling.tile_n)
+
+    def _operand_ring(self, mode: str, rows: int) -> TileRing:
+        ring = self.spec.operand_ring(mode, rows, self.tiling.step_bytes, self.stages)
+        # Each part is loaded once. The least comes first, as its products are done first.
+        return replace(ring, parts=tuple(sorted(set(ring.parts), reverse=True)))
+
+    @property
+    def scale_rings(self) -> tuple[ScaleRing, ...]:
+        """A's and B's, or none."""
+        return self._scale_rings(self.stages)
+
+    def _scale_rings(self, stages: int) -> tuple[ScaleRing, ...]:
+        tiling, rings = self.tiling, []
+        sides = "mn", (tiling.tile_m, tiling.tile_n), self.spec.block_scales or ()
+        for mode, rows, sharing in zip(*sides, strict=False):
+            # A group's tiles may start anywhere within the rows that share a scale.
+            each = 1 if mode == self.spec.ragged else math.gcd(rows, sharing)
+            rings.append(ScaleRing(rows, sharing, each, tiling.step_bytes // SCALE_BLOCK, stages))
+        return tuple(rings)
 
     @property
     def stage_bytes(self) -> int:
@@ -173,7 +233,8 @@ class Sm90Config:
 
     def _smem_bytes(self, stages: int) -> int:
         staging = self.out_ring.bytes * self.tiling.consumers
-        return stages * (self.stage_bytes + 2 * MBARRIER_BYTES) + staging
+        scales = sum(ring.bytes for ring in self._scale_rings(stages))
+        return stages * (self.stage_bytes + 2 * MBARRIER_BYTES) + staging + scales
 
     @property
     def smem_bytes(self) -> int:
@@ -187,6 +248,11 @@ class Sm90Config:
         return next(fitting, 2)
 
     # Barriers
+
+    @property
+    def stage_fillers(self) -> int:
+        """Arrivals that fill a stage: the one that expects its bytes, and each lane's scales."""
+        return 1 + (WARP_THREADS if self.spec.block_scales else 0)
 
     @property
     def stage_releases(self) -> int:
@@ -232,8 +298,8 @@ class Sm90Config:
             or not has_next_tile
         ):
             return 0
-        reads = spec.epilogue.addend or spec.epilogue.residual or spec.split == "serial"
-        by_thread = reads or not spec.tma_store
+        reads = spec.epilogue.addend or spec.epilogue.residual or spec.epilogue.factors
+        by_thread = reads or spec.split == "serial" or spec.ragged or not spec.tma_store
         room = self.spare_registers - (ACCESS_REGISTERS if by_thread else 0)
         registers_each = self.out_ring.tile_bytes // 4 // WARPGROUP_THREADS
         return min(self.subtiles, max(room, 0) // registers_each)
@@ -275,18 +341,26 @@ class Sm90Config:
         require(not (tiling.pingpong and spec.promote_every), "ping-pong does not promote its sums")
         require(
             not (tiling.pingpong and spec.split),
-            f"ping-pong needs equal K for every tile, which a {spec.split} split does not give",
+            f"ping-pong finishes whole tiles, which a {spec.split} split does not give",
         )
 
     def _check_operands(self) -> None:
         tiling, spec = self.tiling, self.spec
         require(
-            spec.dtype in ("float16", "bfloat16", "tfloat32"),
-            f"WGMMA operands must be float16, bfloat16 or tfloat32, not {spec.dtype}",
+            spec.dtype in ("float16", "bfloat16", "tfloat32", "int8", *FP8_TYPES),
+            f"WGMMA operands must be 8-bit, float16, bfloat16 or tfloat32, not {spec.dtype}",
         )
         require(
-            spec.dtype != "tfloat32" or (spec.a_k_major and spec.b_k_major),
-            "WGMMA cannot transpose TF32, so both operands must be K-major",
+            ELEMENT_BYTES[spec.dtype] == 2 or (spec.a_k_major and spec.b_k_major),
+            f"WGMMA cannot transpose {spec.dtype}, so both operands must be K-major",
+        )
+        require(
+            spec.dtype != "int8" or tiling.tile_n <= 32 or tiling.tile_n % 16 == 0,
+            f"above 32, int8's N must be a multiple of 16, not {tiling.tile_n}",
+        )
+        require(
+            not self.promotes_blocks or spec.promote_every == SCALE_BLOCK,
+            f"FP8 is promoted after every {SCALE_BLOCK} of K, not {spec.promote_every}",
         )
         require(
             tiling.tile_k == 64 or not (spec.dtype == "tfloat32" or spec.gated or spec.products),
@@ -313,7 +387,11 @@ class Sm90Config:
             tiling.consumers < 3 or tiling.tile_n <= 192,
             f"512 threads start with 128 registers, too few for a WGMMA of N = {tiling.tile_n}",
         )
-        require(self.stages >= 2, f"the pipeline needs at least 2 stages, not {self.stages}")
+        fewest = self.stages_per_step + 1
+        require(
+            self.stages >= fewest, f"the pipeline needs at least {fewest} stages, not {self.stages}"
+        )
+        require(tiling.staging >= 2, f"the output needs at least 2 buffers, not {tiling.staging}")
         require(
             self.smem_bytes <= SMEM_PER_CTA,
             f"{self.stages} stages need {self.smem_bytes} bytes of shared memory, "

@@ -7,21 +7,24 @@ Ping-pong consumers take alternate tiles, so that one's epilogue runs under the 
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Int32, cute
 
+from ..groups import GroupWorklist
 from ..output import Output, Subtile
 from ..scheduler import Work, Worklist
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
 from ..split_k import ClusterExchange, Relay
 from .config import Sm90Config
 from .mainloop import Mainloop
-from .pipeline import ClusterSeat, StageBarriers
+from .pipeline import (
+    STAGES_IDLE_BARRIER,
+    STAGING_BARRIER,
+    TURN_BARRIER,
+    ClusterSeat,
+    Cursor,
+)
+from .promotion import multiply_promoted
 from .writeback import Writeback
-
-# Named barriers. Number 0 is `sync_threads`; the first two here have one per consumer.
-STAGING_BARRIER = 1
-TURN_BARRIER = 4
-STAGES_IDLE_BARRIER = 6
 
 
 @dataclass(frozen=True)
@@ -32,35 +35,27 @@ class Consumer:
     seat: ClusterSeat
     warp: Int32
     group: Int32
-    part: Int32  # which slab of a tile's rows
     mainloop: Mainloop
     writeback: Writeback
     relay: Relay | None
-    idle_stages: cute.Pointer
 
     @staticmethod
     def create(
         config: Sm90Config,
         seat: ClusterSeat,
-        barriers: StageBarriers,
-        smem_a: cute.Tensor,
-        smem_b: cute.Tensor,
+        mainloop: Mainloop,
         staging: cute.Tensor,
         output: Output,
         relay: Relay | None,
-        row_sums: cute.Tensor | None,
     ) -> "Consumer":
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         group, ring = warp >> 2, config.out_ring
-        part = Int32(0) if config.tiling.pingpong else group
-        mainloop = Mainloop.create(config, barriers, smem_a, smem_b, part, row_sums)
         mine = cute.local_tile(staging, (ring.rows, ring.cols, ring.depth), (0, 0, group))
         writeback = Writeback.create(config, output, mine, mainloop.acc, STAGING_BARRIER + group)
-        idle_stages = cute.recast_ptr(smem_a.iterator, dtype=Float32)  # B's stages follow A's
-        return Consumer(config, seat, warp, group, part, mainloop, writeback, relay, idle_stages)
+        return Consumer(config, seat, warp, group, mainloop, writeback, relay)
 
     @cute.jit
-    def run(self, worklist: Worklist) -> None:
+    def run(self, worklist: Worklist | GroupWorklist) -> None:
         cute.arch.griddepcontrol_wait()
         if cutlass.const_expr(self.config.tiling.pingpong):
             self.alternate(worklist)
@@ -69,53 +64,77 @@ class Consumer:
         self.writeback.writer.close()
 
     @cute.jit
-    def cooperate(self, worklist: Worklist) -> None:
+    def cooperate(self, worklist: Worklist | GroupWorklist) -> None:
         cursor = self.mainloop.barriers.consumer_start()
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
-            corner = self.corner(worklist, work)
-            self.writeback.prepare(corner)
-            self.start_row_sums(work)
-            if cutlass.const_expr(self.config.spec.promote_every):
-                cursor = self.mainloop.multiply_promoted(cursor, work.k_end - work.k_begin)
+            if self.has_rows(work):
+                cursor = self.compute(cursor, worklist, work, step + 1 < worklist.length)
             else:
-                for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
-                    cursor = self.mainloop.step(cursor, k > work.k_begin)
-                    self.writeback.store_one_held()
+                # The other consumers then have the tensor cores to themselves.
                 self.writeback.store_all_held()
-                self.mainloop.drain(cursor)
-            self.store_row_sums(worklist, work)
-            more_to_come = step + 1 < worklist.length
-            if cutlass.const_expr(self.config.spec.split == "serial"):
-                if self.relay_sums(work, worklist.schedule.k_steps):
-                    self.writeback.write_or_hold(corner, more_to_come)
-            elif cutlass.const_expr(self.config.spec.split == "cluster"):
-                # One kernel serves both cases, which saves a compile.
-                if cute.arch.grid_dim()[2] > 1:
-                    self.finish_in_cluster(corner)
-                else:
-                    self.writeback.write_tile(corner)
-            else:
-                self.writeback.write_or_hold(corner, more_to_come)
+                cursor = self.mainloop.let_pass(cursor, work)
 
     @cute.jit
-    def alternate(self, worklist: Worklist) -> None:
-        k_steps, both = worklist.schedule.k_steps, 2 * WARPGROUP_THREADS
-        cursor = self.mainloop.barriers.consumer_start().skip(self.group * k_steps)
+    def compute(
+        self, cursor: Cursor, worklist: Worklist, work: Work, more_to_come: Boolean
+    ) -> Cursor:
+        """One tile, or one slice of its K."""
+        corner = self.corner(worklist, work)
+        self.writeback.prepare(corner)
+        self.start_row_sums(work)
+        if cutlass.const_expr(self.config.spec.promote_every):
+            cursor = multiply_promoted(self.mainloop, cursor, work)
+        else:
+            for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
+                cursor = self.mainloop.step(cursor, work, k, k > work.k_begin)
+                self.writeback.store_one_held()
+            self.writeback.store_all_held()
+            self.mainloop.drain(cursor)
+        self.store_row_sums(worklist, work)
+        if cutlass.const_expr(self.config.spec.split == "serial"):
+            if self.relay_sums(work, worklist.schedule.k_steps):
+                self.writeback.write_or_hold(corner, more_to_come)
+        elif cutlass.const_expr(self.config.spec.split == "cluster"):
+            # One kernel serves both cases, which saves a compile.
+            if cute.arch.grid_dim()[2] > 1:
+                self.finish_in_cluster(corner)
+            else:
+                self.writeback.write_tile(corner)
+        else:
+            self.writeback.write_or_hold(corner, more_to_come)
+        return cursor
+
+    @cute.jit
+    def alternate(self, worklist: Worklist | GroupWorklist) -> None:
+        cursor, both = self.mainloop.barriers.consumer_start(), 2 * WARPGROUP_THREADS
         for step in cutlass.range(self.group, worklist.length, 2, unroll=1):
-            corner = self.corner(worklist, worklist[step])
+            if step > 0:
+                partners = worklist[step - 1]
+                cursor = cursor.skip(partners.k_end - partners.k_begin)
+            work = worklist[step]
+            corner = self.corner(worklist, work)
             self.writeback.prepare(corner)
             # Taking turns also keeps a consumer within one lap of the ring, as phases require.
             if step > 0:
                 cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=both)
-            for k in cutlass.range(k_steps, unroll=1):
-                cursor = self.mainloop.step(cursor, k > 0)
+            for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
+                cursor = self.mainloop.step(cursor, work, k, k > work.k_begin)
             if step + 1 < worklist.length:
                 partner = TURN_BARRIER + 1 - self.group
                 cute.arch.barrier_arrive(barrier_id=partner, number_of_threads=both)
             self.mainloop.drain(cursor)
             self.writeback.write_tile(corner)
-            cursor = cursor.skip(k_steps)
+
+    def has_rows(self, work: Work) -> Boolean | bool:
+        """False if this consumer's rows all lie past the end of their group."""
+        if self.config.spec.ragged != "m":
+            return True
+        assert work.span is not None
+        return work.span.start + self.first_row(work) < work.span.end
+
+    def first_row(self, work: Work) -> Int32:
+        return self.seat.tile(work)[0] * self.config.tiling.tile_m + self.mainloop.first_row
 
     @cute.jit
     def relay_sums(self, work: Work, k_steps: Int32) -> Boolean:
@@ -140,7 +159,7 @@ class Consumer:
     def finish_in_cluster(self, corner: Subtile) -> None:
         config, seat = self.config, self.seat
         exchange = ClusterExchange(
-            parked=self.idle_stages
+            parked=self.mainloop.idle_stages
             + self.warp * config.tiling.accumulator_registers * WARP_THREADS,
             first_rank=seat.m + seat.n * config.tiling.cluster_m,
             rank_step=config.tiling.cluster_ctas,
@@ -173,17 +192,16 @@ class Consumer:
 
     def store_row_sums(self, worklist: Worklist, work: Work) -> None:
         if self.mainloop.row_sums is not None:
-            tiling, (row, _) = self.config.tiling, self.seat.tile(work)
-            first_row = row * tiling.tile_m + self.part * tiling.consumer_rows
-            self.mainloop.row_sums.store(first_row, work, worklist.k_slice)
+            self.mainloop.row_sums.store(self.first_row(work), work, worklist.k_slice)
 
     def corner(self, worklist: Worklist, work: Work) -> Subtile:
         """The first of this warpgroup's subtiles."""
         tiling, output = self.config.tiling, self.writeback.writer.output
         (row, col), (down, across) = self.seat.tile(work), self.config.subtile_grid
         return Subtile(
-            row=(row * tiling.consumers_per_tile + self.part) * down,
+            row=(row * tiling.consumers_per_tile + self.mainloop.part) * down,
             col=col * across,
             inner=work.inner,
             outer=output.outer_batch(worklist, work),
+            span=work.span,
         )

@@ -11,13 +11,16 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 
 from ..call import Call
+from ..groups import GroupSchedule
 from ..output import Output
 from ..reduce import launch_reduction
 from ..scheduler import Schedule
 from ..split_k import Relay
 from ..tma import TmaMatrix, allocate_ring
+from .block_scales import StagedScales
 from .config import Sm90Config
 from .consumer import Consumer
+from .mainloop import Mainloop
 from .pipeline import ClusterSeat, StageBarriers
 from .producer import Producer
 
@@ -28,14 +31,19 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
     sizes, partition = call.geometry.sizes, call.geometry.partition
     cluster_k = partition.share_workers if split == "cluster" else 1
     clustered = tiling.cluster_ctas > 1 or split == "cluster"
+    if config.spec.ragged:
+        schedule = GroupSchedule.create(call, config.worker_tile)
+    else:
+        schedule = Schedule.create(sizes, partition, config.worker_tile, cuts_k=split is not None)
     hopper_gemm(
         config,
         TmaMatrix.for_load(call.a, config.a_ring, sharers=tiling.cluster_n),
         TmaMatrix.for_load(call.b, config.b_ring, sharers=tiling.cluster_m),
         Output.create(call, config.out_ring),
-        Schedule.create(sizes, partition, config.worker_tile, cuts_k=split is not None),
+        schedule,
         Relay.create(call),
         call.row_sums,
+        call.block_scales,
     ).launch(
         grid=(partition.workers // cluster_k * tiling.cluster_m, tiling.cluster_n, cluster_k),
         cluster=(tiling.cluster_m, tiling.cluster_n, cluster_k) if clustered else None,
@@ -56,13 +64,13 @@ def hopper_gemm(
     a: TmaMatrix,
     b: TmaMatrix,
     output: Output,
-    schedule: Schedule,
+    schedule: Schedule | GroupSchedule,
     relay: Relay | None,
     row_sums: cute.Tensor | None,
+    block_scales: tuple[cute.Tensor, ...] | None,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     seat = ClusterSeat.find(config)
-    worklist = schedule.worklist(seat.worker)
 
     if warp == config.producer_warp:
         a.prefetch_descriptor()
@@ -71,18 +79,20 @@ def hopper_gemm(
     smem_a = allocate_ring(smem, config.a_ring)
     smem_b = allocate_ring(smem, config.b_ring)
     staging = allocate_ring(smem, config.staging_ring)
+    scales = StagedScales.allocate(smem, config, block_scales)
     barriers = StageBarriers.allocate(smem, config, seat)
     barriers.initialise()
+    worklist = schedule.worklist(seat.worker)
 
     if warp < config.producer_warp:
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_increase(config.register_split.consumer)
-        memory = smem_a, smem_b, staging
-        Consumer.create(config, seat, barriers, *memory, output, relay, row_sums).run(worklist)
+        mainloop = Mainloop.create(config, barriers, smem_a, smem_b, scales, row_sums)
+        Consumer.create(config, seat, mainloop, staging, output, relay).run(worklist)
     else:
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_decrease(config.register_split.producer)
         if warp == config.producer_warp:
             from_a = a.connect(smem_a, seat.n, seat.a_sharers)
             from_b = b.connect(smem_b, seat.m, seat.b_sharers)
-            Producer(config, seat, barriers, from_a, from_b).run(worklist)
+            Producer(config, seat, barriers, from_a, from_b, scales).run(worklist)

@@ -3,23 +3,30 @@
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
+from ..call import DTYPES
 from ..row_sums import RowSums
+from ..scheduler import Work
 from ..spec import WARPGROUP_THREADS
 from ..tma import require_affine
+from .block_scales import StagedScales
 from .config import Sm90Config
+from .masking import mask_stage
 from .pipeline import Cursor, StageBarriers
-from .wgmma import HalfWgmma, Tf32Wgmma, make_wgmma
+from .wgmma import DslWgmma, Product, Tf32Wgmma, fragment_layout
 
 
 @dataclass(frozen=True)
 class Mainloop:
     config: cutlass.Constexpr[Sm90Config]
     barriers: StageBarriers
-    wgmma: HalfWgmma | Tf32Wgmma
+    rings: tuple[cute.Tensor, cute.Tensor]  # A's stages and B's
+    part: Int32  # which of the tile's consumers this is
+    wgmma: DslWgmma | Tf32Wgmma
     acc: cute.Tensor  # registers: (instruction, 64-row slab, 1)
+    scales: tuple[StagedScales, ...]
     row_sums: RowSums | None
 
     @staticmethod
@@ -28,29 +35,44 @@ class Mainloop:
         barriers: StageBarriers,
         smem_a: cute.Tensor,
         smem_b: cute.Tensor,
-        part: Int32,
+        scales: tuple[StagedScales, ...] = (),
         sums_target: cute.Tensor | None = None,
     ) -> "Mainloop":
-        """For the warpgroup that owns part number `part` of each tile's rows."""
         require_affine("a", smem_a)
         require_affine("b", smem_b)
-        spec, rows, cols = config.spec, config.tiling.consumer_rows, config.tiling.tile_n
+        spec, rows = config.spec, config.tiling.consumer_rows
+        group = cute.arch.make_warp_uniform(cute.arch.warp_idx()) >> 2
+        part = Int32(0) if config.tiling.pingpong else group
         my_rows = cute.local_tile(smem_a, (rows, config.a_ring.cols), (part, 0, None))
-        kind = Tf32Wgmma if spec.dtype == "tfloat32" else HalfWgmma
-        acc = cute.make_rmem_tensor(make_wgmma(spec, cols).partition_shape_C((rows, cols)), Float32)
+        kind = Tf32Wgmma if spec.dtype == "tfloat32" else DslWgmma
+        wgmma, acc = kind.create(config, my_rows, smem_b), make_accumulators(config, rows)
         row_sums = None
         if sums_target is not None:
             thread = cute.arch.thread_idx()[0] % WARPGROUP_THREADS
             row_sums = RowSums.create(spec, my_rows, sums_target, thread)
-        return Mainloop(config, barriers, kind.create(config, my_rows, smem_b), acc, row_sums)
+        return Mainloop(config, barriers, (smem_a, smem_b), part, wgmma, acc, scales, row_sums)
+
+    @property
+    def first_row(self) -> Int32:
+        """Of this warpgroup, within the tile."""
+        return self.part * self.config.tiling.consumer_rows
+
+    @property
+    def idle_stages(self) -> cute.Pointer:
+        """Room for accumulators, once the last step is done. B's stages follow A's."""
+        return cute.recast_ptr(self.rings[0].iterator, dtype=self.acc.element_type)
+
+    def receive(self, cursor: Cursor, work: Work, k_step: Int32) -> None:
+        """Wait until a stage is ready to be multiplied."""
+        self.barriers.wait_full(cursor)
+        if self.config.spec.ragged == "k":
+            mask_stage(self.config, self.rings, cursor.stage, work.span, k_step)
 
     @cute.jit
-    def step(self, cursor: Cursor, accumulate: Boolean) -> Cursor:
+    def step(self, cursor: Cursor, work: Work, k_step: Int32, accumulate: Boolean) -> Cursor:
         """Start a stage's WGMMAs, and release the stage before. A tile's first step overwrites."""
-        self.barriers.wait_full(cursor)
-        warpgroup.fence()
-        self.wgmma.issue(self.acc, cursor.stage, accumulate)
-        warpgroup.commit_group()
+        self.receive(cursor, work, k_step)
+        self.start(self.acc, Product(cursor.stage, cursor.stage), accumulate)
         # Leaving the newest group in flight keeps the tensor cores fed during the release.
         warpgroup.wait_group(1)
         if accumulate:
@@ -60,24 +82,29 @@ class Mainloop:
             self.row_sums.add(cursor.stage)
         return cursor.next()
 
+    def start(self, sums: cute.Tensor, product: Product, accumulate: Boolean | bool) -> None:
+        """Issue one group of WGMMAs."""
+        warpgroup.fence()
+        self.wgmma.issue(sums, product, accumulate)
+        warpgroup.commit_group()
+
     def drain(self, cursor: Cursor) -> None:
         """Wait for the tile's last WGMMAs. Only then may `acc` be read."""
         warpgroup.wait_group(0)
         self.barriers.release(cursor.previous_stage)
 
     @cute.jit
-    def multiply_promoted(self, cursor: Cursor, k_steps: Int32) -> Cursor:
-        """A whole tile, drained, in short runs whose sums are added with proper rounding."""
-        assert self.config.spec.promote_every is not None
-        run = self.config.spec.promote_every // self.config.worker_tile[2]
-        total = cute.make_rmem_tensor(self.acc.shape, Float32)
-        total.fill(0.0)
-        for done in cutlass.range(0, k_steps, run, unroll=1):
-            # The compiler must see that a run is never empty. If `acc` could skip the loop,
-            # ptxas would wait for every WGMMA in turn.
-            for k in cutlass.range(cutlass.max(cutlass.min(k_steps - done, run), 1), unroll=1):
-                cursor = self.step(cursor, k > 0)
-            self.drain(cursor)
-            total.store(total.load() + self.acc.load())
-        self.acc.store(total.load())
+    def let_pass(self, cursor: Cursor, work: Work) -> Cursor:
+        """Release a tile's stages unread."""
+        for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
+            self.barriers.wait_full(cursor)
+            cute.arch.sync_warp()  # a lane that lagged by a lap would miss the phase
+            self.barriers.release(cursor.stage)
+            cursor = cursor.next()
         return cursor
+
+
+def make_accumulators(config: Sm90Config, rows: int) -> cute.Tensor:
+    cols = config.tiling.tile_n
+    shape = fragment_layout(cols).partition_shape_C((rows, cols))
+    return cute.make_rmem_tensor(shape, DTYPES[config.spec.acc_dtype])

@@ -8,6 +8,12 @@ from cutlass import Boolean, Int16, Int32, Int64, cute
 from ..scheduler import Work, select
 from .config import Sm90Config, Tiling
 
+# Named barriers. Number 0 is `sync_threads`; the first two here have one per consumer.
+STAGING_BARRIER = 1
+TURN_BARRIER = 4
+STAGES_IDLE_BARRIER = 6
+MASKED_BARRIER = 7
+
 
 @dataclass(frozen=True)
 class Cursor:
@@ -106,7 +112,7 @@ class StageBarriers:
         """Called by every thread. No barrier is used, here or by a peer, before it returns."""
         if cute.arch.thread_idx()[0] == 0:
             for stage in cutlass.range_constexpr(self.config.stages):
-                cute.arch.mbarrier_init(self.stage_full + stage, 1)
+                cute.arch.mbarrier_init(self.stage_full + stage, self.config.stage_fillers)
                 cute.arch.mbarrier_init(self.stage_empty + stage, self.config.stage_releases)
         cute.arch.mbarrier_init_fence()
         if cutlass.const_expr(self.config.tiling.cluster_ctas > 1):

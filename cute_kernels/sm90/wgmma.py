@@ -1,6 +1,7 @@
 """One stage's WGMMAs, with both operands in shared memory."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -8,7 +9,7 @@ from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from ..call import DTYPES
-from ..spec import SWIZZLE_ALIGNMENT, GemmSpec
+from ..spec import ELEMENT_BYTES, SWIZZLE_ALIGNMENT, GemmSpec
 from .config import WGMMA_M, Sm90Config
 
 INSTRUCTION_BYTES = 32  # of K
@@ -20,36 +21,63 @@ DESCRIPTOR_ADDRESS_MASK = 0x3FFF
 K_MAJOR_DESCRIPTOR = 1 << 16 | SWIZZLE_ALIGNMENT // DESCRIPTOR_UNIT << 32 | 1 << 62
 
 
-def make_wgmma(spec: GemmSpec, n: int) -> cute.TiledMma:
-    """The 64 x n x 16 instruction. TF32's lays out its accumulators in the same way."""
+class Product(NamedTuple):
+    """Which part of which stages to multiply."""
+
+    a_stage: Int32
+    b_stage: Int32
+    part: int = 0  # of the warpgroup's rows, if the accumulators hold only some
+    k_bytes: range | None = None  # None: the whole step
+
+
+def fragment_layout(n: int) -> cute.TiledMma:
+    """An instruction that is never issued. Every 64 x n one has its layout of accumulators."""
+    return _make_wgmma(GemmSpec("bfloat16", "bfloat16"), n)
+
+
+def _make_wgmma(spec: GemmSpec, n: int) -> cute.TiledMma:
+    a, b, acc = DTYPES[spec.dtype], DTYPES[spec.b_dtype], DTYPES[spec.acc_dtype]
     a_major, b_major = (
         OperandMajorMode.K if k_major else OperandMajorMode.MN
         for k_major in (spec.a_k_major, spec.b_k_major)
     )
-    dtype = cutlass.BFloat16 if spec.dtype == "tfloat32" else DTYPES[spec.dtype]
-    shape, source = (WGMMA_M, n, INSTRUCTION_BYTES // 2), warpgroup.OperandSource.SMEM
-    op = warpgroup.MmaF16BF16Op(dtype, Float32, shape, source, a_major, b_major)
+    shape = WGMMA_M, n, INSTRUCTION_BYTES // ELEMENT_BYTES[spec.dtype]
+    rest = acc, shape, warpgroup.OperandSource.SMEM, a_major, b_major
+    if a.width == 16:
+        op = warpgroup.MmaF16BF16Op(a, *rest)
+    else:
+        op = (warpgroup.MmaI8Op if spec.dtype == "int8" else warpgroup.MmaF8Op)(a, b, *rest)
     return cute.make_tiled_mma(cute.make_mma_atom(op))
 
 
+def _instructions(config: Sm90Config, product: Product) -> range:
+    """The offset of each in a stage's rows, in bytes."""
+    return (product.k_bytes or range(config.tiling.step_bytes))[::INSTRUCTION_BYTES]
+
+
 @dataclass(frozen=True)
-class HalfWgmma:
+class DslWgmma:
+    """For operands of 8 and 16 bits."""
+
     config: cutlass.Constexpr[Sm90Config]
     a: cute.Tensor  # matrix descriptors: (instruction, 64-row slab, K step, stage)
     b: cute.Tensor
 
     @staticmethod
-    def create(config: Sm90Config, my_rows: cute.Tensor, smem_b: cute.Tensor) -> "HalfWgmma":
-        wgmma = make_wgmma(config.spec, config.tiling.tile_n)
+    def create(config: Sm90Config, my_rows: cute.Tensor, smem_b: cute.Tensor) -> "DslWgmma":
+        wgmma = _make_wgmma(config.spec, config.tiling.tile_n)
         view = wgmma.get_slice(0)  # every thread of a warpgroup holds the same descriptors
         a, b = view.partition_A(my_rows), view.partition_B(smem_b)
-        return HalfWgmma(config, wgmma.make_fragment_A(a), wgmma.make_fragment_B(b))
+        return DslWgmma(config, wgmma.make_fragment_A(a), wgmma.make_fragment_B(b))
 
-    def issue(self, acc: cute.Tensor, stage: Int32, accumulate: Boolean) -> None:
-        wgmma = make_wgmma(self.config.spec, self.config.tiling.tile_n)
-        for k in range(cute.size(self.a, [2])):
-            wgmma.set(warpgroup.Field.ACCUMULATE, accumulate if k == 0 else True)
-            cute.gemm(wgmma, acc, self.a[None, None, k, stage], self.b[None, None, k, stage], acc)
+    def issue(self, acc: cute.Tensor, product: Product, accumulate: Boolean | bool) -> None:
+        wgmma = _make_wgmma(self.config.spec, self.config.tiling.tile_n)
+        for i, k_bytes in enumerate(_instructions(self.config, product)):
+            wgmma.set(warpgroup.Field.ACCUMULATE, accumulate if i == 0 else True)
+            k = k_bytes // INSTRUCTION_BYTES
+            a, b = self.a[None, None, k, product.a_stage], self.b[None, None, k, product.b_stage]
+            a = cute.local_tile(a, (1, cute.size(acc, [1])), (0, product.part))
+            cute.gemm(wgmma, acc, a, b, acc)
 
 
 @dataclass(frozen=True)
@@ -64,16 +92,17 @@ class Tf32Wgmma:
     def create(config: Sm90Config, my_rows: cute.Tensor, smem_b: cute.Tensor) -> "Tf32Wgmma":
         return Tf32Wgmma(config, _descriptor(my_rows), _descriptor(smem_b))
 
-    def issue(self, acc: cute.Tensor, stage: Int32, accumulate: Boolean) -> None:
-        a = self.a + Int64(stage * (self.config.a_ring.tile_bytes // DESCRIPTOR_UNIT))
-        b = self.b + Int64(stage * (self.config.b_ring.tile_bytes // DESCRIPTOR_UNIT))
-        for k_bytes in range(0, SWIZZLE_BYTES, INSTRUCTION_BYTES):
+    def issue(self, acc: cute.Tensor, product: Product, accumulate: Boolean | bool) -> None:
+        a = self.a + Int64(product.a_stage * (self.config.a_ring.tile_bytes // DESCRIPTOR_UNIT))
+        b = self.b + Int64(product.b_stage * (self.config.b_ring.tile_bytes // DESCRIPTOR_UNIT))
+        for i, k_bytes in enumerate(_instructions(self.config, product)):
             for slab in range(cute.size(acc, [1])):
+                first_row = (product.part * cute.size(acc, [1]) + slab) * WGMMA_M
                 _tf32_wgmma(
                     acc[None, slab, 0],
-                    a + (slab * WGMMA_M * SWIZZLE_BYTES + k_bytes) // DESCRIPTOR_UNIT,
+                    a + (first_row * SWIZZLE_BYTES + k_bytes) // DESCRIPTOR_UNIT,
                     b + k_bytes // DESCRIPTOR_UNIT,
-                    Boolean(accumulate if k_bytes == 0 else True),
+                    Boolean(accumulate if i == 0 else True),
                 )
 
 

@@ -5,6 +5,7 @@ for it would idle the tensor cores. So as many subtiles as fit are rounded and h
 registers, and then stored one per K step under the next tile's WGMMAs.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import cutlass
@@ -13,9 +14,12 @@ from cutlass.cute.nvgpu import warp
 
 from ..call import DTYPES
 from ..output import Output, Subtile, SubtileWriter
+from ..scheduler import Span
 from ..spec import WARPGROUP_THREADS
 from .config import Sm90Config
-from .wgmma import make_wgmma
+from .wgmma import fragment_layout
+
+SUBTILES_AHEAD = 2  # by which a residual is fetched before it is added
 
 
 def _register_to_shared_copy(config: Sm90Config) -> cute.TiledCopy:
@@ -29,7 +33,7 @@ def _register_to_shared_copy(config: Sm90Config) -> cute.TiledCopy:
         # A thread's accumulators come in pairs along N.
         bits = dtype.width * (2 if ring.row_major else 1)
         atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), dtype, num_bits_per_copy=bits)
-    return cute.make_tiled_copy_C(atom, make_wgmma(config.spec, ring.cols))
+    return cute.make_tiled_copy_C(atom, fragment_layout(ring.cols))
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Writeback:
     writer: SubtileWriter
     acc: cute.Tensor
     held: tuple[cute.Tensor, ...]  # the last subtiles of the previous tile, finished
-    held_corner: cute.Tensor  # four registers: that tile's first subtile
+    held_corner: cute.Tensor  # registers: that tile's first subtile
     next_held: cute.Tensor  # one register
 
     @staticmethod
@@ -51,7 +55,7 @@ class Writeback:
             cute.make_rmem_tensor(writer.fragment_shape, staging.element_type)
             for _ in range(config.held_subtiles)
         )
-        corner, next_held = cute.make_rmem_tensor(4, Int32), cute.make_rmem_tensor(1, Int32)
+        corner, next_held = cute.make_rmem_tensor(6, Int32), cute.make_rmem_tensor(1, Int32)
         next_held[0] = Int32(len(held))
         return Writeback(config, writer, acc, held, corner, next_held)
 
@@ -82,8 +86,16 @@ class Writeback:
         self.writer.prefetch(corner, *self.config.out_block)
 
     def write_tile(self, corner: Subtile) -> None:
-        for index in range(self.config.subtiles):
+        for index in self._in_turn(corner):
             self.writer.write(self.sums(index), self.place(corner, index))
+
+    def _in_turn(self, corner: Subtile) -> Iterator[int]:
+        """Each subtile's number, once what it reads is on its way."""
+        for index in range(-SUBTILES_AHEAD, self.config.subtiles):
+            if index + SUBTILES_AHEAD < self.config.subtiles:
+                self.writer.prefetch_subtile(self.place(corner, index + SUBTILES_AHEAD))
+            if index >= 0:
+                yield index
 
     @cute.jit
     def write_or_hold(self, corner: Subtile, more_to_come: Boolean) -> None:
@@ -97,12 +109,13 @@ class Writeback:
 
     def _hold(self, corner: Subtile) -> None:
         at_once = self.config.subtiles - len(self.held)
-        for index in range(at_once):
-            self.writer.write(self.sums(index), self.place(corner, index))
-        for index, held in enumerate(self.held, at_once):
-            (finished,) = self.writer.finish(self.sums(index), self.place(corner, index))
-            held.store(finished.load())
-        for axis, value in enumerate(corner):
+        for index in self._in_turn(corner):
+            if index < at_once:
+                self.writer.write(self.sums(index), self.place(corner, index))
+            else:
+                (finished,) = self.writer.finish(self.sums(index), self.place(corner, index))
+                self.held[index - at_once].store(finished.load())
+        for axis, value in enumerate((*corner[:4], *(corner.span or ()))):
             self.held_corner[axis] = value
         self.next_held[0] = Int32(0)
 
@@ -124,6 +137,7 @@ class Writeback:
                 self.store_one_held()
 
     def _send_held(self, turn: Int32) -> None:
-        corner = Subtile(*(self.held_corner[axis] for axis in range(4)))
+        span = Span(self.held_corner[4], self.held_corner[5]) if self.config.spec.ragged else None
+        corner = Subtile(*(self.held_corner[axis] for axis in range(4)), span)
         self.writer.send(self.place(corner, self.config.subtiles - len(self.held) + turn))
         self.next_held[0] = turn + 1

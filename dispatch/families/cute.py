@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ...cute_kernels.spec import (
+    BlockScales,
     EpilogueSpec,
+    Extras,
     GemmSpec,
     Geometry,
     KernelConfig,
@@ -26,7 +28,7 @@ from ..options import Options
 from ..packing import padded
 from ..plan import Choice, Plan, Split
 from ..problem import Fusion, Matrix, Problem, dtype_name, kernel_strides, two_level
-from ..validation import Requirements, UnusableError, tma_can_store
+from ..validation import Requirements, UnusableError, tma_can_store, vector_width
 from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
 from .base import Family, Kernel
@@ -81,7 +83,7 @@ class CuteFamily(Family):
             partials = _partials(problem, choice.slices)
             return config, Workspace(0, partials.batch_strides[0] * choice.slices, row_sums)
         if config.spec.split == "serial":
-            tiles = count_tiles(problem, config.worker_tile)
+            tiles = problem.most_tiles(*config.worker_tile[:2])
             shared = tiles - self.partition(problem, arch, choice).whole_tiles
             tile_m, tile_n, _ = config.worker_tile
             return config, Workspace(
@@ -91,8 +93,8 @@ class CuteFamily(Family):
 
     def partition(self, problem: Problem, arch: Arch, choice: Choice) -> Partition:
         """Deal out the tiles of a problem that is already swapped, if the choice swaps it."""
-        tile_m, tile_n, _ = tile = choice.tiling.worker_tile
-        tiles, slots = count_tiles(problem, tile), self.slots(choice.tiling, arch)
+        tile_m, tile_n, _ = choice.tiling.worker_tile
+        tiles, slots = problem.most_tiles(tile_m, tile_n), self.slots(choice.tiling, arch)
         # The tiles in flight read the least when they form a square.
         band = min(max(round(math.sqrt(slots * tile_n / tile_m)), 1), -(-problem.m // tile_m))
         if choice.split == "stream":
@@ -119,13 +121,16 @@ class CuteFamily(Family):
         slopes = plan.problem.slopes
         slopes = slopes.T if slopes and plan.choice.swapped else slopes
         geometry = pack(_geometry(problem, slopes, partition, plan.choice.slices))
+        if plan.choice.swapped and problem.scales:
+            return lambda a, b, *rest: entry(geometry, b, a, *rest[:-1], _swap_scales(*rest[-1]))
         if plan.choice.swapped:
             return lambda a, b, *rest: entry(geometry, b, a, *rest)
         return functools.partial(entry, geometry)
 
 
-def count_tiles(problem: Problem, tile: tuple[int, int, int]) -> int:
-    return -(-problem.m // tile[0]) * -(-problem.n // tile[1]) * problem.batch_count
+def stores_by_tma(problem: Problem) -> bool:
+    """TMA starts a line only on a multiple of 16 bytes, and a group may start anywhere."""
+    return tma_can_store(problem.out) and problem.ragged != "mn"[problem.out.row_major]
 
 
 def half_depth(problem: Problem) -> int:
@@ -140,39 +145,56 @@ def usable_splits(fusion: Fusion, modes: tuple[Split, ...]) -> tuple[Split, ...]
     return tuple(mode for mode in modes if mode != "parallel") if fusion.gated else modes
 
 
+def _swap_scales(*addresses: int) -> Extras:
+    extras = Extras(*addresses)
+    return extras._replace(scale_a=extras.scale_b, scale_b=extras.scale_a)
+
+
 def _require_suited(problem: Problem, choice: Choice) -> None:
     if problem.fusion.reduction and (choice.swapped or choice.split == "stream"):
         raise UnusableError(f"row sums need an unswapped tiling and equal slices, not {choice}")
 
 
 def _spec(problem: Problem, choice: Choice) -> GemmSpec:
+    a, b, scales = problem.a, problem.b, problem.scales
     return GemmSpec(
-        dtype="tfloat32" if problem.tf32 else problem.dtype,
+        dtype="tfloat32" if problem.tf32 else dtype_name(a.dtype),
+        other_dtype=dtype_name(b.dtype) if a.dtype != b.dtype else None,
         out_dtype=dtype_name(problem.out.dtype),
-        a_k_major=problem.a.row_major,
-        b_k_major=not problem.b.row_major,
+        a_k_major=a.row_major,
+        b_k_major=not b.row_major,
         out_n_major=problem.out.row_major,
         # A parallel split's reduction stores thread by thread.
-        tma_store=choice.split != "parallel" and tma_can_store(problem.out),
+        tma_store=choice.split != "parallel" and stores_by_tma(problem),
         epilogue=_epilogue(problem),
         split="serial" if choice.split == "stream" else choice.split,
         promote_every=promotion_run(problem),
         gated=("m" if choice.swapped else "n") if problem.fusion.gated else None,
         reduction=problem.fusion.reduction,
         products=parts.PRODUCTS if problem.in_parts else (),
+        block_scales=BlockScales(scales.a_rows, scales.b_cols)
+        if scales and scales.blocked
+        else None,
+        ragged=problem.ragged,
     )
 
 
 def _epilogue(problem: Problem) -> EpilogueSpec:
-    addend, residual, fusion = _term(problem.addend), _term(problem.residual), problem.fusion
-    return EpilogueSpec(problem.scaled, addend, fusion.activation, residual, fusion.saves_slopes)
+    def term(matrix: Matrix) -> Term:
+        along = matrix.row_stride != 0, matrix.col_stride != 0
+        is_even = vector_width(matrix) > 1 and problem.out.cols % 2 == 0 and problem.ragged != "n"
+        in_pairs = matrix.col_stride == 1 and is_even
+        return Term(dtype_name(matrix.dtype), *along, matrix.unit_stride, in_pairs)
 
-
-def _term(matrix: Matrix | None) -> Term | None:
-    if matrix is None:
-        return None
-    along = matrix.row_stride != 0, matrix.col_stride != 0
-    return Term(dtype_name(matrix.dtype), *along, matrix.unit_stride)
+    scales, fusion = problem.scales, problem.fusion
+    return EpilogueSpec(
+        problem.scaled,
+        problem.addend and term(problem.addend),
+        fusion.activation,
+        problem.residual and term(problem.residual),
+        fusion.saves_slopes,
+        factors=(term(scales.a), term(scales.b)) if scales and not scales.blocked else (),
+    )
 
 
 def _partials(problem: Problem, slices: int) -> Matrix:
@@ -190,10 +212,9 @@ def _geometry(
 ) -> Geometry:
     sizes = Sizes(problem.m, problem.n, problem.k, *two_level(problem.batch, 1))
     a, b, out, addend = map(_strides, (problem.a, problem.b.T, problem.out, problem.addend))
-    residual, of_slopes, partials = map(
-        _strides, (problem.residual, slopes, _partials(problem, slices))
-    )
-    return Geometry(sizes, a, b, out, addend, residual, of_slopes, partials, partition)
+    scales = (problem.scales.a, problem.scales.b.T) if problem.scales else (None, None)
+    others = map(_strides, (problem.residual, slopes, *scales, _partials(problem, slices)))
+    return Geometry._make([sizes, a, b, out, addend, *others, partition])
 
 
 def _compile(config: KernelConfig, target: str) -> Files:

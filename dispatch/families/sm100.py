@@ -13,10 +13,10 @@ from ..arch import Arch
 from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import Fusion, Problem
-from ..validation import PARTS_DTYPES, Requirements, tma_can_store
+from ..validation import PARTS_DTYPES, Requirements, UnusableError, tma_can_store
 from ..workspace import PARTIAL_BYTES
 from .accuracy import promotion_run
-from .cute import MAX_EXTENT, CuteFamily, MenuEntry, count_tiles, half_depth, usable_splits
+from .cute import MAX_EXTENT, CuteFamily, MenuEntry, half_depth, usable_splits
 from .splits import split_choices
 
 SPLITS: tuple[Split, ...] = "parallel", "serial"
@@ -63,6 +63,11 @@ class BlackwellFamily(CuteFamily):
     def slots(self, tiling: Tiling, arch: Arch) -> int:
         return max(arch.sm_count // tiling.cluster_ctas, 1)
 
+    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+        if problem.ragged:
+            raise UnusableError("offs: it has no schedule for groups")
+        return super().ways(problem, arch, options)
+
     def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
         return GATED_MENU if fusion.gated else REDUCING_MENU if fusion.reduction else self.menu
 
@@ -79,7 +84,7 @@ class BlackwellFamily(CuteFamily):
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
         for tiling, swapped, modes in self._offered(problem, options):
-            tiles = count_tiles(problem.T if swapped else problem, tiling.worker_tile)
+            tiles = (problem.T if swapped else problem).most_tiles(*tiling.worker_tile[:2])
             k_steps = -(-half_depth(problem) // tiling.worker_tile[2])
             slots = self.slots(tiling, arch)
             for split, slices in split_choices(

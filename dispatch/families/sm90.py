@@ -10,8 +10,9 @@ from ..options import Options
 from ..packing import PADDED_PITCH
 from ..plan import Choice
 from ..problem import Fusion, Problem, round_up
-from ..validation import PARTS_DTYPES, Requirements
+from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError
 from ..workspace import PARTIAL_BYTES
+from .accuracy import promotion_run
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry
 from .sm90_cost import Workload, estimate_us
 from .sm90_menu import MENU, menu_for, worth_costing
@@ -27,7 +28,7 @@ class HopperFamily(CuteFamily):
     menu: tuple[MenuEntry, ...] = MENU
     requirements = (
         Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT),
-        Requirements(frozenset({"tf32"}), "tma", MAX_EXTENT, "k_major"),
+        Requirements(frozenset({"tf32", "int8", *FP8_DTYPES}), "tma", MAX_EXTENT, "k_major"),
         Requirements(PARTS_DTYPES, "tma", MAX_EXTENT, "parts"),
     )
 
@@ -42,6 +43,11 @@ class HopperFamily(CuteFamily):
 
     def slots(self, tiling: Tiling, arch: Arch) -> int:
         return max(arch.sm_count // tiling.cluster_ctas, 1)
+
+    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+        if problem.dtype == "int8" and promotion_run(problem):
+            raise UnusableError(f"K: int32 sums could overflow over {problem.k} products")
+        return super().ways(problem, arch, options)
 
     def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
         return menu_for(fusion)

@@ -108,10 +108,10 @@ def test_tf32_describes_its_tiles_as_the_dsl_describes_16_bit_ones():
         ({}, Tiling(128, 128, consumers=3, pingpong=True), "ping-pong has 2"),
         ({"promote_every": 1024}, Tiling(128, 256), "128 accumulator registers"),
         ({"promote_every": 1024}, Tiling(64, 64, pingpong=True), "does not promote"),
-        ({"split": "serial"}, Tiling(128, 128, pingpong=True), "equal K"),
+        ({"split": "serial"}, Tiling(128, 128, pingpong=True), "whole tiles"),
         ({"split": "cluster"}, Tiling(128, 256, stages=2), "partial sums in the stages"),
         ({"dtype": "float32"}, Tiling(128, 128), "bfloat16 or tfloat32, not float32"),
-        ({"dtype": "tfloat32", "b_k_major": False}, Tiling(128, 128), "cannot transpose TF32"),
+        ({"dtype": "tfloat32", "b_k_major": False}, Tiling(128, 128), "cannot transpose tfloat32"),
         ({"dtype": "tfloat32"}, Tiling(64, 64, 128, consumers=1), "one swizzle row"),
         ({"dtype": "tfloat32", "reduction": "sum"}, Tiling(128, 128), "16-bit values of A"),
         ({"reduction": "sum"}, Tiling(128, 128, pingpong=True), "does not reduce"),
@@ -134,7 +134,7 @@ def test_a_composed_swizzle_layout_never_reaches_wgmma():
     def trace():
         pointer = cute.make_ptr(cutlass.BFloat16, 0, cutlass.AddressSpace.smem, assumed_align=1024)
         composed = cute.make_tensor(pointer, ring_layout(config.a_ring))
-        Mainloop.create(config, None, composed, composed, 0)
+        Mainloop.create(config, None, composed, composed)
 
     with pytest.raises(ConfigError, match=r"a: .* affine layout with the swizzle on the pointer"):
         cute.compile(trace, options="--gpu-arch sm_90a")

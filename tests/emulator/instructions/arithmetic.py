@@ -48,6 +48,8 @@ BITWISE = {
 SIGNED = {
     "min": np.minimum,
     "max": np.maximum,
+    "min.relu": lambda a, b: np.minimum(a, b).clip(0),
+    "max.relu": lambda a, b: np.maximum(a, b).clip(0),
     "abs": np.abs,
     "div": _truncated_quotient,
     "rem": np.fmod,

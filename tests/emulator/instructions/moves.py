@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..errors import KernelError
-from ..formats import DTYPES, LANES, bits_of
+from ..formats import DTYPES, GARBAGE, LANES, bits_of
 from ..machine import Mask, Wait, Warp
 from ..memory import RANK_SHIFT, Memory
 from .arithmetic import lanewise
@@ -72,6 +72,26 @@ def store(slots, place, sources, *, is_strong, space, kind):
         memory_of(warp, space, addresses).write(addresses, size, _of_lanes(data, mask))
 
     return run
+
+
+@decodes(r"cp.async.c[ag].shared(::cta)?.global")
+def copy_async(slots, target, source, size):
+    """As a TMA load, it spoils its destination at once, and lands late."""
+    to_address, from_address, count = slots.address(target), slots.address(source, "b64"), int(size)
+
+    def run(warp, mask):
+        targets = _of_lanes(to_address(warp.registers), mask)
+        data = warp.cluster.global_memory.read(_of_lanes(from_address(warp.registers), mask), count)
+        shared = memory_of(warp, "shared", targets)
+        shared.write(targets, count, np.full_like(data, GARBAGE))
+        warp.cluster.loads_in_flight.append(lambda: shared.write(targets, count, data))
+
+    return run
+
+
+@decodes(r"cp.async.wait_all")
+def wait_for_copies(slots):
+    return lambda warp, mask: Wait(lambda: not warp.cluster.loads_in_flight, "its copies")
 
 
 def memory_of(warp: Warp, space: str, addresses: np.ndarray) -> Memory:

@@ -52,6 +52,18 @@ def arrive(slots, state, place, count="1", *, expects, remote):
     return run
 
 
+@decodes(rf"cp.async.mbarrier.arrive.noinc{MBARRIER}")
+def arrive_after_copies(slots, place, *, remote):
+    each = _each_lane(slots, place, "1", remote)
+
+    def run(warp, mask):
+        mbarriers = [warp.cluster.mbarriers[address] for address, _ in each(warp, mask)]
+        # Loads land in order, so this follows the copies before it.
+        warp.cluster.loads_in_flight.append(lambda: [mbarrier.arrive(1) for mbarrier in mbarriers])
+
+    return run
+
+
 @decodes(rf"mbarrier.expect_tx{MBARRIER}")
 def expect_bytes(slots, place, count, *, remote):
     each = _each_lane(slots, place, count, remote)

@@ -113,7 +113,7 @@ class Wgmma(NamedTuple):
 
 
 @decodes(
-    r"wgmma.mma_async.sync.aligned.m64n(?P<n>\d+)k\d+.(?P<kind>f32|s32)"
+    r"wgmma.mma_async.sync.aligned.m64n(?P<n>\d+)k\d+(.satfinite)?.(?P<kind>f32|s32)"
     rf".(?P<a_format>{FORMAT}).(?P<b_format>{FORMAT})"
 )
 def multiply(slots, targets, a, b, scale_d, *immediates, n, kind, a_format, b_format):

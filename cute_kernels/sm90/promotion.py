@@ -1,0 +1,99 @@
+"""Mainloops for sums that the tensor cores may not keep, as they truncate each addition.
+
+The tensor cores sum a short run of K in one set of registers. Plain float32 additions, which round
+properly, then promote it into another. One consumer's additions hide under another's WGMMAs.
+"""
+
+from dataclasses import replace
+
+import cutlass
+from cutlass import Float32, Int32, cute
+from cutlass.cute.nvgpu import warpgroup
+
+from ..scheduler import Work
+from ..spec import SCALE_BLOCK, WARPGROUP_THREADS
+from ..terms import constant_steps
+from .config import WGMMA_M
+from .mainloop import Mainloop, make_accumulators
+from .pipeline import Cursor
+from .wgmma import Product, fragment_layout
+
+
+@cute.jit
+def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
+    """A whole tile, into the mainloop's accumulators. Nothing is in flight afterwards."""
+    config, total = mainloop.config, mainloop.acc
+    run = make_accumulators(config, config.run_rows)
+    total.fill(0.0)
+    if cutlass.const_expr(config.promotes_blocks):
+        for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
+            mainloop.receive(cursor, work, k)
+            _add_blocks(mainloop, run, cursor.stage)
+            cursor = cursor.next()
+    elif cutlass.const_expr(config.spec.products):
+        for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
+            cursor = _multiply_parts(mainloop, run, cursor)
+            total.store(total.load() + run.load())
+    else:
+        steps = config.spec.promote_every // config.worker_tile[2]
+        inner = replace(mainloop, acc=run)
+        for first in cutlass.range(work.k_begin, work.k_end, steps, unroll=1):
+            # The compiler must see that a run is never empty. If `run` could skip the loop,
+            # ptxas would wait for every WGMMA in turn.
+            for i in cutlass.range(
+                cutlass.max(cutlass.min(work.k_end - first, steps), 1), unroll=1
+            ):
+                cursor = inner.step(cursor, work, first + i, i > 0)
+            inner.drain(cursor)
+            total.store(total.load() + run.load())
+    return cursor
+
+
+def _add_blocks(mainloop: Mainloop, run: cute.Tensor, stage: Int32) -> None:
+    """One stage of FP8. A run is one block of one slab, which leaves registers for two slabs."""
+    slabs, blocks = cute.size(mainloop.acc, [1]), mainloop.config.tiling.step_bytes // SCALE_BLOCK
+    for block in range(blocks):
+        k_bytes = range(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)
+        for slab in range(slabs):
+            mainloop.start(run, Product(stage, stage, slab, k_bytes), accumulate=False)
+            scales = _scales(mainloop, stage, block, slab) if mainloop.scales else None
+            warpgroup.wait_group(0)
+            if (block + 1, slab + 1) == (blocks, slabs):
+                mainloop.barriers.release(stage)
+            total = mainloop.acc[None, slab, 0]
+            for i in range(cute.size(run)):
+                total[i] += run[i] * scales[i] if scales else run[i]
+
+
+def _scales(mainloop: Mainloop, stage: Int32, block: int, slab: int) -> list[Float32]:
+    """For each of a slab's accumulators. The compiler merges the products that are the same."""
+    cols, (of_a, of_b) = mainloop.config.tiling.tile_n, mainloop.scales
+    thread = cute.arch.thread_idx()[0] % WARPGROUP_THREADS
+    places = (
+        fragment_layout(cols)
+        .get_slice(thread)
+        .partition_C(cute.make_identity_tensor((WGMMA_M, cols)))
+    )
+    downs, acrosses = zip(*constant_steps(places), strict=True)
+    first_row, first_col = places[0][0] + mainloop.first_row, places[0][1]
+    a = of_a.read(first_row, [slab * WGMMA_M + down for down in downs], block, stage)
+    b = of_b.read(first_col, acrosses, block, stage)
+    return [x * y for x, y in zip(a, b, strict=True)]
+
+
+def _multiply_parts(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor) -> Cursor:
+    """One block of float32 in parts. A stage holds one part of both operands."""
+    products, stages = mainloop.config.spec.products, {}
+    for part in mainloop.config.a_ring.parts:
+        mainloop.barriers.wait_full(cursor)
+        stages[part], cursor = cursor.stage, cursor.next()
+    for i, (a_part, b_part) in enumerate(products):
+        mainloop.start(run, Product(stages[a_part], stages[b_part]), accumulate=i > 0)
+        # A stage goes back as soon as its last product is done, which is under this one.
+        for part in [part for part in stages if not any(part in pair for pair in products[i:])]:
+            warpgroup.wait_group(1)
+            mainloop.barriers.release(stages.pop(part))
+    warpgroup.wait_group(0)
+    for stage in stages.values():
+        mainloop.barriers.release(stage)
+    return cursor
