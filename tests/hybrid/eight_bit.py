@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from tests.hybrid.pytorch import expect_ours, small, through
-from tests.support import DEVICE, expect_calls
+from tests.support import DEVICE, HAS_GPU, expect_calls
 
 E4M3, E5M2, BF16, F32 = torch.float8_e4m3fn, torch.float8_e5m2, torch.bfloat16, torch.float32
 # Few sizes, so that a GPU has few kernels to compile. K and N end inside a block of 128.
-M, K, N = 48, 272, 144
+M, K, N = (48, 272, 144) if HAS_GPU else (48, 144, 16)
+K_BLOCKS, N_BLOCKS = -(-K // 128), -(-N // 128)
 ENDS = [5, 5, 40]  # an empty group, and then rows that belong to none
 
 ours_and_torchs = pytest.mark.parametrize("by", ["ours", "torch"])

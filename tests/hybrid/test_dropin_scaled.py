@@ -56,7 +56,9 @@ def scale_for(recipe, lines, k):
     """For an operand of (lines, k): a scale in that orientation, with the strides torch wants."""
     if recipe == LINES:
         return powers(k // 128, lines).T
-    return powers(*{TENSOR: (1, 1), ROWS: (lines, 1), SQUARES: (lines // 128, k // 128)}[recipe])
+    return powers(
+        *{TENSOR: (1, 1), ROWS: (lines, 1), SQUARES: (-(-lines // 128), k // 128)}[recipe]
+    )
 
 
 def as_v2_wants(recipe, scale, is_b):
@@ -68,7 +70,8 @@ def as_v2_wants(recipe, scale, is_b):
 def scaled(version, of_a, of_b):
     is_blocked = LINES in (of_a, of_b)
     # The first version does not pad, so torch's own result needs whole fours of blocks.
-    m, k, n = (256, 512 if version == 1 else 384, 256) if is_blocked else (M, K, N)
+    blocked = (256, 512 if version == 1 else 384, 256) if HAS_GPU else (136, 256, 136)
+    m, k, n = blocked if is_blocked else (M, K, N)
     (a, b), scale_a, scale_b = (
         operands((m, k), (k, n)),
         scale_for(of_a, m, k),

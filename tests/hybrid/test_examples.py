@@ -56,7 +56,7 @@ def test_an_fp8_linear_layer_makes_three_gemms():
     from examples.fp8_linear import errors
 
     with through("direct"), expect_ours(3):
-        measured = errors(tokens=131, inputs=141, outputs=133, device=DEVICE)
+        measured = errors(tokens=131, inputs=141, outputs=21, device=DEVICE)
     # Rounding to e4m3's four significant bits costs each operand about 2.6%.
     assert len(measured) == 3
     assert all(0.02 < error < 0.05 for error in measured.values())

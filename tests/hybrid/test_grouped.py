@@ -9,6 +9,8 @@ from tests.hybrid.eight_bit import (
     ENDS,
     F32,
     GROUPED,
+    K_BLOCKS,
+    N_BLOCKS,
     K,
     M,
     N,
@@ -59,7 +61,9 @@ def test_scales_of_rows_and_columns(by, form):
     assert_exact(result, scaled_grouped_reference(a, b, scale_a, scale_b))
 
 
-@pytest.mark.parametrize("shapes", [[(), (3,)], [(M, 1), (3, 1, N)], [(M, 3), (3, 3, 2)]], ids=str)
+@pytest.mark.parametrize(
+    "shapes", [[(), (3,)], [(M, 1), (3, 1, N)], [(M, K_BLOCKS), (3, K_BLOCKS, N_BLOCKS)]], ids=str
+)
 def test_the_fallback_takes_the_other_scalings(shapes):
     (a, b), (scale_a, scale_b) = operands(*GROUPED["ragged m"][:2]), (powers(*s) for s in shapes)
     with made_by("torch"):
@@ -137,14 +141,15 @@ def test_options_hold_for_a_backward_pass_after_their_block():
         result.backward(cotangent)
 
 
-@pytest.mark.parametrize("function", [hybrid.grouped_mm, "operator"])
+@pytest.mark.parametrize(
+    "function",
+    [multiplying, lambda: lambda a, b: torch.ops.hybrid.grouped_gemm(a, b, offsets(), None)],
+    ids=["function", "operator"],
+)
 def test_autocast(function):
     a, b = layer(F32)
-    direct = function is hybrid.grouped_mm
-    arguments = (offsets(),) if direct else (offsets(), None)
-    function = function if direct else torch.ops.hybrid.grouped_gemm
     with made_by("ours", 3), torch.autocast(DEVICE, BF16):
-        results = with_gradients(lambda a, b: function(a, b, *arguments), a, b)
+        results = with_gradients(function(), a, b)
     assert [x.dtype for x in results] == [BF16, F32, F32]
     assert_all_exact(results, with_gradients(grouped_reference, *doubled([a, b])))
 

@@ -10,6 +10,8 @@ from tests.hybrid.eight_bit import (
     E4M3,
     E5M2,
     F32,
+    K_BLOCKS,
+    N_BLOCKS,
     K,
     M,
     N,
@@ -27,8 +29,8 @@ SCALINGS = {
     "tensor": ((), (1,)),
     "rows": ((M, 1), (1, N)),
     "rows by tensor": ((M, 1), ()),
-    "1x128 by 128x128": ((M, 3), (3, 2)),
-    "1x128 by 1x128": ((M, 3), (3, N)),
+    "1x128 by 128x128": ((M, K_BLOCKS), (K_BLOCKS, N_BLOCKS)),
+    "1x128 by 1x128": ((M, K_BLOCKS), (K_BLOCKS, N)),
 }
 
 
@@ -52,11 +54,15 @@ def test_each_scaling(by, scaling, dtype):
     assert_exact(result, reference(*inputs))
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(7, 131, 5), (0, 16, 16), (3, 0, 5), (1, 1, 1)])
+@pytest.mark.parametrize(("m", "k", "n"), [(7, 131, 259), (0, 16, 16), (3, 0, 5), (1, 1, 1)])
 def test_the_fallback_takes_any_size_and_stride_and_ignores_autocast(m, k, n):
     a, b = small(k, 2 * m, dtype=E5M2).T[::2], small(k, n, dtype=E4M3)
     blocks = -(-k // 128)
-    scale_a, scale_b, bias = powers(blocks, m).T * (1 + 2**-10), powers(blocks, n), small(n)
+    scale_a, scale_b, bias = (
+        powers(blocks, m).T * (1 + 2**-10),
+        powers(blocks, -(-n // 128)),
+        small(n),
+    )
     with made_by("torch"), torch.autocast(DEVICE, BF16):
         result = hybrid.scaled_mm(a, b, scale_a, scale_b, bias=bias, out_dtype=F32)
     assert_exact(result, reference(a, b, scale_a, scale_b) + bias)
@@ -87,7 +93,10 @@ def test_meta_tensors_give_a_shape_and_a_plan():
 MISTAKES = {
     "scale_b must be a Tensor": (TypeError, {"scale_b": 2.0}),
     "scale_a must be a Tensor": (TypeError, {"scale_a": None}),
-    rf"fit no scaling.*\({M}, 1\).*\(3, 2\)": (RuntimeError, {"scale_a": lambda: powers(M, 2)}),
+    rf"fit no scaling.*\({M}, 1\).*\({M}, {K_BLOCKS}\)": (
+        RuntimeError,
+        {"scale_a": lambda: powers(M, 7)},
+    ),
     "needs a float32 out": (RuntimeError, {"accumulate": True}),
     "float8_e4m3fn or float8_e5m2": (RuntimeError, {"a": lambda: small(M, K)}),
     "backend must be one of": (ValueError, {"backend": "cublas"}),
