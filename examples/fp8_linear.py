@@ -13,7 +13,7 @@ import hybrid
 
 
 class Fp8Linear(torch.autograd.Function):
-    """x @ weight.T for matrices of any size. No operand needs padding or a transposed copy."""
+    """x @ weight.T for matrices of any size. Padding and transposing are left to the library."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:

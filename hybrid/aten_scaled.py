@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import ScalingType  # type: ignore[attr-defined]
+from torch.nn.functional import ScalingType
 
 from .dispatch.gemm import gemm
 from .dispatch.grouped import grouped_gemm, grouped_request
@@ -24,7 +24,7 @@ from .forms import matrices, store
 
 Translation = Callable[..., Tensor | None]
 
-_RECIPES = {int(recipe): name for name, recipe in ScalingType.__members__.items()}
+_RECIPES = {recipe.value: name for name, recipe in ScalingType.__members__.items()}
 
 
 def _int_mm(only_faster: bool, a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor | None:

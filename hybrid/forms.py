@@ -63,7 +63,7 @@ def suits_cublas(a: Tensor, b: Tensor) -> bool:
         return False
     multiples = *b.shape, a.data_ptr(), b.data_ptr()
     are_aligned = all(x > 0 and x % VECTOR_BYTES == 0 for x in multiples)
-    return are_aligned and a.is_contiguous() and b.mT.is_contiguous()
+    return are_aligned and a.stride() == b.stride()[::-1] == (b.shape[0], 1)
 
 
 def _calling(function: Callable[..., Tensor], adds: bool = False) -> Callable[..., Tensor]:

@@ -1,11 +1,12 @@
 """Operands, scales and float64 references for the tests of scaled and grouped calls."""
 
 from contextlib import contextmanager
-from itertools import pairwise
 
 import pytest
 import torch
 
+from hybrid.dispatch.grouped import RAGGED
+from tests import groups
 from tests.hybrid.pytorch import expect_ours, small, through
 from tests.support import DEVICE, HAS_GPU, expect_calls
 
@@ -57,15 +58,7 @@ def restored(values, scale):
 
 def grouped_reference(a, b, ends=ENDS):
     """Differentiable, and zero past the last end."""
-    if a.ndim == b.ndim == 3:
-        return a @ b
-    total = a.shape[0] if b.ndim == 3 else b.shape[1] if a.ndim == 3 else a.shape[1]
-    index = torch.arange(total, device=a.device)
-    masks = torch.stack([(start <= index) & (index < end) for start, end in pairwise([0, *ends])])
-    if b.ndim == 3:
-        return ((a * masks[:, :, None]) @ b).sum(0)
-    masks = masks[:, None, :]
-    return (a @ (b * masks)).sum(0) if a.ndim == 3 else (a * masks) @ b
+    return groups.expected(RAGGED[a.ndim, b.ndim], a, b, ends)
 
 
 def scaled_grouped_reference(a, b, scale_a, scale_b, ends=ENDS):

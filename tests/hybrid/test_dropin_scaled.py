@@ -70,8 +70,9 @@ def as_v2_wants(recipe, scale, is_b):
 def scaled(version, of_a, of_b):
     is_blocked = LINES in (of_a, of_b)
     # The first version does not pad, so torch's own result needs whole fours of blocks.
-    blocked = (256, 512 if version == 1 else 384, 256) if HAS_GPU else (136, 256, 136)
-    m, k, n = blocked if is_blocked else (M, K, N)
+    m, k, n = (256, 512 if version == 1 else 384, 256) if is_blocked else (M, K, N)
+    if is_blocked and not HAS_GPU:
+        m, k, n = 136 if of_a == SQUARES else 16, 256, 136 if of_b == SQUARES else 16
     (a, b), scale_a, scale_b = (
         operands((m, k), (k, n)),
         scale_for(of_a, m, k),
