@@ -37,6 +37,12 @@ runs_triton = [pytest.mark.gpu] if HAS_GPU else []
 BACKENDS = [pytest.param("triton", marks=runs_triton), pytest.param("cute", marks=needs_cute)]
 
 
+def on_gpu_but(cases, *interpreted):
+    """Cases that take the interpreter too long, but for those at the given places."""
+    marks = ([] if i in interpreted else [pytest.mark.gpu] for i in range(len(cases)))
+    return [pytest.param(case, marks=mark) for case, mark in zip(cases, marks, strict=True)]
+
+
 def embedded(shape, dtype, layout="n", pad=0, offset=0, device=DEVICE):
     """A tensor inside a NaN-filled buffer, so that a stray read or write shows.
 

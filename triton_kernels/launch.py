@@ -152,7 +152,7 @@ def _add_epilogue(kernel: Specialisation, config: GemmConfig, target: Target) ->
 def _add_output(kernel: Specialisation, config: GemmConfig, target: Target) -> None:
     """What every kernel needs to find its tile, scale it and store it."""
     kernel.add_matrix("out", config.out, "mn", config.wide_offsets)
-    factors = config.scaling and Access("float32")
+    factors = Access("float32") if config.scaling else None
     kernel.add_matrix("scale_a", factors, "mk", config.wide_offsets)
     kernel.add_matrix("scale_b", factors, "kn", config.wide_offsets)
     kernel.add_pointer("offsets", config.ragged and "int32", 4)

@@ -132,9 +132,12 @@ def test_batch_invariant_plans_do_not_depend_on_m():
     assert len({(plan.config, plan.label) for plan in plans}) == 1
 
 
-def test_only_faster_leaves_triton_to_torch():
-    cautious = replace(request(4096, 4096, 4096), only_faster=True)
-    assert plan_on("sm_89", cautious).backend == "torch"
+@pytest.mark.parametrize(
+    ("arch", "taker"), [("sm_89", "torch"), ("sm_90", "cute"), ("sm_100", "torch")]
+)
+def test_only_faster_takes_only_hoppers(arch, taker):
+    cautious = replace(request(512, 512, 512), only_faster=True)
+    assert plan_on(arch, cautious).backend == taker
 
 
 @pytest.mark.parametrize(

@@ -9,24 +9,34 @@ from hybrid.triton_kernels.config import Tiling
 from tests import groups, support
 from tests.groups import FP32, LAYER, OFFSETS, PLAIN, SCALED, TOTAL, Case, check
 from tests.quantised import INT8, name_of
+from tests.support import on_gpu_but
 
 pytestmark = support.runs_triton
 
 TRITON = FAMILIES["triton"]
-CHOICE = Choice(Tiling(64, 128, 64, 4, 3))
+CHOICE = Choice(Tiling(128, 128, 64, 8, 3))
 OTHER_TYPES = [
     Case("m", (TOTAL, 24, 40), dtypes=(FP32, FP32), out_dtype=FP32),
     Case("k", (24, 40, TOTAL), dtypes=(INT8, INT8), scaling="row"),
 ]
 
 
-@pytest.mark.parametrize("case", [*PLAIN, *groups.UNALIGNED, *SCALED, *OTHER_TYPES], ids=name_of)
+@pytest.mark.parametrize(
+    "case",
+    [
+        *on_gpu_but(PLAIN, 0, 2, 4),
+        *on_gpu_but(groups.UNALIGNED, 1, 2),
+        *on_gpu_but(SCALED, 0, 4, 5, 6),
+        *on_gpu_but(OTHER_TYPES, 1),
+    ],
+    ids=name_of,
+)
 def test_products(case):
     check(TRITON, case, choice=CHOICE)
 
 
 @pytest.mark.parametrize("name", list(OFFSETS)[1:])
-@pytest.mark.parametrize("case", [LAYER[0], LAYER[2], SCALED[5]], ids=name_of)
+@pytest.mark.parametrize("case", [LAYER[0], *on_gpu_but([LAYER[2]]), SCALED[5]], ids=name_of)
 def test_any_offsets(case, name):
     check(TRITON, case, OFFSETS[name], CHOICE)
 

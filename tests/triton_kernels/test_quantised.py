@@ -12,6 +12,7 @@ from hybrid.dispatch.plan import Choice
 from hybrid.triton_kernels.config import Tiling
 from tests import quantised, support
 from tests.quantised import E4M3, E5M2, INTEGER, SCALED, Case, check, name_of
+from tests.support import on_gpu_but
 
 pytestmark = support.runs_triton
 
@@ -25,11 +26,29 @@ OLDER = [
 ]
 
 
+@pytest.mark.parametrize("case", [*SCALED, INTEGER[0]], ids=name_of)
+def test_scalings_and_epilogues(case):
+    check(TRITON, case, Choice(Tiling(128, 128, 128, 8, 3)))
+
+
 @pytest.mark.parametrize(
-    "case", [*SCALED, *quantised.UNALIGNED, *quantised.WEIGHT_GRADIENTS, *INTEGER], ids=name_of
+    "case",
+    [
+        *on_gpu_but(quantised.UNALIGNED, 2, 3, 4),
+        *on_gpu_but(quantised.WEIGHT_GRADIENTS, 0, 1, 3, 4, 5),
+        *INTEGER[1:],
+    ],
+    ids=name_of,
 )
-def test_the_planners_choice(case):
+def test_any_size_and_alignment(case):
     check(TRITON, case, split_k=1, sm_count=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [SCALED[0], INTEGER[0]], ids=name_of)
+def test_the_largest_tile(case):
+    plan = check(TRITON, case._replace(sizes=(256, 512, 400)), split_k=1, sm_count=1)
+    assert plan.choice.tiling.tile_n == 256
 
 
 @pytest.mark.parametrize("arch", OLDER)
@@ -40,7 +59,7 @@ def test_older_gpus_code(case, arch):
 
 @pytest.mark.parametrize("form", [None, "k_major"])
 def test_operands_as_they_are_or_repaired(form):
-    plan = check(TRITON, Case((37, 131, 261), "block", layout="tn"), Choice(TILING), form)
+    plan = check(TRITON, Case((37, 77, 131), "block", layout="tn"), Choice(TILING), form)
     assert [repair.word for repair in plan.repairs] == (["transposed"] * 2 if form else [])
 
 
@@ -48,8 +67,8 @@ def test_operands_as_they_are_or_repaired(form):
 @pytest.mark.parametrize(
     "case",
     [
-        SCALED[2]._replace(sizes=(24, 136, 400)),
-        SCALED[3]._replace(sizes=(24, 136, 400)),
+        SCALED[2]._replace(sizes=(24, 72, 272)),
+        SCALED[3]._replace(sizes=(24, 72, 272)),
         INTEGER[0]._replace(sizes=(8, 16, 2000)),  # sums of over 2^24
     ],
     ids=name_of,
@@ -64,6 +83,7 @@ def test_every_value(dtype, arch):
     quantised.check_every_value(TRITON, dtype, arch=arch)
 
 
+@pytest.mark.gpu
 def test_scaled_int8_sums_do_not_overflow():
     quantised.check_long_int8(TRITON)
 
@@ -74,7 +94,7 @@ def test_scaled_int8_sums_do_not_overflow():
         ((2, 35, 1030), "n", 1, 1),
         ((17, 513), "n", 0, 3),
         ((131, 70), "n", 1, 2),
-        ((2, 259, 261), "t", 0, 1),
+        ((2, 133, 261), "t", 0, 1),
         ((128, 256), "t", 0, 0),
         ((70, 19), "n", 0, 1),  # too short for words
     ],
