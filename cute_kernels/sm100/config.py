@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from ..spec import (
     ELEMENT_BYTES,
+    FP8_TYPES,
     MBARRIER_BYTES,
     WARP_THREADS,
     WARPGROUP_THREADS,
@@ -76,6 +77,7 @@ class Sm100Config:
     tiling: Tiling
 
     def __post_init__(self) -> None:
+        self._check_operands()
         self._check_shape()
         self._check_fusion()
 
@@ -183,12 +185,17 @@ class Sm100Config:
         """Arrivals that free an accumulator: one from each epilogue warp of each CTA."""
         return self.ctas * EPILOGUE_WARPS
 
+    def _check_operands(self) -> None:
+        spec = self.spec
+        require(
+            spec.dtype in (*FP8_TYPES, "float16", "bfloat16", "tfloat32"),
+            f"the operands must be FP8, float16, bfloat16 or tfloat32, not {spec.dtype}",
+        )
+        require(not spec.block_scales, "scales are applied in the epilogue, so not block by block")
+        require(not spec.ragged, f"there is no schedule for groups along {spec.ragged}")
+
     def _check_shape(self) -> None:
         tiling, spec = self.tiling, self.spec
-        require(
-            spec.dtype in ("float16", "bfloat16", "tfloat32"),
-            f"tcgen05 operands must be float16, bfloat16 or tfloat32, not {spec.dtype}",
-        )
         require(
             tiling.tile_m in (TMEM_LANES, 2 * TMEM_LANES),
             f"tile_m must be 128 or 256 (the TMEM lanes of one CTA or two), not {tiling.tile_m}",

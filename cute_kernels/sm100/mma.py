@@ -18,13 +18,14 @@ def cta_group(config: Sm100Config) -> tcgen05.CtaGroup:
 
 def make_mma(config: Sm100Config) -> cute.TiledMma:
     """One instruction covers the whole tile, for 32 bytes of K."""
-    spec, dtype = config.spec, DTYPES[config.spec.dtype]
+    spec = config.spec
+    a, b = DTYPES[spec.dtype], DTYPES[spec.b_dtype]
     a_major, b_major = (
         OperandMajorMode.K if k_major else OperandMajorMode.MN
         for k_major in (spec.a_k_major, spec.b_k_major)
     )
     return blackwell_helpers.make_trivial_tiled_mma(
-        dtype, dtype, a_major, b_major, Float32, cta_group(config), config.worker_tile[:2]
+        a, b, a_major, b_major, Float32, cta_group(config), config.worker_tile[:2]
     )
 
 

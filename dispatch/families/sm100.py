@@ -5,6 +5,7 @@ Nothing here was measured. The estimate is wave fill and traffic, at data-sheet 
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...cute_kernels.sm100.config import TMEM_LANES, Sm100Config, Tiling, widest_tile
 from ...cute_kernels.spec import GemmSpec
@@ -13,10 +14,10 @@ from ..arch import Arch
 from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import Fusion, Problem
-from ..validation import PARTS_DTYPES, Requirements, UnusableError, tma_can_store
-from ..workspace import PARTIAL_BYTES
-from .accuracy import promotion_run
+from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError, tma_can_store
+from ..workspace import PARTIAL_BYTES, Workspace
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry, half_depth, usable_splits
+from .sm100_accuracy import tcgen05_run
 from .splits import split_choices
 
 SPLITS: tuple[Split, ...] = "parallel", "serial"
@@ -47,7 +48,7 @@ class BlackwellFamily(CuteFamily):
     name = "sm100"
     menu = MENU
     requirements = (
-        Requirements(frozenset({"float16", "bfloat16", "tf32"}), "tma", MAX_EXTENT),
+        Requirements(frozenset({"float16", "bfloat16", "tf32", *FP8_DTYPES}), "tma", MAX_EXTENT),
         Requirements(PARTS_DTYPES, "tma", MAX_EXTENT, "parts"),
     )
 
@@ -66,10 +67,23 @@ class BlackwellFamily(CuteFamily):
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
         if problem.ragged:
             raise UnusableError("offs: it has no schedule for groups")
+        if problem.scales and problem.scales.blocked:
+            raise UnusableError("scale_a and scale_b: it takes tensor and row scales, not blocks")
         return super().ways(problem, arch, options)
 
     def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
         return GATED_MENU if fusion.gated else REDUCING_MENU if fusion.reduction else self.menu
+
+    def configure(
+        self, problem: Problem, arch: Arch, choice: Choice
+    ) -> tuple[Sm100Config, Workspace]:
+        if problem.scales is None:
+            return super().configure(problem, arch, choice)
+        # The shared spec would promote FP8 as often as Hopper must.
+        unpromoted = problem._replace(scales=problem.scales._replace(fast_accum=True))
+        config, workspace = super().configure(unpromoted, arch, choice)
+        spec = replace(config.spec, promote_every=tcgen05_run(problem))
+        return self.make_config(spec, choice.tiling), workspace
 
     def candidates(
         self, problem: Problem, arch: Arch, options: Options
@@ -101,7 +115,7 @@ class BlackwellFamily(CuteFamily):
                 yield _estimate_us(problem, arch, choice, steps), choice
 
     def _offered(self, problem: Problem, options: Options) -> list[MenuEntry]:
-        is_promoted, fusion = promotion_run(problem) is not None, problem.fusion
+        is_promoted, fusion = tcgen05_run(problem) is not None, problem.fusion
         widest = widest_tile(is_promoted, bool(fusion.reduction))
         if options.batch_invariant:
             return [MenuEntry(Tiling(TMEM_LANES, min(widest, BATCH_INVARIANT_TILE_N)))]
@@ -115,7 +129,7 @@ def _estimate_us(problem: Problem, arch: Arch, choice: Choice, steps: int) -> fl
     """`steps` counts the K steps of the busiest SM."""
     tiling: Tiling = choice.tiling
     cta_elements = TMEM_LANES * tiling.tile_n
-    # A TF32 step has half the K at half the rate, so it takes as long as a 16-bit one.
+    # A step takes as long in any type: TF32 halves both its K and the rate, and FP8 doubles them.
     multiply_us = 2 * cta_elements * tiling.worker_tile[2] / arch.tensor_flops_per_sm
     sm_us = steps * max(multiply_us, tiling.cta_stage_bytes / SM_BYTES_PER_US)
     # The longer of the two dominates, and the other still breaks ties.

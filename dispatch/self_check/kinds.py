@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from ..families.accuracy import promotion_run
+from ..families.sm100_accuracy import tcgen05_run
 from ..plan import Choice, Split
 from ..problem import NO_FUSION, Fusion, Problem
-from ..validation import tma_can_store
+from ..validation import FP8_DTYPES, tma_can_store
 
 # For a feature that a split handles with code of its own.
 EVERY_SPLIT: tuple[Split | None, ...] = None, "parallel", "serial"
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 class Kind(NamedTuple):
@@ -22,7 +23,9 @@ class Kind(NamedTuple):
 
     covers: Callable[[Problem, Choice], bool]
     dtypes: tuple[torch.dtype, ...] = torch.bfloat16, torch.float16
+    b_dtypes: tuple[torch.dtype, ...] = ()  # where they are not a's
     out_dtype: torch.dtype | None = None
+    scales: bool = False
     in_parts: bool = False  # otherwise float32 operands stand for TF32
     long_k: bool = False
     odd_out_pitch: bool = False
@@ -41,7 +44,8 @@ KINDS = {
     "plain": Kind(lambda _problem, _choice: True),
     "TF32": Kind(lambda problem, _: problem.tf32, dtypes=(torch.float32,)),
     "float32 output": Kind(
-        lambda problem, _: problem.out.dtype != problem.a.dtype, out_dtype=torch.float32
+        lambda problem, _: problem.out.dtype == torch.float32 != problem.a.dtype,
+        out_dtype=torch.float32,
     ),
     "direct store": Kind(lambda problem, _: not tma_can_store(problem.out), odd_out_pitch=True),
     "addend": Kind(lambda problem, _: problem.scaled or problem.addend is not None, addend=True),
@@ -66,7 +70,7 @@ KINDS = {
         splits=EVERY_SPLIT,
     ),
     "promoted": Kind(
-        lambda problem, _: promotion_run(problem) is not None,
+        lambda problem, _: tcgen05_run(problem) is not None,
         out_dtype=torch.float32,
         long_k=True,
         splits=EVERY_SPLIT,
@@ -75,6 +79,16 @@ KINDS = {
         lambda problem, _: problem.in_parts,
         dtypes=(torch.float32,),
         in_parts=True,
+        splits=EVERY_SPLIT,
+    ),
+    "FP8": Kind(
+        lambda problem, _: problem.dtype in FP8_DTYPES,
+        dtypes=(E4M3, E5M2),
+        b_dtypes=(E4M3, E5M2, E5M2, E4M3),
+        out_dtype=torch.bfloat16,
+        scales=True,
+        long_k=True,  # a step takes twice as much of it
+        addend=True,
         splits=EVERY_SPLIT,
     ),
 }

@@ -16,7 +16,8 @@ from ..families.cute import CuteFamily, MenuEntry, usable_splits
 from ..lowering import Layout, lower
 from ..options import Options
 from ..plan import Choice, Plan
-from ..problem import Fusion, Problem
+from ..problem import VECTOR_BYTES, Fusion, Problem, round_up
+from ..scaling import lower_scales
 from ..validation import normalise, validate
 from .kinds import Kind
 from .trial import Guarded, Trial
@@ -36,6 +37,9 @@ GUARD = 8  # lines and columns of NaN around an output
 
 # Whether a, b and the output are transposed. Successive trials take them in turn.
 LAYOUTS = (False, True, False), (True, False, True), (False, False, False), (True, True, False)
+
+# Whether a and b have a scale for each line, and not one for the tensor. Each serves two trials.
+SCALINGS = (True, True), (False, False), (True, False)
 
 # Factors of a and b, in turn along K. Three parts by one, and two by two, need all six products.
 PART_FACTORS = (2**17 + 2**9 + 1, 1), (1, 2**17 + 2**9 + 1), (2**8 + 1, 2**8 + 1)
@@ -66,25 +70,30 @@ def _trial(
 ) -> Trial:
     # Fusions move on by one more after each round, so that they do not keep step with the rest.
     fusion = _in_turn(kind.fusions, turn + turn // len(kind.fusions))
-    dtype, tiling = _in_turn(kind.dtypes, turn), choice.tiling
+    dtype, b_dtype = _in_turn(kind.dtypes, turn), _in_turn(kind.b_dtypes or kind.dtypes, turn)
+    out_dtype, tiling = kind.out_dtype or dtype, choice.tiling
     m, n = WHOLE_TILES * tiling.tile_m + EDGE, WHOLE_TILES * tiling.tile_n + EDGE
     m, n = (n, m) if choice.swapped else (m, n)
     k, width = LONG_K if kind.long_k else K, n * (1 + fusion.gated)
     a_transposed, b_transposed, out_transposed = _in_turn(LAYOUTS, turn)
 
-    def integers(rows: int, cols: int, transposed: bool = False) -> Tensor:
+    def integers(dtype: torch.dtype, rows: int, cols: int, transposed: bool = False) -> Tensor:
         if transposed:
-            return integers(cols, rows).mT
-        return torch.randint(-3, 4, (BATCH, rows, cols), dtype=dtype).to(device)
+            return integers(dtype, cols, rows).mT
+        pitch = round_up(cols, VECTOR_BYTES // dtype.itemsize)
+        return torch.randint(-3, 4, (BATCH, rows, pitch)).to(dtype).to(device)[..., :cols]
 
-    a = integers(m, k, a_transposed)
-    b = integers(k, width, True)[0] if fusion.gated else integers(k, width, b_transposed)
+    a = integers(dtype, m, k, a_transposed)
+    b = integers(b_dtype, k, width, b_transposed or fusion.gated)
+    b = b[0] if fusion.gated else b
     if kind.in_parts:
         _give_parts(a, b)
-    addend = integers(1 if turn % 2 else m, width) if kind.addend else None  # a bias, or a matrix
-    residual = integers(m, n) if kind.residual else None
+    scales = _scales(m, n, _in_turn(SCALINGS, turn // 2), device) if kind.scales else None
+    addend_rows = 1 if turn % 2 else m  # a bias, or a matrix
+    addend = integers(out_dtype, addend_rows, width) if kind.addend else None
+    residual = integers(out_dtype, m, n) if kind.residual else None
     transposed = out_transposed and not fusion.saves_slopes
-    out = _guarded(m, n, kind.out_dtype or dtype, device, transposed, kind.odd_out_pitch)
+    out = _guarded(m, n, out_dtype, device, transposed, kind.odd_out_pitch)
 
     problem = lower(
         Layout.of(a),
@@ -96,8 +105,11 @@ def _trial(
         residual=None if residual is None else Layout.of(residual),
         fusion=fusion,
     )
+    if scales:
+        problem = problem._replace(scales=lower_scales(a, b, *scales, False, problem.batch))
     plan = _plan(family, normalise(problem), choice, kind, arch)
-    return Trial(plan, a, b, addend, residual, {"out": out, **_further_outputs(out, fusion)})
+    outputs = {"out": out, **_further_outputs(out, fusion)}
+    return Trial(plan, a, b, addend, residual, scales, outputs)
 
 
 def _plan(family: Family, problem: Problem, choice: Choice, kind: Kind, arch: Arch) -> Plan:
@@ -114,6 +126,15 @@ def _give_parts(a: Tensor, b: Tensor) -> None:
     is_term = (rows[:, None] + ks) % PART_SPACING == 0
     a.sign_().mul_((a_factors * is_term).to(a))
     b.sign_().mul_(b_factors[:, None].to(b))
+
+
+def _scales(
+    m: int, n: int, per_line: tuple[bool, bool], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Small integers, which keep the results exact. None is 1, which a kernel could leave out."""
+    shapes = (BATCH, m, 1) if per_line[0] else (), (BATCH, 1, n) if per_line[1] else ()
+    of_a, of_b = (torch.randint(2, 6, shape).float().to(device) for shape in shapes)
+    return of_a, of_b
 
 
 def _guarded(

@@ -35,12 +35,15 @@ class Trial:
     b: Tensor
     addend: Tensor | None
     residual: Tensor | None
+    scales: tuple[Tensor, Tensor] | None  # a's and b's, which broadcast to the output
     outputs: dict[str, Guarded]  # "out", and "slopes" or "row_sums" if the kernel writes them
 
     def expected(self) -> dict[str, Tensor]:
         """What each output's buffer must hold afterwards, from float64 on the CPU."""
         fusion, a = self.plan.problem.fusion, self.a.cpu().double()
         out = a @ self.b.cpu().double()
+        for scale in self.scales or ():
+            out *= scale.cpu()
         if self.addend is not None:
             out = ALPHA * out + BETA * self.addend.cpu().double()
         results = {"row_sums": (a * a if fusion.reduction == "sumsq" else a).sum(-1)}
@@ -60,8 +63,10 @@ class BoundTrial:
         self._trial, self._expected = trial, trial.expected()
         views = {name: output.view for name, output in trial.outputs.items()}
         self._out = views.pop("out")
-        is_fused = trial.plan.problem.is_fused
-        self._extras = executor.Extras(trial.residual, **views) if is_fused else None
+        if trial.scales:
+            views["scale_a"], views["scale_b"] = trial.scales
+        has_extras = trial.plan.problem.has_extras
+        self._extras = executor.Extras(trial.residual, **views) if has_extras else None
         self._execute = executor.bind(trial.plan, Layout.of(self._out), self._out.device)
 
     def __str__(self) -> str:

@@ -11,19 +11,23 @@ from cutlass import cute
 
 from hybrid.cute_kernels.build import build
 from hybrid.cute_kernels.sm100.config import HolderConfig, Sm100Config, Tiling
-from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec, Term
+from hybrid.cute_kernels.spec import BlockScales, ConfigError, EpilogueSpec, GemmSpec, Term
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.grouped import grouped_request
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.parts import PRODUCTS
 from hybrid.dispatch.planner import make_plan
 from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.scaled import scaled_request
 from tests.cute_kernels.binaries import local_memory_bytes
 from tests.cute_kernels.ptx import Kernel, tmem_faults
-from tests.dispatch.problems import fused_problem, problem
+from tests.dispatch.problems import fused_problem, meta, problem
 
 FAMILY = FAMILIES["sm100"]
 BF16, FP32 = torch.bfloat16, torch.float32
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+FP8 = "float8_e4m3fn", "bfloat16"
 HALF = "float16", "float16"
 SM_SHARED_BYTES, RESERVED_PER_CTA = 228 * 1024, 1024
 
@@ -86,7 +90,35 @@ FUSED_CONFIGS = [
     planned(ODD, backend="cute").config,
     planned(HC_PRENORM).config,
 ]
-CONFIGS = [*menu_configs(), *FUSED_CONFIGS]
+
+
+def scaled(m, n, k, dtypes=(E4M3, E4M3), layout="nt", scales=None, **keywords):
+    """By default, with row scales."""
+    a = meta(m, k, dtype=dtypes[0], layout=layout[0])
+    b = meta(k, n, dtype=dtypes[1], layout=layout[1])
+    scale_a, scale_b = (meta(*shape) for shape in scales or ((m, 1), (1, n)))
+    return scaled_request(a, b, scale_a, scale_b, **keywords).problem
+
+
+def accumulating(n, **keywords):
+    """A weight gradient, whose sums are promoted beside two scales, a bias and the old `out`."""
+    return scaled(512, n, 8192, bias=meta(n), out=meta(512, n), accumulate=True, **keywords)
+
+
+# Each mix of types, each major and each split.
+FP8_CONFIGS = [
+    planned(call, backend="cute", **options).config
+    for call, options in [
+        (scaled(4096, 4096, 4096, bias=meta(4096, dtype=BF16)), {}),
+        (accumulating(4096, dtypes=(E5M2, E4M3), layout="tn"), {}),
+        (accumulating(4099, dtypes=(E4M3, E5M2)), {"split_k": 2, "split_k_mode": "serial"}),
+        (
+            scaled(16, 4096, 8192, (E5M2, E5M2), "tt", ((), (1, 4096)), out_dtype=torch.float16),
+            {"split_k": 4, "split_k_mode": "parallel"},
+        ),
+    ]
+]
+CONFIGS = [*menu_configs(), *FUSED_CONFIGS, *FP8_CONFIGS]
 each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
 
 
@@ -159,13 +191,21 @@ def assert_barriers_match_roles(kernel, config):
 
 
 def assert_instruction_descriptors(kernel, config):
-    """The bit fields are those of the PTX manual's table for .kind::f16 and .kind::tf32."""
+    """The bit fields are those of the PTX manual's table for these three kinds."""
     spec, tiling = config.spec, config.tiling
-    operand_type = ("float16", "bfloat16", "tfloat32").index(spec.dtype)
+    types = {
+        "float16": ("f16", 0),
+        "bfloat16": ("f16", 1),
+        "tfloat32": ("tf32", 2),
+        "float8_e4m3fn": ("f8f6f4", 0),
+        "float8_e5m2": ("f8f6f4", 1),
+    }
+    (kind, a_type), (_, b_type) = types[spec.dtype], types[spec.b_dtype]
+    assert all(f".kind::{kind}" in mma.opcode for mma in kernel.find("tcgen05.mma"))
     fields = {
         4: 1,  # float32 accumulators
-        7: operand_type,
-        10: operand_type,
+        7: a_type,
+        10: b_type,
         15: not spec.a_k_major,
         16: not spec.b_k_major,
         17: tiling.tile_n >> 3,
@@ -242,6 +282,44 @@ def test_batch_invariant_mode_has_one_tiling(fusion, out_dtype):
     assert (backend, choice.slices) == ("cute", 1)
 
 
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+def test_fp8_of_either_major_needs_no_copy(layout):
+    plan = planned(scaled(4096, 4096, 4096, (E5M2, E4M3), layout))
+    assert (plan.kernel, plan.repairs) == ("sm100", ())
+
+
+@pytest.mark.parametrize(
+    ("k", "keywords", "run"),
+    [
+        (32768, {}, None),
+        (2048, {"out_dtype": FP32}, None),
+        (4096, {"out_dtype": FP32}, 1024),
+        (4096, {"out_dtype": FP32, "fast_accum": True}, None),
+    ],
+)
+def test_fp8_is_promoted_as_16_bit_operands_are(k, keywords, run):
+    plan = planned(scaled(4096, 4096, k, **keywords))
+    assert (plan.kernel, plan.config.spec.promote_every) == ("sm100", run)
+
+
+EXPERTS = meta(512, 512, dtype=BF16), meta(4, 512, 512, dtype=BF16), meta(4, dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (scaled(512, 512, 512, scales=((512, 4), (4, 4))), "tensor and row scales, not blocks"),
+        (scaled(512, 512, 512, (torch.int8, torch.int8)), "not int8"),
+        (grouped_request(*EXPERTS).problem, "no schedule for groups"),
+    ],
+    ids=["block scales", "int8", "groups"],
+)
+def test_triton_takes_the_rest(call, reason):
+    plan = planned(call)
+    assert plan.backend == "triton"
+    assert reason in plan.rejected["sm100"]
+
+
 def test_the_holder_uses_its_base():
     kernel, cubin = compiled(HolderConfig(blocks=148))
     assert kernel.find("tcgen05.st")
@@ -276,6 +354,13 @@ def test_one_stray_address_is_caught(opcode, address):
     ("spec", "tiling", "message"),
     [
         (GemmSpec("float32", "float32"), Tiling(128, 128), "or tfloat32, not float32"),
+        (GemmSpec("int8", "int32"), Tiling(128, 128), "or tfloat32, not int8"),
+        (GemmSpec(*HALF, ragged="m"), Tiling(128, 128), "no schedule for groups along m"),
+        (
+            GemmSpec(*FP8, promote_every=128, block_scales=BlockScales(1, 128)),
+            Tiling(128, 128),
+            "not block by block",
+        ),
         (GemmSpec(*HALF), Tiling(64, 128), "tile_m must be 128 or 256.*not 64"),
         (GemmSpec(*HALF), Tiling(128, 512), "half of TMEM.*not 512"),
         (GemmSpec(*HALF), Tiling(256, 96), "multiple of 64.*not 96"),

@@ -14,7 +14,7 @@ from hybrid.cute_kernels.call import DTYPES, global_pointer
 from hybrid.cute_kernels.sm100 import mma
 from hybrid.cute_kernels.sm100.config import Sm100Config
 from hybrid.cute_kernels.sm100.readout import Readout
-from hybrid.cute_kernels.spec import EpilogueSpec, GemmSpec
+from hybrid.cute_kernels.spec import FP8_TYPES, EpilogueSpec, GemmSpec
 from hybrid.cute_kernels.tma import TmaMatrix, ring_layout
 from hybrid.dispatch.families.sm100 import GATED_MENU, MENU, REDUCING_MENU
 
@@ -57,7 +57,7 @@ def check_operands(config):
         assert str(ours.inner) == str(theirs.inner), config
         assert by_mode(mma.by_instruction(config, ours.outer)) == by_mode(theirs.outer), config
 
-        pitch = cute.assume(Int64(4096), divby=8)
+        pitch = cute.assume(Int64(4096), divby=16)
         stride = (pitch, 1, pitch, pitch) if ring.row_major else (1, pitch, pitch, pitch)
         layout = cute.make_layout((Int32(4096).ir_value(),) * 4, stride=stride)
         matrix = cute.make_tensor(global_pointer(Int64(0), dtype, 16), layout)
@@ -78,7 +78,8 @@ def check_operands(config):
 
 @each_tiling
 def test_operands_are_loaded_and_laid_out_as_in_nvidias_gemm(tiling):
-    cases = itertools.product(["float16", "bfloat16", "tfloat32"], [True, False], [True, False])
+    dtypes = "float16", "bfloat16", "tfloat32", *FP8_TYPES
+    cases = itertools.product(dtypes, [True, False], [True, False])
     specs = [GemmSpec(dtype, "float32", *majors) for dtype, *majors in cases]
     trace(check_operands, [Sm100Config(spec, tiling) for spec in specs])
 

@@ -13,21 +13,24 @@ import torch
 
 import hybrid
 from hybrid.cute_kernels.sm100.config import HolderState
-from hybrid.dispatch import parts
+from hybrid.dispatch import binding, parts
 from hybrid.dispatch.arch import ARCHS, INTERPRETER
 from hybrid.dispatch.families.cute import MenuEntry
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.health import BackendWarning
 from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.scaled import scaled_request
 from hybrid.dispatch.self_check import check_device, child, supervisor, verdicts
 from hybrid.dispatch.self_check.kinds import KINDS, kinds_of
 from hybrid.dispatch.self_check.neighbour import Neighbour
 from hybrid.dispatch.self_check.suite import menu_of, trials
 from hybrid.dispatch.self_check.supervisor import Outcome
 from hybrid.dispatch.self_check.trial import BoundTrial
+from hybrid.dispatch.validation import FP8_DTYPES
 from hybrid.triton_kernels.config import Tiling
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import B200, B300, H100, first_call, request
+from tests.dispatch.problems import meta
 from tests.support import ARCH, DEVICE, needs_cute, output_of, runs_triton
 
 # Children that keep to the protocol, or break it, without the seconds that importing torch takes.
@@ -160,6 +163,25 @@ def test_a_call_needs_each_of_its_kinds(gpus, monkeypatch, call, kinds):
     assert [kind for kind, _ in gpus.checks()] == ["plain", *kinds]
 
 
+@pytest.mark.parametrize(
+    ("keywords", "kinds"),
+    [
+        ({}, []),
+        ({"bias": meta(4096), "out_dtype": torch.float16}, ["addend"]),
+        ({"out_dtype": torch.float32, "fast_accum": True}, ["float32 output"]),
+        ({"out": meta(4096, 4096), "accumulate": True}, ["float32 output", "addend", "promoted"]),
+    ],
+)
+def test_an_fp8_call_needs_its_own_kind_and_those_of_its_epilogue(gpus, keywords, kinds):
+    gpus.children(f"if kind == 'FP8': {WRONG}\nelse: {RIGHT}")
+    a = meta(4096, 4096, dtype=torch.float8_e4m3fn)
+    call = scaled_request(a, a.T, meta(), meta(), **keywords)
+    with pytest.warns(BackendWarning, match="its FP8 kernels failed"):
+        plan, *_ = binding._bind_first_that_builds(replace(call, device=torch.device("cuda", 0)))
+    assert (plan.backend, first_call().backend) == ("triton", "cute")
+    assert [kind for kind, _ in gpus.checks()] == ["plain", *kinds, "FP8"]
+
+
 def test_a_verdict_belongs_to_a_model_a_driver_and_a_version(gpus, monkeypatch):
     gpus.children(RIGHT)
     first_call(0), first_call(1)
@@ -260,6 +282,14 @@ def test_hopper_has_trials_of_every_kind(name):
     plans = [trial.plan for trial in suite_of("sm90", name)]
     assert plans
     assert all(name in kinds_of(plan.problem, plan.choice) for plan in plans)
+
+
+def test_the_fp8_trials_have_every_mix_major_and_scaling():
+    problems = [trial.plan.problem for trial in suite_of("sm100", "FP8")]
+    assert {problem.dtype for problem in problems} == FP8_DTYPES
+    assert {problem.layout for problem in problems} == {"nn", "nt", "tn", "tt"}
+    scalings = {"row and column scales", "row scales", "tensor scales"}
+    assert {str(problem.scales) for problem in problems} == scalings
 
 
 def test_the_trials_of_parts_are_exact_and_need_every_product():
