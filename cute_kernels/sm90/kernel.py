@@ -82,17 +82,18 @@ def hopper_gemm(
     scales = StagedScales.allocate(smem, config, block_scales)
     barriers = StageBarriers.allocate(smem, config, seat)
     barriers.initialise()
-    worklist = schedule.worklist(seat.worker)
 
     if warp < config.producer_warp:
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_increase(config.register_split.consumer)
         mainloop = Mainloop.create(config, barriers, smem_a, smem_b, scales, row_sums)
-        Consumer.create(config, seat, mainloop, staging, output, relay).run(worklist)
+        consumer = Consumer.create(config, seat, mainloop, staging, output, relay)
+        consumer.run(schedule.worklist(seat.worker))
     else:
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_decrease(config.register_split.producer)
         if warp == config.producer_warp:
             from_a = a.connect(smem_a, seat.n, seat.a_sharers)
             from_b = b.connect(smem_b, seat.m, seat.b_sharers)
-            Producer(config, seat, barriers, from_a, from_b, scales).run(worklist)
+            producer = Producer(config, seat, barriers, from_a, from_b, scales)
+            producer.run(schedule.worklist(seat.worker))

@@ -63,6 +63,8 @@ def _add_blocks(mainloop: Mainloop, run: cute.Tensor, stage: Int32) -> None:
             total = mainloop.acc[None, slab, 0]
             for i in range(cute.size(run)):
                 total[i] += run[i] * scales[i] if scales else run[i]
+                # Left to sink below the next run's WGMMAs, these would need a copy of this one.
+                cute.arch.inline_ptx("// keep {$r0} here", read_only_args=[total[i]])
 
 
 def _scales(mainloop: Mainloop, stage: Int32, block: int, slab: int) -> list[Float32]:
