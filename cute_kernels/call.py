@@ -83,31 +83,19 @@ class Call:
         return aligned
 
     @property
-    def addends(self) -> list[cute.Tensor]:
-        """One for each half of the product, or none."""
-        if (term := self.spec.epilogue.addend) is None:
-            return []
-        strides = self.geometry.addend
-        addresses = self._halves(self.addend_address, term.dtype, strides)
-        return [self._term(term, address, strides) for address in addresses]
-
-    @property
-    def residual(self) -> cute.Tensor | None:
-        if (term := self.spec.epilogue.residual) is None or self.extras is None:
-            return None
-        return self._term(term, self.extras.residual, self.geometry.residual)
-
-    @property
-    def factors(self) -> list[cute.Tensor]:
-        """The scales of A's rows and of B's, each repeated to the output's shape, or none."""
-        if not (terms := self.spec.epilogue.factors):
-            return []
-        assert self.extras is not None
-        of_a, of_b = self.geometry.scale_a, self.geometry.scale_b
-        return [
-            self._term(terms[0], self.extras.scale_a, of_a),
-            self._term(terms[1], self.extras.scale_b, of_b._replace(col=of_b.row)),
-        ]
+    def terms(self) -> list[cute.Tensor]:
+        """The tensor of each of the spec's terms, repeated to the output's shape."""
+        epilogue, geometry, extras = self.spec.epilogue, self.geometry, self.extras
+        places: list[tuple[Int64, Strides]] = []
+        if epilogue.factors and extras:
+            of_b = geometry.scale_b._replace(col=geometry.scale_b.row)
+            places += (extras.scale_a, geometry.scale_a), (extras.scale_b, of_b)
+        if epilogue.addend:
+            halves = self._halves(self.addend_address, epilogue.addend.dtype, geometry.addend)
+            places += ((address, geometry.addend) for address in halves)
+        if epilogue.residual and extras:
+            places.append((extras.residual, geometry.residual))
+        return [self._term(t, *place) for t, place in zip(self.spec.terms, places, strict=True)]
 
     @property
     def block_scales(self) -> tuple[cute.Tensor, ...] | None:

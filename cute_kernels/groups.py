@@ -1,8 +1,8 @@
 """The schedule of a grouped product, whose group sizes only the GPU knows.
 
-Each warp reads the offsets for itself, 32 groups at a time with one in each lane. So the roles still
-need no messages about their work. A group's end is raised to the end before it and cut to the
-tensor, which keeps every access in bounds whatever the offsets hold.
+Each warp reads the offsets for itself, 32 groups at a time with one in each lane. So the roles
+still need no messages about their work. A group's end is raised to the end before it and cut to
+the tensor, which keeps every access in bounds whatever the offsets hold.
 """
 
 import operator
@@ -15,6 +15,7 @@ from cutlass import Int32, cute
 from cutlass.cute import FastDivmodDivisorV2 as Divisor
 
 from .call import VECTOR_BYTES, Call
+from .fragments import fill, to_registers
 from .predicated import load_if
 from .scheduler import Span, Work, divide, select
 from .spec import ELEMENT_BYTES, WARP_THREADS, GemmSpec
@@ -81,15 +82,13 @@ class GroupSchedule:
         for _ in cutlass.range(WARP_THREADS, self.groups + 1, WARP_THREADS, unroll=1):
             last = self.groups_after(last).of_lane(LAST_LANE)
         length, _ = divide(last.tiles_end - worker + self.workers.divisor - 1, self.workers)
-        window = cute.make_rmem_tensor(len(first), Int32)
-        _fill(window, first)
-        return GroupWorklist(self, worker, length, window)
+        return GroupWorklist(self, worker, length, to_registers(first, Int32))
 
     def groups_after(self, before: Group) -> Group:
         """This lane's, of the next 32."""
         lane = cute.arch.lane_idx()
         number = before.number + 1 + lane
-        (offset,) = load_if(number < self.groups, self.offsets + number)
+        (offset,) = load_if(number < self.groups, self.offsets + number, ELEMENT_BYTES["int32"])
         offset = select(number < self.groups, cutlass.min(offset, self.total), self.total)
         end = _scan(cutlass.max, cutlass.max(offset, before.end))
         start = select(lane == 0, before.end, cute.arch.shuffle_sync_up(end, 1))
@@ -108,16 +107,19 @@ class GroupSchedule:
         row, col = band * self.band + tile % band_rows, tile // band_rows
         if self.spec.ragged == "n":
             row, col = col, row
-        span, batch = Span(group.start, group.end), cutlass.min(group.number, self.groups - 1)
-        return Work(row, col, batch, Int32(0), *self._k_range(group), Int32(0), span)
+        is_void = (group.number == self.groups) | (group.start == group.end)
+        span, batch = (
+            Span(group.start, group.end, is_void),
+            cutlass.min(group.number, self.groups - 1),
+        )
+        return Work(row, col, batch, Int32(0), *self._k_range(span), Int32(0), span)
 
-    def _k_range(self, group: Group) -> tuple[Int32, Int32]:
+    def _k_range(self, span: Span) -> tuple[Int32, Int32]:
         """Never empty. A tile of zeros takes one step, which is masked, or lies past K."""
         if self.spec.ragged == "k":
-            length = group.end - k_origin(self.spec, group.start)
+            length = span.end - k_origin(self.spec, span.start)
             return Int32(0), cutlass.max(_steps(length, self.tile[2]), 1)
-        is_rest = group.number == self.groups
-        return select(is_rest, self.k_steps, 0), self.k_steps + Int32(is_rest)
+        return select(span.is_void, self.k_steps, 0), self.k_steps + Int32(span.is_void)
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,7 @@ class GroupWorklist:
     @cute.jit
     def _move_window(self, tile: Int32) -> None:
         while cute.arch.vote_all_sync(self._mine.tiles_end <= tile):
-            _fill(self.window, self.schedule.groups_after(self._mine.of_lane(LAST_LANE)))
+            fill(self.window, self.schedule.groups_after(self._mine.of_lane(LAST_LANE)))
 
     @property
     def _mine(self) -> Group:
@@ -161,8 +163,3 @@ def _scan(combine: Callable[[Int32, Int32], Int32], value: Int32) -> Int32:
         lower = cute.arch.shuffle_sync_up(value, distance)
         value = select(cute.arch.lane_idx() >= distance, combine(value, lower), value)
     return value
-
-
-def _fill(registers: cute.Tensor, values: tuple[Int32, ...]) -> None:
-    for i, value in enumerate(values):
-        registers[i] = value

@@ -13,12 +13,14 @@ from cutlass import Int32, cute
 
 from .call import Call, address_of
 from .epilogue import Epilogue
+from .fragments import Origin
+from .groups import GroupWorklist
 from .predicated import store_if
 from .scheduler import Span, Work, Worklist, select
 from .spec import WARP_THREADS, WARPGROUP_THREADS, TileRing
-from .terms import Origin
 from .tma import TmaChannel, TmaMatrix
 
+PAST_ANY_EDGE = 2**30
 LOADS_IN_FLIGHT = 8  # hides shared memory's latency, and spares the registers
 
 
@@ -58,9 +60,10 @@ class Output:
         tensors = tuple(call.outputs) if spec.has_ragged_output or not tmas else ()
         return Output(ring, ragged_mode, Epilogue.create(call), tmas, tensors, None)
 
-    def outer_batch(self, worklist: Worklist, work: Work) -> Int32:
+    def outer_batch(self, worklist: Worklist | GroupWorklist, work: Work) -> Int32:
         if self.slice_pitch is None:
             return work.outer
+        assert isinstance(worklist, Worklist)
         return work.outer + worklist.k_slice * self.slice_pitch
 
     def writer(
@@ -88,7 +91,7 @@ class Output:
 
 @dataclass(frozen=True)
 class SubtileWriter:
-    """`finish`, `stage` and `send` take a subtile out; `write` does all three."""
+    """`stage` and `send` take a finished subtile out; `write` applies the epilogue first."""
 
     output: Output
     channels: tuple[TmaChannel, ...]
@@ -107,23 +110,30 @@ class SubtileWriter:
 
     def prefetch(self, corner: Subtile, rows: int, cols: int) -> None:
         """Fetch the epilogue's inputs for the block of results that starts at `corner`."""
-        self.output.epilogue.prefetch(self._origin(corner), rows, cols, self.thread)
+        for term in self.output.epilogue.terms:
+            term.prefetch(self.origin(corner), rows, cols, self.thread)
 
-    def prefetch_subtile(self, subtile: Subtile) -> None:
-        """Called shortly before the subtile is finished."""
-        ring = self.output.ring
-        origin = self._origin(subtile)
-        self.output.epilogue.prefetch_subtile(origin, ring.rows, ring.cols, self.thread)
+    def terms_origin(self, subtile: Subtile) -> Origin:
+        """A void group's scales may hold anything, so its terms lie past the edge and read 0."""
+        row, col, inner, outer = self.origin(subtile)
+        if subtile.span is not None:
+            row = select(subtile.span.is_void, PAST_ANY_EDGE, row)
+        return row, col, inner, outer
+
+    def gather(self, subtile: Subtile) -> list[cute.TensorSSA]:
+        """The epilogue's terms, for this thread's part of a subtile."""
+        origin = self.terms_origin(subtile)
+        return [term.gather(origin, self.offsets) for term in self.output.epilogue.terms]
 
     def write(self, sums: Sequence[cute.Tensor], subtile: Subtile) -> None:
         """`sums` is one fragment, or a gate's and an up's."""
-        for target, finished in enumerate(self.finish(sums, subtile)):
+        self.store(self.output.epilogue.apply(sums, self.gather(subtile)), subtile)
+
+    def store(self, results: Sequence[cute.Tensor], subtile: Subtile) -> None:
+        """One finished fragment for each output."""
+        for target, finished in enumerate(results):
             self.stage(finished)
             self.send(subtile, target)
-
-    def finish(self, sums: Sequence[cute.Tensor], subtile: Subtile) -> list[cute.Tensor]:
-        """Apply the epilogue, and round to the output's type."""
-        return self.output.epilogue.apply(sums, self._origin(subtile), self.offsets)
 
     def stage(self, finished: cute.Tensor) -> None:
         cute.copy(self.to_shared, finished, self.my_staging[None, None, None, self.slot[0]])
@@ -157,7 +167,7 @@ class SubtileWriter:
     def _meet(self) -> None:
         cute.arch.barrier(barrier_id=self.barrier, number_of_threads=WARPGROUP_THREADS)
 
-    def _origin(self, subtile: Subtile) -> Origin:
+    def origin(self, subtile: Subtile) -> Origin:
         ring, mode = self.output.ring, self.output.ragged_mode
         place = [subtile.row * ring.rows, subtile.col * ring.cols]
         if mode is not None:
@@ -168,7 +178,7 @@ class SubtileWriter:
     @cute.jit
     def _store_in_group(self, slot: Int32, subtile: Subtile) -> None:
         """TMA clips only at the tensor's edge, so a subtile at a group's edge is stored by hand."""
-        ring, mode, origin = self.output.ring, self.output.ragged_mode, self._origin(subtile)
+        ring, mode, origin = self.output.ring, self.output.ragged_mode, self.origin(subtile)
         assert mode is not None
         assert subtile.span is not None
         room = subtile.span.end - origin[mode]
@@ -182,7 +192,7 @@ class SubtileWriter:
 
     def _store_by_thread(self, staged: cute.Tensor, subtile: Subtile, target: int) -> None:
         """Plain stores, with neighbouring threads on neighbouring addresses."""
-        row, col, inner, outer = self._origin(subtile)
+        row, col, inner, outer = self.origin(subtile)
         out = self.output.tensors[target][None, None, inner, outer]
         ends = list(out.shape)
         if self.output.ragged_mode is not None:

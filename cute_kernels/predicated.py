@@ -6,17 +6,17 @@ from cutlass import Boolean, Int16, Int32, cute
 _BITS = {16: Int16, 32: Int32}
 
 
-def load_if(condition: Boolean, pointer: cute.Pointer, count: int = 1) -> list[cutlass.Numeric]:
-    """One value in global memory or an aligned pair, or zeros."""
-    width, targets = pointer.dtype.width, [f"{{$w{i}}}" for i in range(count)]
-    zeros = " ".join(f"mov.b{width} {target}, 0;" for target in targets)
-    load = f"v2.b{width} {{{', '.join(targets)}}}" if count == 2 else f"b{width} {targets[0]}"
-    bits = cute.arch.inline_ptx(
+def load_if(condition: Boolean, pointer: cute.Pointer, size: int) -> list[Int32]:
+    """2, 4 or 8 aligned bytes of global memory, or zeros, in whole registers."""
+    words = [f"{{$w{i}}}" for i in range(-(-size // 4))]
+    zeros = " ".join(f"mov.b32 {word}, 0;" for word in words)
+    load = f"v2.b32 {{{', '.join(words)}}}" if size == 8 else f"u{8 * size} {words[0]}"
+    loaded = cute.arch.inline_ptx(
         f"{zeros} @{{$r1}} ld.global.{load}, [{{$r0}}];",
-        write_only_types=[_BITS[width]] * count,
+        write_only_types=[Int32] * len(words),
         read_only_args=[pointer.toint(), condition],
     )
-    return [value.bitcast(pointer.dtype) for value in (bits if count == 2 else [bits])]
+    return list(loaded) if size == 8 else [loaded]
 
 
 def store_if(condition: Boolean, pointer: cute.Pointer, value: cutlass.Numeric) -> None:

@@ -8,9 +8,9 @@ from cutlass import Int32, cute
 
 from .call import Call, address_of
 from .epilogue import Epilogue
+from .fragments import Origin
 from .predicated import store_if
 from .split_k import VECTOR
-from .terms import Origin
 
 THREADS = 128
 LOADS_IN_FLIGHT = 16
@@ -69,7 +69,8 @@ def reduce_slices(
         row, col = row * vector[0], col * vector[1]
         offsets = cute.make_identity_tensor(vector)
         origin = row, col, inner, outer
-        _store(epilogue.apply([sums], origin, offsets), outputs, origin, offsets)
+        terms = [term.gather(origin, offsets) for term in epilogue.terms]
+        _store(epilogue.apply([sums], terms), outputs, origin, offsets)
 
 
 def _store(

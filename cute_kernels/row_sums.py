@@ -1,5 +1,6 @@
 """Reducing each row of A over K, from the stages that the tensor cores read anyway."""
 
+import itertools
 from dataclasses import dataclass
 
 import cutlass
@@ -7,6 +8,7 @@ from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import warp
 
 from .call import address_of
+from .fragments import widen
 from .predicated import store_if
 from .scheduler import Work
 from .spec import WARP_THREADS, WARPGROUP_THREADS, GemmSpec
@@ -19,9 +21,10 @@ ROWS_EACH = 2  # of every 64, a thread has one row and the row 8 below it
 class RowSums:
     """One warpgroup's rows. `ldmatrix` gives each thread the same values whichever major A has."""
 
-    squares: cutlass.Constexpr[bool]
+    spec: cutlass.Constexpr[GemmSpec]
     from_shared: cute.TiledCopy
     mine: cute.Tensor  # in shared memory: (load, 64 rows, 16 of K, stage)
+    loaded: cute.Tensor  # registers: one stage of that
     places: cute.Tensor  # of this thread's values: ((2 of K, 2 rows, 2 of K), 64 rows, 16 of K)
     target: cute.Tensor  # (row, inner, outer, slice)
     sums: cute.Tensor  # registers: (2 rows, 64 rows)
@@ -39,10 +42,12 @@ class RowSums:
         from_shared = cute.make_tiled_copy_A(cute.make_copy_atom(load, dtype), mma)
         tile = cute.size(stages, [0]), cute.size(stages, [1])
         places = mma.get_slice(thread).partition_A(cute.make_identity_tensor(tile))
+        mine = from_shared.get_slice(thread).partition_S(stages)
         return RowSums(
-            spec.reduction == "sumsq",
+            spec,
             from_shared,
-            mine=from_shared.get_slice(thread).partition_S(stages),
+            mine,
+            loaded=cute.make_rmem_tensor(mine[None, None, None, 0].shape, dtype),
             places=places,
             target=target,
             sums=cute.make_rmem_tensor((ROWS_EACH, cute.size(places, [1])), Float32),
@@ -55,33 +60,32 @@ class RowSums:
         self.is_wanted[0] = tile_col == 0
 
     @cute.jit
-    def add(self, stage: Int32) -> None:
-        """Call between the stage's full barrier and its release."""
+    def load(self, stage: Int32) -> None:
+        """Call after the stage's full barrier."""
         if self.is_wanted[0]:
-            self._add(stage)
+            cute.copy(self.from_shared, self.mine[None, None, None, stage], self.loaded)
+
+    @cute.jit
+    def add(self) -> None:
+        """Call after `load`. This waits for its values, so the stage may then be released."""
+        if self.is_wanted[0]:
+            self._add()
 
     @cute.jit
     def store(self, first_row: Int32, work: Work, k_slice: Int32) -> None:
         if self.is_wanted[0]:
             self._store(first_row, work, k_slice)
 
-    def _add(self, stage: Int32) -> None:
-        # A stage's values are added up first, which keeps the chain of roundings short.
-        stage_sums = cute.make_rmem_tensor(self.sums.shape, Float32)
-        stage_sums.fill(0.0)
-        for slab in range(cute.size(self.mine, [1])):
-            for k in range(cute.size(self.mine, [2])):
-                source = self.mine[None, slab, k, stage]
-                loaded = cute.make_rmem_tensor(source.shape, source.element_type)
-                cute.copy(self.from_shared, source, loaded)
-                values = loaded.load().to(Float32)
-                for i in range(cute.size(loaded)):
-                    stage_sums[i // 2 % ROWS_EACH, slab] += values[i] * (
-                        values[i] if self.squares else 1.0
-                    )
-        self.sums.store(self.sums.load() + stage_sums.load())
-        # TMA refills the stage through the async proxy, which must not overtake these reads.
-        cute.arch.fence_proxy("async.shared", space="cta")
+    def _add(self) -> None:
+        words = cute.recast_tensor(self.loaded, Int32)  # each is two values of one row
+        for slab, which in itertools.product(range(cute.size(words, [1])), range(ROWS_EACH)):
+            mine = words[None, slab, None]
+            # A stage's values are added up first, which keeps the chain of roundings short.
+            halves = [Float32(0), Float32(0)]
+            for i, is_upper in itertools.product(range(which, cute.size(mine), ROWS_EACH), (0, 1)):
+                value = widen(mine[i], self.spec.dtype, bool(is_upper))
+                halves[is_upper] += value * value if self.spec.reduction == "sumsq" else value
+            self.sums[which, slab] += halves[0] + halves[1]
 
     def _store(self, first_row: Int32, work: Work, k_slice: Int32) -> None:
         leads_quad = cute.arch.lane_idx() % QUAD == 0

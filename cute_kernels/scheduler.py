@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Int32
 from cutlass.cute import FastDivmodDivisorV2 as Divisor
 
-from .spec import Partition, Sizes
+from .spec import Partition, Sizes, SplitMode
 
 
 def select(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
@@ -23,6 +23,7 @@ class Span(NamedTuple):
 
     start: Int32
     end: Int32
+    is_void: Boolean | bool = False  # it has nothing to multiply, and its results are zeros
 
 
 @dataclass(frozen=True)
@@ -86,34 +87,40 @@ class TileOrder:
 class Schedule:
     """A `Partition`, with its divisions prepared on the host."""
 
-    cuts_k: cutlass.Constexpr[bool]
+    split: cutlass.Constexpr[SplitMode | None]
     order: TileOrder
     k_steps: Int32
     whole_tiles: Int32
     share_tiles: Int32
     workers: Divisor
     share_workers: Divisor
+    shares: Divisor  # under split-K, the tiles
 
     @staticmethod
     def create(
-        sizes: Sizes, partition: Partition, tile: tuple[int, int, int], cuts_k: bool
+        sizes: Sizes, partition: Partition, tile: tuple[int, int, int], split: SplitMode | None
     ) -> "Schedule":
         rows, columns, k_steps = (
             (Int32(size) - 1) // extent + 1 for size, extent in zip(sizes[:3], tile, strict=True)
         )
         return Schedule(
-            cuts_k=cuts_k,
+            split=split,
             order=TileOrder.create(rows, columns, sizes.inner, partition.band),
             k_steps=k_steps,
             whole_tiles=partition.whole_tiles,
             share_tiles=partition.share_tiles,
             workers=Divisor(partition.workers),
             share_workers=Divisor(partition.share_workers),
+            shares=Divisor(cutlass.max(partition.workers // partition.share_workers, 1)),
         )
 
     def worklist(self, worker: Int32) -> "Worklist":
+        if self.split == "parallel":
+            # Neighbouring blocks take the same slice of different tiles, and so share their reads.
+            k_slice, tile = divide(worker, self.shares)
+            worker = tile * self.share_workers.divisor + k_slice
         whole, _ = divide(self.whole_tiles - worker + self.workers.divisor - 1, self.workers)
-        if not self.cuts_k:
+        if self.split is None:
             return Worklist(self, worker, whole, whole, *[Int32(0)] * 4)
         first, k_begin = self._cut(worker)
         last, k_end = self._cut(worker + 1)
@@ -150,7 +157,7 @@ class Worklist:
     def __getitem__(self, step: Int32) -> Work:
         schedule = self.schedule
         tile = self.worker + step * schedule.workers.divisor
-        if not schedule.cuts_k:
+        if schedule.split is None:
             return Work(*schedule.order.locate(tile), Int32(0), schedule.k_steps, Int32(0))
         is_shared = step >= self.whole_length
         shared = self.last_shared - (step - self.whole_length)

@@ -166,6 +166,13 @@ class GemmSpec:
         return 2 if self.gated else 1
 
     @property
+    def terms(self) -> tuple[Term, ...]:
+        """What the epilogue reads, in the order in which it uses them."""
+        epilogue = self.epilogue
+        terms = *epilogue.factors, *[epilogue.addend] * self.halves, epilogue.residual
+        return tuple(term for term in terms if term is not None)
+
+    @property
     def has_extras(self) -> bool:
         epilogue = self.epilogue
         is_fused = epilogue.activation or epilogue.residual or self.reduction

@@ -29,7 +29,10 @@ class Reducer:
             for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
                 self.stages.consumer_wait(stage)
                 cute.arch.sync_warp()  # ldmatrix needs the whole warp
-                self.row_sums.add(stage.index)
+                self.row_sums.load(stage.index)
+                self.row_sums.add()
+                # TMA refills the stage through the async proxy, which must not overtake the loads.
+                cute.arch.fence_proxy("async.shared", space="cta")
                 self.release(stage)
                 stage.advance()
             self.row_sums.store(work.row * TMEM_LANES, work, worklist.k_slice)

@@ -4,13 +4,15 @@ They may have any strides, which rules out TMA. So each lane of the producer cop
 with `cp.async`, and reports to the stage's full barrier when they have landed.
 """
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cutlass
 from cutlass import Float32, Int32, cute
 
 from ..call import address_of
-from ..scheduler import Work
+from ..scheduler import Work, select
 from ..spec import MBARRIER_BYTES, WARP_THREADS
 from .config import ScaleRing, Sm90Config
 
@@ -38,22 +40,26 @@ class StagedScales:
         return tuple(scales)
 
     def load(self, first_row: Int32, work: Work, k_step: Int32, stage: Int32) -> None:
-        """Past an edge the last scale is read again. What it multiplies is zero, or not stored."""
+        """Rows past the edge, which are never stored, repeat the last. Blocks past K are zero."""
         ring, (rows, blocks, *_) = self.ring, self.source.shape
-        for first in range(0, ring.values, WARP_THREADS):
-            value = first + cute.arch.lane_idx()
+        for first, block in itertools.product(
+            range(0, ring.values, WARP_THREADS), range(ring.blocks)
+        ):
+            value, column = first + cute.arch.lane_idx(), k_step * ring.blocks + block
             row = cutlass.min((first_row + value * ring.rows_each) // ring.sharing, rows - 1)
-            for block in range(ring.blocks):
-                column = cutlass.min(k_step * ring.blocks + block, blocks - 1)
-                source = address_of(self.source, (row, column, work.inner, work.outer))
-                target = self.staged.iterator + self.staged.layout((value, block, stage))
-                cute.arch.inline_ptx(
-                    "cp.async.ca.shared.global [{$r0}], [{$r1}], 4;",
-                    read_only_args=[Int32(target.toint()), source.toint()],
-                    predicate=value < ring.values if first + WARP_THREADS > ring.values else None,
-                )
+            place = row, cutlass.min(column, blocks - 1), work.inner, work.outer
+            target = self.staged.iterator + self.staged.layout((value, block, stage))
+            cute.arch.inline_ptx(
+                "cp.async.ca.shared.global [{$r0}], [{$r1}], 4, {$r2};",
+                read_only_args=[
+                    Int32(target.toint()),
+                    address_of(self.source, place).toint(),
+                    select(column < blocks, 4, 0),  # the bytes to read. Zeros make up the rest
+                ],
+                predicate=value < ring.values if first + WARP_THREADS > ring.values else None,
+            )
 
-    def read(self, first: Int32, steps: list[int], block: int, stage: Int32) -> list[Float32]:
+    def read(self, first: Int32, steps: Sequence[int], block: int, stage: Int32) -> list[Float32]:
         """The scales of rows `first + step` of the tile. No step may carry into another scale."""
         each, staged = self.ring.rows_each, self.staged[None, block, stage]
         loaded = {index: staged[first // each + index] for index in {s // each for s in steps}}

@@ -73,6 +73,9 @@ class Tiling:
     stages: int | None = None  # None: as many as fit
     prefetch: int = 0  # K steps fetched into L2 while the previous kernel ends
     staging: int = 2  # buffers in each consumer's ring for the output
+    # Lets the next kernel start only when this one has ended. Blocks that find the GPU empty fill
+    # one GPC after another, and a GPC makes one request to L2 for what several of its SMs read.
+    in_order: bool = False
 
     @property
     def consumers_per_tile(self) -> int:
@@ -102,7 +105,8 @@ class Tiling:
     def __str__(self) -> str:
         schedule = "pingpong" if self.pingpong else f"coop{self.consumers}"
         cluster = f" cluster{self.cluster_m}x{self.cluster_n}" if self.cluster_ctas > 1 else ""
-        return f"{self.tile_m}x{self.tile_n}x{self.tile_k} {schedule}{cluster}"
+        traits = f" stages{self.stages}" * bool(self.stages) + " in order" * self.in_order
+        return f"{self.tile_m}x{self.tile_n}x{self.tile_k} {schedule}{cluster}{traits}"
 
 
 @dataclass(frozen=True)
@@ -120,7 +124,7 @@ class Sm90Config:
         self._check_resources()
 
     def __str__(self) -> str:
-        return f"{self.spec} {self.tiling} stages{self.stages}"
+        return f"{self.spec} {replace(self.tiling, stages=self.stages)}"
 
     @property
     def worker_tile(self) -> tuple[int, int, int]:
@@ -161,15 +165,20 @@ class Sm90Config:
 
     @property
     def register_split(self) -> RegisterSplit | None:
-        if self.tiling.consumers == 2 and self.tiling.accumulator_registers >= 192:
+        is_producer_busy = self.spec.block_scales or self.spec.ragged
+        if self.tiling.consumers == 2 and self._sum_registers >= 192 and not is_producer_busy:
             return WIDE_REGISTER_SPLIT
         return REGISTER_SPLIT.get(self.tiling.consumers)
 
     @property
     def spare_registers(self) -> int:
         budget = self.register_split.consumer if self.register_split else MAX_REGISTERS
+        return budget - self._sum_registers - WORKING_REGISTERS
+
+    @property
+    def _sum_registers(self) -> int:
         run = self.run_rows * self.tiling.tile_n // WARPGROUP_THREADS
-        return budget - self.tiling.accumulator_registers - run - WORKING_REGISTERS
+        return self.tiling.accumulator_registers + run
 
     @property
     def run_rows(self) -> int:
@@ -250,6 +259,11 @@ class Sm90Config:
     # Barriers
 
     @property
+    def starts_next_kernel(self) -> bool:
+        """Whether that may begin early. A reduction would crowd onto the few SMs that are free."""
+        return not (self.tiling.in_order or self.spec.split == "parallel")
+
+    @property
     def stage_fillers(self) -> int:
         """Arrivals that fill a stage: the one that expects its bytes, and each lane's scales."""
         return 1 + (WARP_THREADS if self.spec.block_scales else 0)
@@ -283,6 +297,23 @@ class Sm90Config:
         """Into how many pieces of a subtile's size the accumulators fall."""
         return self.subtiles * self.spec.halves
 
+    @cached_property
+    def preloads(self) -> tuple[bool, ...]:
+        """Which of the epilogue's terms are loaded into registers before the mainloop."""
+        return tuple(registers > 0 for registers in self._preload_registers())
+
+    def _preload_registers(self) -> list[int]:
+        """What each term takes, while there is room. A parallel split's kernel reads none."""
+        (rows, cols), taken = self.out_block, list[int]()
+        for term in () if self.spec.split == "parallel" else self.spec.terms:
+            if term.along_m and term.along_n:
+                packed = 2 if term.in_pairs and ELEMENT_BYTES[term.dtype] == 2 else 1
+                registers = rows * cols // (WARPGROUP_THREADS * packed)
+            else:
+                registers = -(-(cols if term.along_n else rows) // WARP_THREADS)
+            taken.append(registers if sum(taken) + registers <= self.spare_registers else 0)
+        return taken
+
     @property
     def held_subtiles(self) -> int:
         """How many subtiles wait in registers, to be stored under the next tile's MMAs."""
@@ -298,9 +329,9 @@ class Sm90Config:
             or not has_next_tile
         ):
             return 0
-        reads = spec.epilogue.addend or spec.epilogue.residual or spec.epilogue.factors
-        by_thread = reads or spec.split == "serial" or spec.ragged or not spec.tma_store
-        room = self.spare_registers - (ACCESS_REGISTERS if by_thread else 0)
+        by_thread = not (all(self.preloads) and spec.tma_store) or spec.split or spec.ragged
+        room = self.spare_registers - sum(self._preload_registers())
+        room -= ACCESS_REGISTERS if by_thread else 0
         registers_each = self.out_ring.tile_bytes // 4 // WARPGROUP_THREADS
         return min(self.subtiles, max(room, 0) // registers_each)
 

@@ -81,7 +81,7 @@ class Consumer:
     ) -> Cursor:
         """One tile, or one slice of its K."""
         corner = self.corner(worklist, work)
-        self.writeback.prepare(corner)
+        writeback = self.writeback.prepare(corner)
         self.start_row_sums(work)
         if cutlass.const_expr(self.config.spec.promote_every):
             cursor = multiply_promoted(self.mainloop, cursor, work)
@@ -94,15 +94,15 @@ class Consumer:
         self.store_row_sums(worklist, work)
         if cutlass.const_expr(self.config.spec.split == "serial"):
             if self.relay_sums(work, worklist.schedule.k_steps):
-                self.writeback.write_or_hold(corner, more_to_come)
+                writeback.write_or_hold(corner, more_to_come)
         elif cutlass.const_expr(self.config.spec.split == "cluster"):
             # One kernel serves both cases, which saves a compile.
             if cute.arch.grid_dim()[2] > 1:
                 self.finish_in_cluster(corner)
             else:
-                self.writeback.write_tile(corner)
+                writeback.write_tile(corner)
         else:
-            self.writeback.write_or_hold(corner, more_to_come)
+            writeback.write_or_hold(corner, more_to_come)
         return cursor
 
     @cute.jit
@@ -114,7 +114,7 @@ class Consumer:
                 cursor = cursor.skip(partners.k_end - partners.k_begin)
             work = worklist[step]
             corner = self.corner(worklist, work)
-            self.writeback.prepare(corner)
+            writeback = self.writeback.prepare(corner)
             # Taking turns also keeps a consumer within one lap of the ring, as phases require.
             if step > 0:
                 cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=both)
@@ -124,7 +124,7 @@ class Consumer:
                 partner = TURN_BARRIER + 1 - self.group
                 cute.arch.barrier_arrive(barrier_id=partner, number_of_threads=both)
             self.mainloop.drain(cursor)
-            self.writeback.write_tile(corner)
+            writeback.write_tile(corner)
 
     def has_rows(self, work: Work) -> Boolean | bool:
         """False if this consumer's rows all lie past the end of their group."""
@@ -194,7 +194,7 @@ class Consumer:
         if self.mainloop.row_sums is not None:
             self.mainloop.row_sums.store(self.first_row(work), work, worklist.k_slice)
 
-    def corner(self, worklist: Worklist, work: Work) -> Subtile:
+    def corner(self, worklist: Worklist | GroupWorklist, work: Work) -> Subtile:
         """The first of this warpgroup's subtiles."""
         tiling, output = self.config.tiling, self.writeback.writer.output
         (row, col), (down, across) = self.seat.tile(work), self.config.subtile_grid

@@ -31,10 +31,11 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
     sizes, partition = call.geometry.sizes, call.geometry.partition
     cluster_k = partition.share_workers if split == "cluster" else 1
     clustered = tiling.cluster_ctas > 1 or split == "cluster"
+    schedule: Schedule | GroupSchedule
     if config.spec.ragged:
         schedule = GroupSchedule.create(call, config.worker_tile)
     else:
-        schedule = Schedule.create(sizes, partition, config.worker_tile, cuts_k=split is not None)
+        schedule = Schedule.create(sizes, partition, config.worker_tile, split)
     hopper_gemm(
         config,
         TmaMatrix.for_load(call.a, config.a_ring, sharers=tiling.cluster_n),

@@ -72,14 +72,15 @@ class Mainloop:
     def step(self, cursor: Cursor, work: Work, k_step: Int32, accumulate: Boolean) -> Cursor:
         """Start a stage's WGMMAs, and release the stage before. A tile's first step overwrites."""
         self.receive(cursor, work, k_step)
+        if cutlass.const_expr(self.row_sums is not None):
+            self.row_sums.load(cursor.stage)  # type: ignore[union-attr]
         self.start(self.acc, Product(cursor.stage, cursor.stage), accumulate)
+        if cutlass.const_expr(self.row_sums is not None):
+            self.row_sums.add()  # type: ignore[union-attr]
         # Leaving the newest group in flight keeps the tensor cores fed during the release.
         warpgroup.wait_group(1)
         if accumulate:
             self.barriers.release(cursor.previous_stage)
-        if cutlass.const_expr(self.row_sums is not None):
-            assert self.row_sums is not None
-            self.row_sums.add(cursor.stage)
         return cursor.next()
 
     def start(self, sums: cute.Tensor, product: Product, accumulate: Boolean | bool) -> None:

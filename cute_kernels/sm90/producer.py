@@ -39,7 +39,8 @@ class Producer:
                 b_tiles.load(k, cursor.stage, stage_full)
                 self.load_scales(work, k, cursor.stage, stage_full)
                 cursor = cursor.next()
-        cute.arch.griddepcontrol_launch_dependents()
+        if cutlass.const_expr(self.config.starts_next_kernel):
+            cute.arch.griddepcontrol_launch_dependents()
         self.barriers.outlast_peers(cursor)
         if cutlass.const_expr(len(self.scales) > 0):
             cute.arch.inline_ptx("cp.async.wait_all;")  # the lanes outlive the arrivals they owe

@@ -10,13 +10,13 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
+from ..fragments import constant_steps
 from ..scheduler import Work
-from ..spec import SCALE_BLOCK, WARPGROUP_THREADS
-from ..terms import constant_steps
+from ..spec import SCALE_BLOCK
 from .config import WGMMA_M
 from .mainloop import Mainloop, make_accumulators
 from .pipeline import Cursor
-from .wgmma import Product, fragment_layout
+from .wgmma import Product, fragment_places
 
 
 @cute.jit
@@ -56,31 +56,29 @@ def _add_blocks(mainloop: Mainloop, run: cute.Tensor, stage: Int32) -> None:
         k_bytes = range(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)
         for slab in range(slabs):
             mainloop.start(run, Product(stage, stage, slab, k_bytes), accumulate=False)
-            scales = _scales(mainloop, stage, block, slab) if mainloop.scales else None
+            scales = _scales(mainloop, stage, block, slab)
             warpgroup.wait_group(0)
             if (block + 1, slab + 1) == (blocks, slabs):
                 mainloop.barriers.release(stage)
             total = mainloop.acc[None, slab, 0]
             for i in range(cute.size(run)):
-                total[i] += run[i] * scales[i] if scales else run[i]
+                # Multiplied any sooner, the scales would hold up the WGMMAs until they had loaded.
+                total[i] += run[i] * (scales[0][i] * scales[1][i]) if scales else run[i]
                 # Left to sink below the next run's WGMMAs, these would need a copy of this one.
                 cute.arch.inline_ptx("// keep {$r0} here", read_only_args=[total[i]])
 
 
-def _scales(mainloop: Mainloop, stage: Int32, block: int, slab: int) -> list[Float32]:
-    """For each of a slab's accumulators. The compiler merges the products that are the same."""
-    cols, (of_a, of_b) = mainloop.config.tiling.tile_n, mainloop.scales
-    thread = cute.arch.thread_idx()[0] % WARPGROUP_THREADS
-    places = (
-        fragment_layout(cols)
-        .get_slice(thread)
-        .partition_C(cute.make_identity_tensor((WGMMA_M, cols)))
-    )
+def _scales(mainloop: Mainloop, stage: Int32, block: int, slab: int) -> list[list[Float32]]:
+    """A's and B's for each of a slab's accumulators, or none. The compiler merges the repeats."""
+    if not mainloop.scales:
+        return []
+    places, (of_a, of_b) = fragment_places(WGMMA_M, mainloop.config.tiling.tile_n), mainloop.scales
     downs, acrosses = zip(*constant_steps(places), strict=True)
-    first_row, first_col = places[0][0] + mainloop.first_row, places[0][1]
-    a = of_a.read(first_row, [slab * WGMMA_M + down for down in downs], block, stage)
-    b = of_b.read(first_col, acrosses, block, stage)
-    return [x * y for x, y in zip(a, b, strict=True)]
+    rows = [slab * WGMMA_M + down for down in downs]
+    return [
+        of_a.read(mainloop.first_row + places[0][0], rows, block, stage),
+        of_b.read(places[0][1], acrosses, block, stage),
+    ]
 
 
 def _multiply_parts(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor) -> Cursor:

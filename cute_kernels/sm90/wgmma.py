@@ -9,7 +9,7 @@ from cutlass._mlir.dialects import llvm
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from ..call import DTYPES
-from ..spec import ELEMENT_BYTES, SWIZZLE_ALIGNMENT, GemmSpec
+from ..spec import ELEMENT_BYTES, SWIZZLE_ALIGNMENT, WARPGROUP_THREADS, GemmSpec
 from .config import WGMMA_M, Sm90Config
 
 INSTRUCTION_BYTES = 32  # of K
@@ -33,6 +33,12 @@ class Product(NamedTuple):
 def fragment_layout(n: int) -> cute.TiledMma:
     """An instruction that is never issued. Every 64 x n one has its layout of accumulators."""
     return _make_wgmma(GemmSpec("bfloat16", "bfloat16"), n)
+
+
+def fragment_places(rows: int, cols: int) -> cute.Tensor:
+    """The (row, column) of each of this thread's accumulators, in a warpgroup's block."""
+    mine = fragment_layout(cols).get_slice(cute.arch.thread_idx()[0] % WARPGROUP_THREADS)
+    return mine.partition_C(cute.make_identity_tensor((rows, cols)))
 
 
 def _make_wgmma(spec: GemmSpec, n: int) -> cute.TiledMma:

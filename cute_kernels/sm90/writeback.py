@@ -5,21 +5,22 @@ for it would idle the tensor cores. So as many subtiles as fit are rounded and h
 registers, and then stored one per K step under the next tile's WGMMAs.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 from cutlass import Boolean, Int32, cute
 from cutlass.cute.nvgpu import warp
 
 from ..call import DTYPES
+from ..fragments import constant_steps, fill
 from ..output import Output, Subtile, SubtileWriter
 from ..scheduler import Span
 from ..spec import WARPGROUP_THREADS
 from .config import Sm90Config
+from .preload import Preloaded, preload
 from .wgmma import fragment_layout
 
-SUBTILES_AHEAD = 2  # by which a residual is fetched before it is added
+_FIRST = Subtile(0, 0, 0, 0)
 
 
 def _register_to_shared_copy(config: Sm90Config) -> cute.TiledCopy:
@@ -44,6 +45,7 @@ class Writeback:
     held: tuple[cute.Tensor, ...]  # the last subtiles of the previous tile, finished
     held_corner: cute.Tensor  # registers: that tile's first subtile
     next_held: cute.Tensor  # one register
+    preloaded: tuple[Preloaded | None, ...] = ()  # for each of the epilogue's terms
 
     @staticmethod
     def create(
@@ -72,30 +74,47 @@ class Writeback:
             return [gate, gate + across]
         return [index, index + across] if gated == "m" else [index]
 
-    def sums(self, index: int) -> list[cute.Tensor]:
-        return [self.fragment(source) for source in self.sources(index)]
-
     def place(self, corner: Subtile, index: Int32 | int) -> Subtile:
         _, across = self.config.subtile_grid
         if across == self.config.subtiles:
             return corner._replace(col=corner.col + index)
         return corner._replace(row=corner.row + index // across, col=corner.col + index % across)
 
-    def prepare(self, corner: Subtile) -> None:
-        """Called before a tile's mainloop, which hides the latency of what the epilogue reads."""
-        self.writer.prefetch(corner, *self.config.out_block)
+    def prepare(self, corner: Subtile) -> "Writeback":
+        """The writeback of one tile. Called before its mainloop, to start reading the terms."""
+        origin, (rows, cols), preloaded = (
+            self.writer.terms_origin(corner),
+            self.config.out_block,
+            [],
+        )
+        for term, fits in zip(self.writer.output.epilogue.terms, self.config.preloads, strict=True):
+            preloaded.append(preload(term, origin, rows, cols) if fits else None)
+            if not fits:
+                term.prefetch(origin, rows, cols, self.writer.thread)
+        return replace(self, preloaded=tuple(preloaded))
+
+    def finish(self, corner: Subtile, index: int) -> list[cute.Tensor]:
+        """A subtile's results."""
+        writer, ring, epilogue = self.writer, self.config.out_ring, self.writer.output.epilogue
+        origin, (row, col, *_) = (
+            writer.terms_origin(self.place(corner, index)),
+            self.place(_FIRST, index),
+        )
+        steps = [
+            (row * ring.rows + d, col * ring.cols + a) for d, a in constant_steps(writer.offsets)
+        ]
+        terms = [
+            term.gather(origin, writer.offsets) if loaded is None else loaded.at(steps)
+            for term, loaded in zip(epilogue.terms, self.preloaded, strict=True)
+        ]
+        return epilogue.apply([self.fragment(source) for source in self.sources(index)], terms)
 
     def write_tile(self, corner: Subtile) -> None:
-        for index in self._in_turn(corner):
-            self.writer.write(self.sums(index), self.place(corner, index))
+        self._write(corner, self.config.subtiles)
 
-    def _in_turn(self, corner: Subtile) -> Iterator[int]:
-        """Each subtile's number, once what it reads is on its way."""
-        for index in range(-SUBTILES_AHEAD, self.config.subtiles):
-            if index + SUBTILES_AHEAD < self.config.subtiles:
-                self.writer.prefetch_subtile(self.place(corner, index + SUBTILES_AHEAD))
-            if index >= 0:
-                yield index
+    def _write(self, corner: Subtile, count: int) -> None:
+        for index in range(count):
+            self.writer.store(self.finish(corner, index), self.place(corner, index))
 
     @cute.jit
     def write_or_hold(self, corner: Subtile, more_to_come: Boolean) -> None:
@@ -109,14 +128,11 @@ class Writeback:
 
     def _hold(self, corner: Subtile) -> None:
         at_once = self.config.subtiles - len(self.held)
-        for index in self._in_turn(corner):
-            if index < at_once:
-                self.writer.write(self.sums(index), self.place(corner, index))
-            else:
-                (finished,) = self.writer.finish(self.sums(index), self.place(corner, index))
-                self.held[index - at_once].store(finished.load())
-        for axis, value in enumerate((*corner[:4], *(corner.span or ()))):
-            self.held_corner[axis] = value
+        self._write(corner, at_once)
+        for index, held in enumerate(self.held, at_once):
+            (finished,) = self.finish(corner, index)
+            held.store(finished.load())
+        fill(self.held_corner, (*corner[:4], *(corner.span or ())[:2]))
         self.next_held[0] = Int32(0)
 
     @cute.jit
@@ -137,7 +153,9 @@ class Writeback:
                 self.store_one_held()
 
     def _send_held(self, turn: Int32) -> None:
-        span = Span(self.held_corner[4], self.held_corner[5]) if self.config.spec.ragged else None
-        corner = Subtile(*(self.held_corner[axis] for axis in range(4)), span)
+        row, col, inner, outer, start, end = (self.held_corner[i] for i in range(6))
+        corner = Subtile(
+            row, col, inner, outer, Span(start, end) if self.config.spec.ragged else None
+        )
         self.writer.send(self.place(corner, self.config.subtiles - len(self.held) + turn))
         self.next_held[0] = turn + 1

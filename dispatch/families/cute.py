@@ -76,7 +76,9 @@ class CuteFamily(Family):
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
         _require_suited(problem, choice)
         problem = problem.T if choice.swapped else problem
-        config = self.make_config(_spec(problem, choice), choice.tiling)
+        config = self.make_config(
+            _spec(problem, choice, self.promotion_run(problem)), choice.tiling
+        )
         require_cuttable(choice, k_steps=-(-problem.k // config.worker_tile[2]))
         row_sums = row_sums_of(problem, choice.slices)
         if config.spec.split == "parallel":
@@ -95,8 +97,7 @@ class CuteFamily(Family):
         """Deal out the tiles of a problem that is already swapped, if the choice swaps it."""
         tile_m, tile_n, _ = choice.tiling.worker_tile
         tiles, slots = problem.most_tiles(tile_m, tile_n), self.slots(choice.tiling, arch)
-        # The tiles in flight read the least when they form a square.
-        band = min(max(round(math.sqrt(slots * tile_n / tile_m)), 1), -(-problem.m // tile_m))
+        band = min(self.band(choice.tiling, tiles, slots), -(-problem.m // tile_m))
         if choice.split == "stream":
             # Sharing one full wave as well means that no tile is cut more than once.
             if tiles < slots:
@@ -106,6 +107,14 @@ class CuteFamily(Family):
         if choice.slices == 1:
             return Partition(min(tiles, slots), band, tiles)
         return Partition(tiles * choice.slices, band, 0, 1, choice.slices)
+
+    def band(self, tiling: Any, tiles: int, slots: int) -> int:
+        """The tiles in flight read the least when they form a square."""
+        tile_m, tile_n, _ = tiling.worker_tile
+        return max(round(math.sqrt(slots * tile_n / tile_m)), 1)
+
+    def promotion_run(self, problem: Problem) -> int | None:
+        return promotion_run(problem)
 
     def compile(self, config: KernelConfig, arch: Arch) -> Files:
         return _compile(config, self.target(arch))
@@ -155,7 +164,7 @@ def _require_suited(problem: Problem, choice: Choice) -> None:
         raise UnusableError(f"row sums need an unswapped tiling and equal slices, not {choice}")
 
 
-def _spec(problem: Problem, choice: Choice) -> GemmSpec:
+def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSpec:
     a, b, scales = problem.a, problem.b, problem.scales
     return GemmSpec(
         dtype="tfloat32" if problem.tf32 else dtype_name(a.dtype),
@@ -168,7 +177,7 @@ def _spec(problem: Problem, choice: Choice) -> GemmSpec:
         tma_store=choice.split != "parallel" and stores_by_tma(problem),
         epilogue=_epilogue(problem),
         split="serial" if choice.split == "stream" else choice.split,
-        promote_every=promotion_run(problem),
+        promote_every=promote_every,
         gated=("m" if choice.swapped else "n") if problem.fusion.gated else None,
         reduction=problem.fusion.reduction,
         products=parts.PRODUCTS if problem.in_parts else (),

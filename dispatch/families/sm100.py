@@ -5,7 +5,6 @@ Nothing here was measured. The estimate is wave fill and traffic, at data-sheet 
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from ...cute_kernels.sm100.config import TMEM_LANES, Sm100Config, Tiling, widest_tile
 from ...cute_kernels.spec import GemmSpec
@@ -15,7 +14,7 @@ from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import Fusion, Problem
 from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError, tma_can_store
-from ..workspace import PARTIAL_BYTES, Workspace
+from ..workspace import PARTIAL_BYTES
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry, half_depth, usable_splits
 from .sm100_accuracy import tcgen05_run
 from .splits import split_choices
@@ -74,16 +73,8 @@ class BlackwellFamily(CuteFamily):
     def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
         return GATED_MENU if fusion.gated else REDUCING_MENU if fusion.reduction else self.menu
 
-    def configure(
-        self, problem: Problem, arch: Arch, choice: Choice
-    ) -> tuple[Sm100Config, Workspace]:
-        if problem.scales is None:
-            return super().configure(problem, arch, choice)
-        # The shared spec would promote FP8 as often as Hopper must.
-        unpromoted = problem._replace(scales=problem.scales._replace(fast_accum=True))
-        config, workspace = super().configure(unpromoted, arch, choice)
-        spec = replace(config.spec, promote_every=tcgen05_run(problem))
-        return self.make_config(spec, choice.tiling), workspace
+    def promotion_run(self, problem: Problem) -> int | None:
+        return tcgen05_run(problem)
 
     def candidates(
         self, problem: Problem, arch: Arch, options: Options
@@ -115,7 +106,7 @@ class BlackwellFamily(CuteFamily):
                 yield _estimate_us(problem, arch, choice, steps), choice
 
     def _offered(self, problem: Problem, options: Options) -> list[MenuEntry]:
-        is_promoted, fusion = tcgen05_run(problem) is not None, problem.fusion
+        is_promoted, fusion = self.promotion_run(problem) is not None, problem.fusion
         widest = widest_tile(is_promoted, bool(fusion.reduction))
         if options.batch_invariant:
             return [MenuEntry(Tiling(TMEM_LANES, min(widest, BATCH_INVARIANT_TILE_N)))]

@@ -14,7 +14,7 @@ from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError
 from ..workspace import PARTIAL_BYTES
 from .accuracy import promotion_run
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry
-from .sm90_cost import Workload, estimate_us
+from .sm90_cost import Workload, band, estimate_us
 from .sm90_menu import MENU, menu_for, worth_costing
 from .splits import split_choices
 
@@ -48,6 +48,13 @@ class HopperFamily(CuteFamily):
         if problem.dtype == "int8" and promotion_run(problem):
             raise UnusableError(f"K: int32 sums could overflow over {problem.k} products")
         return super().ways(problem, arch, options)
+
+    def band(self, tiling: Tiling, tiles: int, slots: int) -> int:
+        return (
+            super().band(tiling, tiles, slots)
+            if tiling.cluster_ctas > 1
+            else band(tiling, tiles > slots)
+        )
 
     def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
         return menu_for(fusion)

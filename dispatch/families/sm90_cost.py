@@ -3,6 +3,8 @@
 `python -m bench.fit` measures the rates, and judges the picks on shapes that it did not fit.
 """
 
+import functools
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -27,6 +29,7 @@ RESIDUAL_INSTRUCTIONS = 8
 # must fit a GPC. These GPCs reproduce the CTA counts at which an H200 needs a second wave.
 CARD_SMS = 132
 GPC_SMS = 18, 18, 16, 16, 16, 16, 16, 8
+GPC_BLOCKS = 16
 CLUSTER_REACH = {
     size: CARD_SMS if size <= 2 else sum(sms - sms % size for sms in GPC_SMS)
     for size in range(1, MAX_CLUSTER_CTAS + 1)
@@ -95,6 +98,17 @@ def _finish_us(problem: Problem) -> float:
     each = ACTIVATION_INSTRUCTIONS[fusion.activation] + SLOPE_INSTRUCTIONS * fusion.saves_slopes
     each += RESIDUAL_INSTRUCTIONS * (problem.residual is not None)
     return each / (1 + fusion.gated) / INSTRUCTIONS_PER_SM
+
+
+@functools.cache
+def band(tiling: Tiling, has_many_waves: bool) -> int:
+    """How many rows of tiles to walk together, where there are no clusters.
+
+    The blocks of one GPC share their reads of L2, and those of one wave their reads of memory. Each
+    reads the least as a square, and a power of two keeps a GPC's blocks in whole columns.
+    """
+    blocks = CARD_SMS if has_many_waves else GPC_BLOCKS
+    return 1 << max(round(math.log2(blocks * tiling.tile_n / tiling.tile_m) / 2 - 0.1), 0)
 
 
 def estimate_us(

@@ -4,41 +4,52 @@ import functools
 from typing import NamedTuple
 
 from ...cute_kernels.sm90.config import WGMMA_M, Tiling
-from ..problem import Fusion, Problem
-from ..validation import tma_can_store
+from ..plan import Split
+from ..problem import SCALE_BLOCK, Fusion, Problem, Ragged
 from .accuracy import promotion_run
-from .cute import MenuEntry, usable_splits
+from .cute import MenuEntry, stores_by_tma, usable_splits
 
 NARROWEST = 8
+CLUSTER: tuple[Split, ...] = ("cluster",)
+FEW_SLICES: tuple[Split, ...] = "cluster", "parallel"
+ANY_SLICES: tuple[Split, ...] = "cluster", "parallel", "serial"
 
 
-def _narrow(tile_n: int) -> Tiling:
-    """For few rows, where what counts is how many bytes each SM has in flight."""
-    return Tiling(64, tile_n, 128, consumers=1, prefetch=6)
+def _narrow(tile_n: int, stages: int | None = None) -> Tiling:
+    """For few rows, where what counts is how many bytes each SM has in flight.
+
+    With few `stages`, the next kernel's CTA fits beside this one, and prefetches while it waits.
+    """
+    return Tiling(64, tile_n, 128, consumers=1, stages=stages, prefetch=6)
 
 
 MENU = (
     MenuEntry(Tiling(128, 256, cluster_m=2), splits=("stream", "parallel", "serial")),
-    MenuEntry(Tiling(256, 192, cluster_n=2)),
     MenuEntry(Tiling(128, 192, pingpong=True, cluster_m=2)),
-    MenuEntry(Tiling(128, 128, pingpong=True, cluster_m=2)),
+    MenuEntry(Tiling(128, 128, pingpong=True)),
     MenuEntry(Tiling(64, 64, pingpong=True)),
-    MenuEntry(Tiling(128, 192, prefetch=4), splits=("cluster",)),
-    MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=("cluster", "parallel", "serial")),
-    MenuEntry(Tiling(128, 128, prefetch=4), splits=("cluster", "parallel")),
-    MenuEntry(Tiling(128, 96, cluster_m=2, prefetch=4), splits=("cluster",)),
-    MenuEntry(Tiling(128, 64, prefetch=4), splits=("cluster",)),
+    MenuEntry(Tiling(192, 192, consumers=3, prefetch=4), splits=CLUSTER),
+    MenuEntry(Tiling(128, 192, prefetch=4), splits=CLUSTER),
+    MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=ANY_SLICES),
+    MenuEntry(Tiling(128, 128, prefetch=4), splits=FEW_SLICES),
+    MenuEntry(Tiling(128, 96, cluster_m=2, prefetch=4), splits=CLUSTER),
+    MenuEntry(Tiling(128, 64, prefetch=4), splits=FEW_SLICES),
+    MenuEntry(Tiling(128, 64, in_order=True)),
+    MenuEntry(Tiling(64, 128, consumers=1, prefetch=4), splits=FEW_SLICES),
+    MenuEntry(_narrow(48), splits=CLUSTER),
+    MenuEntry(_narrow(32), splits=CLUSTER),
     MenuEntry(Tiling(256, 144, cluster_n=2, prefetch=4), swapped=True),
-    MenuEntry(Tiling(128, 96, cluster_m=2, prefetch=4), swapped=True, splits=("cluster",)),
-    MenuEntry(_narrow(128), swapped=True, splits=("cluster",)),
-    MenuEntry(_narrow(64), swapped=True, splits=("cluster", "parallel")),
-    MenuEntry(_narrow(32), swapped=True, splits=("cluster",)),
-    MenuEntry(_narrow(16), swapped=True, splits=("cluster", "parallel")),
-    MenuEntry(_narrow(8), swapped=True, splits=("cluster", "parallel", "serial")),
+    MenuEntry(Tiling(128, 96, cluster_m=2, prefetch=4), swapped=True, splits=CLUSTER),
+    MenuEntry(_narrow(64), swapped=True, splits=FEW_SLICES),
+    MenuEntry(_narrow(32), swapped=True, splits=CLUSTER),
+    MenuEntry(_narrow(16), swapped=True, splits=FEW_SLICES),
+    MenuEntry(_narrow(16, stages=5), swapped=True, splits=CLUSTER),
+    MenuEntry(_narrow(8), swapped=True, splits=ANY_SLICES),
+    MenuEntry(_narrow(8, stages=5), swapped=True, splits=CLUSTER),
 )
 # A swapped tile of a gated weight stacks a slab of gate rows on a slab of up rows.
 GATED_MENU = (
-    *(entry for entry in MENU if not entry.swapped),
+    *(entry for entry in MENU if not entry.swapped and entry.tiling.tile_k == 64),
     *(
         MenuEntry(Tiling(128, tile_n, consumers=1, prefetch=6), True, ("cluster", "serial"))
         for tile_n in (64, 32, 16, 8)
@@ -47,11 +58,35 @@ GATED_MENU = (
 # The consumers reduce the rows that they multiply, so these are never swapped.
 REDUCING_MENU = (
     MenuEntry(Tiling(128, 256, cluster_m=2), splits=("parallel", "serial")),
-    MenuEntry(Tiling(128, 192, prefetch=4), splits=("cluster", "parallel")),
-    MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=("cluster", "parallel", "serial")),
-    MenuEntry(Tiling(128, 96, prefetch=4), splits=("cluster", "parallel", "serial")),
-    MenuEntry(Tiling(64, 64, consumers=1, prefetch=6), splits=("cluster", "parallel", "serial")),
+    MenuEntry(Tiling(192, 192, consumers=3, prefetch=4), splits=CLUSTER),
+    MenuEntry(Tiling(128, 192, prefetch=4), splits=FEW_SLICES),
+    MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=ANY_SLICES),
+    MenuEntry(Tiling(128, 96, prefetch=4), splits=ANY_SLICES),
+    MenuEntry(Tiling(64, 64, consumers=1, prefetch=6), splits=ANY_SLICES),
 )
+# FP8 is promoted a slab at a time, so these fit, and they load the least for each product.
+PROMOTED_FP8_MENU = (
+    MenuEntry(Tiling(256, 128, cluster_n=2, prefetch=4)),
+    MenuEntry(Tiling(192, 128, consumers=3, cluster_n=2, prefetch=4)),
+)
+# For a ragged M. A cluster along it would leave more of each group's last tiles empty.
+GROUPED_MENU = (
+    MenuEntry(Tiling(128, 128, pingpong=True)),
+    MenuEntry(Tiling(64, 256, pingpong=True)),
+    MenuEntry(Tiling(128, 128)),
+    MenuEntry(Tiling(64, 64, consumers=1)),
+    MenuEntry(Tiling(64, 32, 128, consumers=1), swapped=True),
+    MenuEntry(Tiling(64, 16, 128, consumers=1), swapped=True),
+)
+RAGGED_MENUS: dict[Ragged, tuple[MenuEntry, ...]] = {
+    "m": GROUPED_MENU,
+    "n": tuple(entry._replace(swapped=not entry.swapped) for entry in GROUPED_MENU),
+    "k": (
+        MenuEntry(Tiling(128, 256, cluster_m=2)),
+        MenuEntry(Tiling(128, 128)),
+        MenuEntry(Tiling(64, 64, consumers=1)),
+    ),
+}
 
 
 def menu_for(fusion: Fusion) -> tuple[MenuEntry, ...]:
@@ -62,20 +97,40 @@ class Demands(NamedTuple):
     """What a problem asks of a tiling, whatever its sizes."""
 
     fusion: Fusion
-    most_accumulators: int
+    ragged: Ragged | None
     is_promoted: bool
+    is_fp8: bool
+    in_parts: bool
     has_short_steps: bool
-    k_major: tuple[bool, bool]  # of the kernel's B: as given, and swapped
+    has_heavy_epilogue: bool
+    # Of the kernel's B, as given and swapped:
+    k_major: tuple[bool, bool]
+    has_column_scales: tuple[bool, bool]  # for each block of K
 
     @staticmethod
     def of(problem: Problem) -> "Demands":
-        is_promoted, addend = promotion_run(problem) is not None, problem.addend
-        is_light = addend is None or {addend.row_stride, addend.col_stride} <= {0, 1}  # a bias
-        is_light = is_light and not problem.is_fused and tma_can_store(problem.out)
-        # The accumulators must leave registers for the rest, which may be a second set of them.
-        most = 96 if is_promoted else 192 if is_light else 144
-        k_major = not problem.b.row_major, problem.a.row_major
-        return Demands(problem.fusion, most, is_promoted, problem.tf32 or problem.in_parts, k_major)
+        scales, addend = problem.scales, problem.addend
+        is_bias = addend is None or {addend.row_stride, addend.col_stride} <= {0, 1}
+        is_light = is_bias and problem.residual is None and not problem.fusion.saves_slopes
+        is_blocked = scales is not None and scales.blocked
+        are_shared = scales is not None and scales.b_cols == SCALE_BLOCK and problem.ragged != "n"
+        return Demands(
+            problem.fusion,
+            problem.ragged,
+            is_promoted=promotion_run(problem) is not None,
+            is_fp8=problem.is_quantised and problem.a.dtype.is_floating_point,
+            in_parts=problem.in_parts,
+            has_short_steps=problem.tf32 or problem.in_parts,
+            has_heavy_epilogue=not (is_light and stores_by_tma(problem)),
+            k_major=(not problem.b.row_major, problem.a.row_major),
+            has_column_scales=(is_blocked and not are_shared, is_blocked),
+        )
+
+    @property
+    def menu(self) -> tuple[MenuEntry, ...]:
+        if self.ragged:
+            return RAGGED_MENUS[self.ragged]
+        return menu_for(self.fusion) + PROMOTED_FP8_MENU * (self.is_fp8 and self.is_promoted)
 
     @property
     def fewest_rows(self) -> int:
@@ -84,18 +139,29 @@ class Demands(NamedTuple):
 
     def are_met(self, tiling: Tiling, swapped: bool) -> bool:
         return not (
-            tiling.accumulator_registers > self.most_accumulators
+            self._registers(tiling, swapped) > (128 if tiling.consumers == 3 else 192)
             or (self.fusion.saves_slopes and tiling.tile_n > 192)  # it would spill
             or (self.is_promoted and tiling.pingpong)
             or (self.has_short_steps and tiling.tile_k > 64)
+            or (self.in_parts and tiling.tile_m + tiling.tile_n > 256)  # two blocks need six stages
             # An N-major B moves in boxes as wide as its swizzle, and many thin ones are slow.
-            or (not self.k_major[swapped] and tiling.tile_n % 64 and tiling.tile_n > 32)
+            or (not self.k_major[swapped] and tiling.tile_n % 32 and tiling.tile_n > 32)
         )
+
+    def _registers(self, tiling: Tiling, swapped: bool) -> int:
+        """What a thread needs for its sums and for whatever meets them."""
+        sums, one_slab = tiling.accumulator_registers, tiling.tile_n // 2
+        run = 0 if not self.is_promoted else one_slab if self.is_fp8 else sums
+        scales = one_slab // 2 if self.has_column_scales[swapped] else 0
+        # An epilogue has the use of a run's registers.
+        return sums + max(run + scales, 32 * self.has_heavy_epilogue)
 
 
 def worth_costing(problem: Problem) -> list[MenuEntry]:
     """Not a tile that is half padding, nor a narrow one that would read B over and over."""
     demands = Demands.of(problem)
+    if problem.ragged:
+        return [entry for _, entry in _suited(demands)]
     m = max(problem.m, demands.fewest_rows)
     return [
         entry
@@ -112,6 +178,6 @@ def _suited(demands: Demands) -> list[tuple[int, MenuEntry]]:
             tiling.tile_n if swapped else tiling.tile_m,
             MenuEntry(tiling, swapped, usable_splits(demands.fusion, splits)),
         )
-        for tiling, swapped, splits in menu_for(demands.fusion)
+        for tiling, swapped, splits in demands.menu
         if demands.are_met(tiling, swapped)
     ]

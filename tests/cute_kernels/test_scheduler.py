@@ -25,10 +25,10 @@ Item = collections.namedtuple("Item", "worker row col inner outer k_begin k_end 
 
 
 @functools.cache
-def compiled(cuts_k):
+def compiled(split):
     @cute.jit
     def list_work(sizes: Sizes, partition: Partition, items: cute.Tensor):
-        schedule = Schedule.create(sizes, partition, TILING.worker_tile, cuts_k)
+        schedule = Schedule.create(sizes, partition, TILING.worker_tile, split)
         count = Int32(0)
         for worker in range(partition.workers):
             worklist = schedule.worklist(worker)
@@ -52,7 +52,7 @@ def schedule_of(m, n, k, batch, sm_count, split=None, slices=1):
     partition = FAMILIES["sm90"].partition(problem, arch, Choice(TILING, False, split, slices))
     items = np.full((CAPACITY, len(Item._fields)), -1, np.int32)
     sizes = Sizes(*map(Int32, (m, n, k, *reversed(batch))))
-    compiled(split is not None)(
+    compiled("serial" if split == "stream" else split)(
         sizes, Partition(*map(Int32, partition)), cute.runtime.from_dlpack(items)
     )
     return [Item(*row) for row in items[items[:, 0] >= 0].tolist()]
@@ -109,6 +109,15 @@ def test_cut_tiles_cover_k_once_and_wait_only_on_earlier_workers(m, n, k_steps, 
     for item in items:
         steps[item.worker] += item.k_end - item.k_begin
     assert max(steps.values()) - min(steps.values()) <= 1
+
+
+@seeded
+@given(st.integers(1, 1500), st.integers(1, 900), batches, st.integers(2, 9))
+def test_a_parallel_split_deals_one_slice_of_every_tile_before_the_next(m, n, batch, slices):
+    items = schedule_of(m, n, 64 * 2 * slices, batch, 132, "parallel", slices)
+    assert [item.k_begin for item in items] == sorted(item.k_begin for item in items)
+    for pieces in pieces_by_tile(items, m, n, batch).values():
+        assert [(p.k_begin, p.k_end) for p in pieces] == [(2 * i, 2 * i + 2) for i in range(slices)]
 
 
 @pytest.mark.parametrize(("m", "n"), [(8192, 8192), (16384, 4096)])

@@ -75,14 +75,16 @@ def store(slots, place, sources, *, is_strong, space, kind):
 
 
 @decodes(r"cp.async.c[ag].shared(::cta)?.global")
-def copy_async(slots, target, source, size):
+def copy_async(slots, target, source, size, bytes_read):
     """As a TMA load, it spoils its destination at once, and lands late."""
     to_address, from_address, count = slots.address(target), slots.address(source, "b64"), int(size)
+    read_slot = slots(bytes_read)
 
     def run(warp, mask):
         targets = _of_lanes(to_address(warp.registers), mask)
         data = warp.cluster.global_memory.read(_of_lanes(from_address(warp.registers), mask), count)
-        shared = memory_of(warp, "shared", targets)
+        is_read = np.arange(count) < _of_lanes(warp.registers[read_slot], mask)[:, None]
+        data, shared = data * is_read.reshape(data.shape), memory_of(warp, "shared", targets)
         shared.write(targets, count, np.full_like(data, GARBAGE))
         warp.cluster.loads_in_flight.append(lambda: shared.write(targets, count, data))
 
