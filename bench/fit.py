@@ -16,7 +16,8 @@ from hybrid.cli.common import progress, the_gpu
 from hybrid.dispatch import executor
 from hybrid.dispatch.arch import ARCHS, Arch, arch_of_device
 from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm90_cost import Rates, Workload, estimate_us
+from hybrid.dispatch.families.sm90_cost import Rates, estimate_us
+from hybrid.dispatch.families.sm90_workload import Workload
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.plan import Choice, Plan
 from hybrid.dispatch.request import Request
@@ -117,10 +118,7 @@ def load(path: Path) -> tuple[Arch, list[Sample]]:
 
 def estimates(sample: Sample, arch: Arch, rates: Rates) -> list[float]:
     views = sample.work, sample.work.T
-    return [
-        estimate_us(views[swapped], tiling, split, slices, arch.sm_count, rates)
-        for tiling, swapped, split, slices in sample.choices
-    ]
+    return [estimate_us(views[c.swapped], c, arch.sm_count, rates) for c in sample.choices]
 
 
 def fit_rates(samples: Sequence[Sample], arch: Arch) -> Rates:

@@ -123,6 +123,7 @@ class Call:
         if self.spec.reduction is None or self.extras is None:
             return None
         (m, _, _, inner, outer), slices = self.geometry.sizes, self.geometry.partition.share_workers
+        slices = Int32(1) if self.spec.split == "cluster" else slices  # a cluster adds its own up
         matrix = Int64(m) * Int64(slices)
         strides = Strides(Int64(slices), matrix, matrix * Int64(inner), 1)
         return _strided(self.extras.row_sums, "float32", (m, inner, outer, slices), strides)

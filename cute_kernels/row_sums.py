@@ -28,6 +28,7 @@ class RowSums:
     places: cute.Tensor  # of this thread's values: ((2 of K, 2 rows, 2 of K), 64 rows, 16 of K)
     target: cute.Tensor  # (row, inner, outer, slice)
     sums: cute.Tensor  # registers: (2 rows, 64 rows)
+    stage_sums: cute.Tensor
     is_wanted: cute.Tensor  # one register
 
     @staticmethod
@@ -43,6 +44,7 @@ class RowSums:
         tile = cute.size(stages, [0]), cute.size(stages, [1])
         places = mma.get_slice(thread).partition_A(cute.make_identity_tensor(tile))
         mine = from_shared.get_slice(thread).partition_S(stages)
+        by_row = ROWS_EACH, cute.size(places, [1])
         return RowSums(
             spec,
             from_shared,
@@ -50,7 +52,8 @@ class RowSums:
             loaded=cute.make_rmem_tensor(mine[None, None, None, 0].shape, dtype),
             places=places,
             target=target,
-            sums=cute.make_rmem_tensor((ROWS_EACH, cute.size(places, [1])), Float32),
+            sums=cute.make_rmem_tensor(by_row, Float32),
+            stage_sums=cute.make_rmem_tensor(by_row, Float32),
             is_wanted=cute.make_rmem_tensor(1, Boolean),
         )
 
@@ -65,27 +68,36 @@ class RowSums:
         if self.is_wanted[0]:
             cute.copy(self.from_shared, self.mine[None, None, None, stage], self.loaded)
 
+    @property
+    def pieces(self) -> int:
+        """Of a stage. Each is 16 of K."""
+        return int(cute.size(self.loaded, [2]))
+
     @cute.jit
-    def add(self) -> None:
-        """Call after `load`. This waits for its values, so the stage may then be released."""
+    def add(self, piece: cutlass.Constexpr[int]) -> None:
+        """Call for each piece after `load`. It waits, so the stage may then be released."""
         if self.is_wanted[0]:
-            self._add()
+            self._add(piece)
 
     @cute.jit
     def store(self, first_row: Int32, work: Work, k_slice: Int32) -> None:
         if self.is_wanted[0]:
             self._store(first_row, work, k_slice)
 
-    def _add(self) -> None:
+    def _add(self, piece: int) -> None:
         words = cute.recast_tensor(self.loaded, Int32)  # each is two values of one row
         for slab, which in itertools.product(range(cute.size(words, [1])), range(ROWS_EACH)):
-            mine = words[None, slab, None]
+            pairs = (words[i, slab, piece] for i in range(which, cute.size(words, [0]), ROWS_EACH))
+            values = (
+                widen(pair, self.spec.dtype, half) for pair in pairs for half in (False, True)
+            )
             # A stage's values are added up first, which keeps the chain of roundings short.
-            halves = [Float32(0), Float32(0)]
-            for i, is_upper in itertools.product(range(which, cute.size(mine), ROWS_EACH), (0, 1)):
-                value = widen(mine[i], self.spec.dtype, bool(is_upper))
-                halves[is_upper] += value * value if self.spec.reduction == "sumsq" else value
-            self.sums[which, slab] += halves[0] + halves[1]
+            total = self.stage_sums[which, slab] if piece else Float32(-0.0)
+            for value in values:
+                total += value * value if self.spec.reduction == "sumsq" else value
+            self.stage_sums[which, slab] = total
+            if piece == self.pieces - 1:
+                self.sums[which, slab] += total
 
     def _store(self, first_row: Int32, work: Work, k_slice: Int32) -> None:
         leads_quad = cute.arch.lane_idx() % QUAD == 0

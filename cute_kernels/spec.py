@@ -50,6 +50,11 @@ class Term:
     def is_vector(self) -> bool:
         return not (self.along_m and self.along_n)
 
+    @property
+    def per_register(self) -> int:
+        """How many loaded values share one."""
+        return 2 if self.in_pairs and ELEMENT_BYTES[self.dtype] == 2 else 1
+
 
 @dataclass(frozen=True)
 class EpilogueSpec:

@@ -40,13 +40,25 @@ class TermReader:
         if self.spec.is_vector:
             # Two values per thread span the widest tile, and threads that share a line merge.
             self._prefetch("L1", origin, 2 * thread + 1, 2 * thread + 1, rows, cols)
-        elif self.spec.unit_stride is not None:
-            by_rows, run = self.spec.unit_stride == "col", L2_FETCH_BYTES // self._element_bytes
-            lines, length = (rows, cols) if by_rows else (cols, rows)
-            for first in range(0, lines, WARPGROUP_THREADS):
-                for along in range(0, length, run):
-                    down, across = (first + thread, along) if by_rows else (along, first + thread)
-                    self._prefetch("L2", origin, down, across, rows, cols)
+        else:
+            for piece in range(self.pieces(rows, cols)):
+                self.prefetch_piece(origin, rows, cols, thread, piece)
+
+    def pieces(self, rows: int, cols: int) -> int:
+        """Of a matrix's block. Each is one fetch from every line, if it has lines."""
+        length = {"col": cols, "row": rows, None: 0}[self.spec.unit_stride]
+        return -(-length * self._element_bytes // L2_FETCH_BYTES)
+
+    def prefetch_piece(
+        self, origin: Origin, rows: int, cols: int, thread: Int32, piece: Int32 | int
+    ) -> None:
+        by_rows, along = (
+            self.spec.unit_stride == "col",
+            piece * (L2_FETCH_BYTES // self._element_bytes),
+        )
+        for first in range(0, rows if by_rows else cols, WARPGROUP_THREADS):
+            down, across = (first + thread, along) if by_rows else (along, first + thread)
+            self._prefetch("L2", origin, down, across, rows, cols)
 
     def gather(self, origin: Origin, offsets: cute.Tensor) -> cute.TensorSSA:
         """The term at the place of each of a thread's values."""

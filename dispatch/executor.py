@@ -124,7 +124,7 @@ def _with_repairs(execute: Execute, plan: Plan, result: Layout, device: torch.de
             buffers = {repair.operand: repairs.allocate(repair, device) for repair in plan.repairs}
         except torch.OutOfMemoryError as error:
             raise RepairMemoryError(str(error)) from error
-        flag_buffer = parts.new_flag(alpha, device) if standby else None
+        flag_buffer = parts.new_flag(plan.problem, alpha, device) if standby else None
         stream, flag = stream_of(index), _address(flag_buffer)
 
         def repaired(name: str, tensor: Tensor | None) -> Tensor | None:

@@ -26,7 +26,9 @@ def descaling(problem: Problem) -> float:
     return SCALE ** (-2 if problem.in_parts else -1)
 
 
-def new_flag(alpha: float, device: torch.device) -> torch.Tensor:
+def new_flag(problem: Problem, alpha: float, device: torch.device) -> torch.Tensor:
+    if not problem.in_parts:  # it has no alpha, and its one split lowers the flag
+        return torch.empty(1, dtype=torch.int32, device=device)
     return torch.full((1,), abs(alpha) < SMALLEST_ALPHA, dtype=torch.int32, device=device)
 
 

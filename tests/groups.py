@@ -151,6 +151,14 @@ def check_isolation(family, case, choice=None, **options):
     assert_exact(_run(family, case, tensors, reference.shape, choice, None, options)[1], reference)
 
 
+def check_unused_scales(family, case, choice=None, **options):
+    """Rows past the last offset, and an empty group, are zeros whatever their scales hold."""
+    tensors, reference = inputs(case, (0, 130))
+    unused = slice(130, None) if case.ragged == "m" else slice(case.sizes[0])
+    tensors[3][unused] = torch.nan
+    assert_exact(_run(family, case, tensors, reference.shape, choice, None, options)[1], reference)
+
+
 def _run(family, case, tensors, shape, choice, form, options):
     a, b, offs, scale_a, scale_b = tensors
     with hybrid.options(backend=family.backend, **options):

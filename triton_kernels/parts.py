@@ -1,6 +1,6 @@
 """float32 as three bfloat16 parts, and a product's columns put together from those of its parts.
 
-Both kernels raise a flag when they meet a value that the parts cannot carry.
+They raise a flag when they meet a value that the parts cannot carry.
 """
 
 import triton
@@ -26,12 +26,14 @@ def split(
     source += batch % inners * source_inner + batch // inners * source_outer
     inside = (rows < m) & (cols < n)
     values = tl.load(source + rows * source_row + cols * source_col, inside, other=0.0)
-    _raise_unless(tl.abs(values) < LIMIT, flag)
 
     if OWN_ROWS:
+        # `join` follows, and sees any overflow. Lowering the flag here saves a launch.
+        tl.store(flag, 0, tl.program_id(0) == 0)
         packed += (batch * tl.cdiv(m, ROWS) * ROWS + rows) * 3 * pitch + cols
         step, stored = pitch, None
     else:
+        _raise_unless(tl.abs(values) < LIMIT, flag)
         first = tl.program_id(0).to(INDEX) % tl.cdiv(n, COLS) * (3 * COLS)
         packed += (batch * m + rows) * pitch + first + tl.arange(0, COLS)[None, :]
         step, stored = COLS, rows < m

@@ -30,7 +30,8 @@ class Reducer:
                 self.stages.consumer_wait(stage)
                 cute.arch.sync_warp()  # ldmatrix needs the whole warp
                 self.row_sums.load(stage.index)
-                self.row_sums.add()
+                for piece in cutlass.range_constexpr(self.row_sums.pieces):
+                    self.row_sums.add(piece)
                 # TMA refills the stage through the async proxy, which must not overtake the loads.
                 cute.arch.fence_proxy("async.shared", space="cta")
                 self.release(stage)

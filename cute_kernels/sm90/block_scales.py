@@ -1,7 +1,7 @@
 """Scales that change along K. They travel through the ring of stages beside their operand.
 
-They may have any strides, which rules out TMA. So each lane of the producer copies single values
-with `cp.async`, and reports to the stage's full barrier when they have landed.
+They may have any strides, which rules out TMA. So the spare warps of the producer's warpgroup copy
+them value by value, and each lane reports to a barrier of theirs when its own have landed.
 """
 
 import itertools
@@ -12,9 +12,11 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from ..call import address_of
-from ..scheduler import Work, select
+from ..groups import GroupWorklist, origin_of
+from ..scheduler import Work, Worklist, select
 from ..spec import MBARRIER_BYTES, WARP_THREADS
-from .config import ScaleRing, Sm90Config
+from .config import SCALE_LOADERS, ScaleRing, Sm90Config
+from .pipeline import ClusterSeat, StageBarriers
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,33 @@ class StagedScales:
         each, staged = self.ring.rows_each, self.staged[None, block, stage]
         loaded = {index: staged[first // each + index] for index in {s // each for s in steps}}
         return [loaded[step // each] for step in steps]
+
+
+@dataclass(frozen=True)
+class ScaleLoader:
+    """One of the warps that take the steps in turn. Beside WGMMAs, one alone would be too slow."""
+
+    config: cutlass.Constexpr[Sm90Config]
+    seat: ClusterSeat
+    barriers: StageBarriers
+    scales: tuple[StagedScales, ...]
+
+    @cute.jit
+    def run(self, worklist: Worklist | GroupWorklist, turn: Int32) -> None:
+        cute.arch.griddepcontrol_wait()
+        cursor = self.barriers.producer_start().skip(turn)
+        for step in cutlass.range(worklist.length, unroll=1):
+            work = worklist[step]
+            k = work.k_begin + turn
+            while k < work.k_end:
+                self.barriers.wait_empty(cursor)
+                self.load(work, k, cursor.stage)
+                cursor, k = cursor.skip(SCALE_LOADERS), k + SCALE_LOADERS
+            turn = k - work.k_end
+        cute.arch.inline_ptx("cp.async.wait_all;")  # the lanes must outlive their arrivals
+
+    def load(self, work: Work, k_step: Int32, stage: Int32) -> None:
+        starts = origin_of(self.config.spec, work)[:2]
+        for scales, tile, start in zip(self.scales, self.seat.tile(work), starts, strict=True):
+            scales.load(start + tile * scales.ring.rows, work, k_step, stage)
+        cute.arch.cp_async_mbarrier_arrive_noinc(self.barriers.scales_full + stage)

@@ -16,6 +16,7 @@ from ..spec import (
     WARP_THREADS,
     WARPGROUP_THREADS,
     GemmSpec,
+    Term,
     TileRing,
     require,
 )
@@ -24,7 +25,10 @@ WGMMA_M = 64
 SMEM_PER_CTA = 227 * 1024
 MAX_REGISTERS = 255
 MAX_STAGES = 16
+SCALE_LOADERS = 3  # the warps that the producer's warpgroup has to spare
+FEWEST_GOOD_STAGES = 4  # fewer do not cover the latency of a load
 WORKING_REGISTERS = 32  # addresses, counters and the subtile on its way out
+ARITHMETIC_REGISTERS = 24  # for an activation or scales
 ACCESS_REGISTERS = 32  # for an epilogue whose threads read or write global memory themselves
 
 
@@ -73,8 +77,8 @@ class Tiling:
     stages: int | None = None  # None: as many as fit
     prefetch: int = 0  # K steps fetched into L2 while the previous kernel ends
     staging: int = 2  # buffers in each consumer's ring for the output
-    # Lets the next kernel start only when this one has ended. Blocks that find the GPU empty fill
-    # one GPC after another, and a GPC makes one request to L2 for what several of its SMs read.
+    # Starts only on an empty GPU, where blocks fill one GPC after another. Neighbouring tiles then
+    # share a GPC, which makes one request to L2 for what several of its SMs read.
     in_order: bool = False
 
     @property
@@ -158,7 +162,8 @@ class Sm90Config:
     @property
     def threads(self) -> int:
         # setmaxnreg moves registers between whole warpgroups, so three more warps come along.
-        producer = WARPGROUP_THREADS if self.register_split else WARP_THREADS
+        is_whole = self.register_split or self.spec.block_scales
+        producer = WARPGROUP_THREADS if is_whole else WARP_THREADS
         return self.consumer_warps * WARP_THREADS + producer
 
     # Registers
@@ -181,6 +186,11 @@ class Sm90Config:
         return self.tiling.accumulator_registers + run
 
     @property
+    def parked_registers(self) -> int:
+        """What a thread hands over in a cluster split: its sums, and one vector of row sums."""
+        return self.tiling.accumulator_registers + 4 * bool(self.spec.reduction)
+
+    @property
     def run_rows(self) -> int:
         """Of the second set of accumulators, in which the tensor cores sum between promotions."""
         if self.spec.promote_every is None:
@@ -192,12 +202,16 @@ class Sm90Config:
     @cached_property
     def out_ring(self) -> TileRing:
         """One consumer's staging buffers. Their tile is the epilogue's subtile."""
+        wide = self._out_ring(128)
+        # Ping-pong's epilogue is hidden, so its memory is always better spent on a stage.
+        is_roomy = (
+            not self.tiling.pingpong and self._smem_bytes(FEWEST_GOOD_STAGES, wide) <= SMEM_PER_CTA
+        )
+        return wide if is_roomy else self._out_ring(64)
+
+    def _out_ring(self, line_bytes: int) -> TileRing:
         dtype = self.spec.stored_dtype
-        widest = 128 // ELEMENT_BYTES[dtype]
-        if self.tiling.pingpong:
-            widest //= 2  # its epilogue is hidden, so the memory is better spent on a stage
-        elif self.spec.block_scales and self.tiling.consumer_rows > WGMMA_M:
-            widest //= 2  # the scales would otherwise cost a stage
+        widest = line_bytes // ELEMENT_BYTES[dtype]
         widths = (64, 32, 16, 8) if self.spec.out_n_major else (64, 48, 32, 16, 8)
         cols = next(w for w in widths if w <= widest and self.out_block[1] % w == 0)
         return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, self.tiling.staging)
@@ -240,33 +254,28 @@ class Sm90Config:
         tiling = self.tiling
         return (tiling.tile_m + tiling.tile_n) * tiling.step_bytes
 
-    def _smem_bytes(self, stages: int) -> int:
-        staging = self.out_ring.bytes * self.tiling.consumers
+    def _smem_bytes(self, stages: int, out_ring: TileRing) -> int:
+        staging = out_ring.bytes * self.tiling.consumers
         scales = sum(ring.bytes for ring in self._scale_rings(stages))
-        return stages * (self.stage_bytes + 2 * MBARRIER_BYTES) + staging + scales
+        barriers = (3 if scales else 2) * MBARRIER_BYTES
+        return stages * (self.stage_bytes + barriers) + staging + scales
 
     @property
     def smem_bytes(self) -> int:
-        return self._smem_bytes(self.stages)
+        return self._smem_bytes(self.stages, self.out_ring)
 
     @cached_property
     def stages(self) -> int:
         if self.tiling.stages is not None:
             return self.tiling.stages
-        fitting = (s for s in range(MAX_STAGES, 2, -1) if self._smem_bytes(s) <= SMEM_PER_CTA)
+        fitting = (
+            s
+            for s in range(MAX_STAGES, 2, -1)
+            if self._smem_bytes(s, self.out_ring) <= SMEM_PER_CTA
+        )
         return next(fitting, 2)
 
     # Barriers
-
-    @property
-    def starts_next_kernel(self) -> bool:
-        """Whether that may begin early. A reduction would crowd onto the few SMs that are free."""
-        return not (self.tiling.in_order or self.spec.split == "parallel")
-
-    @property
-    def stage_fillers(self) -> int:
-        """Arrivals that fill a stage: the one that expects its bytes, and each lane's scales."""
-        return 1 + (WARP_THREADS if self.spec.block_scales else 0)
 
     @property
     def stage_releases(self) -> int:
@@ -298,21 +307,33 @@ class Sm90Config:
         return self.subtiles * self.spec.halves
 
     @cached_property
-    def preloads(self) -> tuple[bool, ...]:
-        """Which of the epilogue's terms are loaded into registers before the mainloop."""
-        return tuple(registers > 0 for registers in self._preload_registers())
+    def terms(self) -> tuple[Term, ...]:
+        """Those of the epilogue that this kernel reads."""
+        return () if self.spec.split == "parallel" else self.spec.terms
 
-    def _preload_registers(self) -> list[int]:
-        """What each term takes, while there is room. A parallel split's kernel reads none."""
-        (rows, cols), taken = self.out_block, list[int]()
-        for term in () if self.spec.split == "parallel" else self.spec.terms:
-            if term.along_m and term.along_n:
-                packed = 2 if term.in_pairs and ELEMENT_BYTES[term.dtype] == 2 else 1
-                registers = rows * cols // (WARPGROUP_THREADS * packed)
-            else:
-                registers = -(-(cols if term.along_n else rows) // WARP_THREADS)
-            taken.append(registers if sum(taken) + registers <= self.spare_registers else 0)
-        return taken
+    @property
+    def preload_registers(self) -> int:
+        """For the terms that are vectors, which are loaded before the mainloop. 0 without room."""
+        rows, cols = self.out_block
+        lengths = (cols if term.along_n else rows for term in self.terms if term.is_vector)
+        registers = sum(-(-length // WARP_THREADS) for length in lengths)
+        return registers if registers <= self.spare_registers else 0
+
+    def is_preloaded(self, term: Term) -> bool:
+        return term.is_vector and self.preload_registers > 0
+
+    def batch_end(self, first: int) -> int:
+        """The other terms are loaded for the subtiles from `first` to this, as registers allow."""
+        values = WGMMA_M * self.out_ring.cols // WARPGROUP_THREADS
+        each = sum(
+            values // term.per_register for term in self.terms if not self.is_preloaded(term)
+        )
+        # A subtile that is done and not held frees registers.
+        freed = min(first, self.subtiles - self.held_subtiles) * values
+        room = self.spare_registers - self.preload_registers + freed
+        room -= ACCESS_REGISTERS * bool(self.held_subtiles or not self.spec.tma_store)
+        room = min(room - 8, 40)  # any more, with their addresses, would spill
+        return min(first + max(room // max(each, 1), 1), self.subtiles)
 
     @property
     def held_subtiles(self) -> int:
@@ -329,9 +350,11 @@ class Sm90Config:
             or not has_next_tile
         ):
             return 0
-        by_thread = not (all(self.preloads) and spec.tma_store) or spec.split or spec.ragged
-        room = self.spare_registers - sum(self._preload_registers())
-        room -= ACCESS_REGISTERS if by_thread else 0
+        reads = not all(map(self.is_preloaded, self.terms)) or spec.split == "serial"
+        by_thread = bool(reads or spec.ragged or not spec.tma_store)
+        computes = bool(spec.epilogue.activation or spec.epilogue.factors)
+        room = self.spare_registers - self.preload_registers
+        room -= ACCESS_REGISTERS * by_thread + ARITHMETIC_REGISTERS * computes * spec.halves
         registers_each = self.out_ring.tile_bytes // 4 // WARPGROUP_THREADS
         return min(self.subtiles, max(room, 0) // registers_each)
 
@@ -418,7 +441,8 @@ class Sm90Config:
             tiling.consumers < 3 or tiling.tile_n <= 192,
             f"512 threads start with 128 registers, too few for a WGMMA of N = {tiling.tile_n}",
         )
-        fewest = self.stages_per_step + 1
+        # A scale loader that skipped more than a lap could not tell the phases apart.
+        fewest = SCALE_LOADERS if self.spec.block_scales else self.stages_per_step + 1
         require(
             self.stages >= fewest, f"the pipeline needs at least {fewest} stages, not {self.stages}"
         )
@@ -428,7 +452,7 @@ class Sm90Config:
             f"{self.stages} stages need {self.smem_bytes} bytes of shared memory, "
             f"and a CTA has {SMEM_PER_CTA}",
         )
-        partial_bytes = tiling.tile_m * tiling.tile_n * 4
+        partial_bytes = self.parked_registers * self.consumer_warps * WARP_THREADS * 4
         require(
             self.spec.split != "cluster" or partial_bytes <= self.stages * self.stage_bytes,
             f"a cluster split parks {partial_bytes} bytes of partial sums in the stages, "

@@ -7,13 +7,14 @@ Ping-pong consumers take alternate tiles, so that one's epilogue runs under the 
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
+from ..fragments import fill, to_registers
 from ..groups import GroupWorklist
 from ..output import Output, Subtile
 from ..scheduler import Work, Worklist
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
-from ..split_k import ClusterExchange, Relay
+from ..split_k import VECTOR, ClusterExchange, Relay
 from .config import Sm90Config
 from .mainloop import Mainloop
 from .pipeline import (
@@ -24,6 +25,7 @@ from .pipeline import (
     Cursor,
 )
 from .promotion import multiply_promoted
+from .tile_terms import TileTerms
 from .writeback import Writeback
 
 
@@ -81,28 +83,33 @@ class Consumer:
     ) -> Cursor:
         """One tile, or one slice of its K."""
         corner = self.corner(worklist, work)
-        writeback = self.writeback.prepare(corner)
+        terms = TileTerms.create(self.config, self.writeback.writer, corner)
         self.start_row_sums(work)
         if cutlass.const_expr(self.config.spec.promote_every):
+            terms.prefetch_all()
             cursor = multiply_promoted(self.mainloop, cursor, work)
         else:
             for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
                 cursor = self.mainloop.step(cursor, work, k, k > work.k_begin)
                 self.writeback.store_one_held()
+                terms.prefetch(k - work.k_begin)
             self.writeback.store_all_held()
             self.mainloop.drain(cursor)
-        self.store_row_sums(worklist, work)
+        if cutlass.const_expr(self.config.spec.split != "cluster"):
+            self.store_row_sums(worklist, work)
         if cutlass.const_expr(self.config.spec.split == "serial"):
             if self.relay_sums(work, worklist.schedule.k_steps):
-                writeback.write_or_hold(corner, more_to_come)
+                self.writeback.write_or_hold(corner, terms, more_to_come)
         elif cutlass.const_expr(self.config.spec.split == "cluster"):
             # One kernel serves both cases, which saves a compile.
             if cute.arch.grid_dim()[2] > 1:
                 self.finish_in_cluster(corner)
             else:
-                writeback.write_tile(corner)
+                self.writeback.write_tile(corner, terms)
+            if self.seat.k == 0:
+                self.store_row_sums(worklist, work)
         else:
-            writeback.write_or_hold(corner, more_to_come)
+            self.writeback.write_or_hold(corner, terms, more_to_come)
         return cursor
 
     @cute.jit
@@ -114,17 +121,18 @@ class Consumer:
                 cursor = cursor.skip(partners.k_end - partners.k_begin)
             work = worklist[step]
             corner = self.corner(worklist, work)
-            writeback = self.writeback.prepare(corner)
+            terms = TileTerms.create(self.config, self.writeback.writer, corner)
             # Taking turns also keeps a consumer within one lap of the ring, as phases require.
             if step > 0:
                 cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=both)
             for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
                 cursor = self.mainloop.step(cursor, work, k, k > work.k_begin)
+                terms.prefetch(k - work.k_begin)
             if step + 1 < worklist.length:
                 partner = TURN_BARRIER + 1 - self.group
                 cute.arch.barrier_arrive(barrier_id=partner, number_of_threads=both)
             self.mainloop.drain(cursor)
-            writeback.write_tile(corner)
+            self.writeback.write_tile(corner, terms)
 
     def has_rows(self, work: Work) -> Boolean | bool:
         """False if this consumer's rows all lie past the end of their group."""
@@ -159,8 +167,7 @@ class Consumer:
     def finish_in_cluster(self, corner: Subtile) -> None:
         config, seat = self.config, self.seat
         exchange = ClusterExchange(
-            parked=self.mainloop.idle_stages
-            + self.warp * config.tiling.accumulator_registers * WARP_THREADS,
+            parked=self.mainloop.idle_stages + self.warp * config.parked_registers * WARP_THREADS,
             first_rank=seat.m + seat.n * config.tiling.cluster_m,
             rank_step=config.tiling.cluster_ctas,
         )
@@ -168,12 +175,14 @@ class Consumer:
         cute.arch.barrier(barrier_id=STAGES_IDLE_BARRIER, number_of_threads=consumer_threads)
         for index in cutlass.range_constexpr(config.fragments):
             exchange.park(self.writeback.fragment(index), index)
+        self.park_row_sums(exchange)
         # The producer's warps take no part: a cluster barrier does not wait for exited threads.
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
         slices = cute.arch.grid_dim()[2]
         for mine in cutlass.range(seat.k, config.subtiles, slices, unroll=1):
             self.write_total(exchange, corner, mine, slices)
+        self.total_row_sums(exchange, slices)
         # Peers may still be reading this CTA's sums. Ours of theirs are already stored, so the
         # arrival needs no ordering.
         cute.arch.cluster_arrive_relaxed()
@@ -189,6 +198,25 @@ class Consumer:
     def start_row_sums(self, work: Work) -> None:
         if self.mainloop.row_sums is not None:
             self.mainloop.row_sums.start(self.seat.tile(work)[1])
+
+    def park_row_sums(self, exchange: ClusterExchange) -> None:
+        if self.mainloop.row_sums is not None:
+            sums = self.mainloop.row_sums.sums
+            vector = [sums[i % cute.size(sums)] for i in range(VECTOR)]
+            exchange.park(to_registers(vector, Float32), self._row_sums_index)
+
+    def total_row_sums(self, exchange: ClusterExchange, slices: Int32) -> None:
+        if self.mainloop.row_sums is not None:
+            sums, total = (
+                self.mainloop.row_sums.sums,
+                exchange.total(VECTOR, self._row_sums_index, slices),
+            )
+            fill(sums, [total[i] for i in range(cute.size(sums))])
+
+    @property
+    def _row_sums_index(self) -> int:
+        """They are parked as one more vector, after the accumulators."""
+        return self.config.tiling.accumulator_registers // VECTOR
 
     def store_row_sums(self, worklist: Worklist, work: Work) -> None:
         if self.mainloop.row_sums is not None:

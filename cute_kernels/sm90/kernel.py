@@ -17,7 +17,7 @@ from ..reduce import launch_reduction
 from ..scheduler import Schedule
 from ..split_k import Relay
 from ..tma import TmaMatrix, allocate_ring
-from .block_scales import StagedScales
+from .block_scales import ScaleLoader, StagedScales
 from .config import Sm90Config
 from .consumer import Consumer
 from .mainloop import Mainloop
@@ -53,7 +53,7 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
         min_blocks_per_mp=1,
         preferred_smem_carveout=100,
         stream=stream,
-        use_pdl=True,
+        use_pdl=not tiling.in_order,
     )
     if split == "parallel":
         launch_reduction(call, stream)
@@ -96,5 +96,8 @@ def hopper_gemm(
         if warp == config.producer_warp:
             from_a = a.connect(smem_a, seat.n, seat.a_sharers)
             from_b = b.connect(smem_b, seat.m, seat.b_sharers)
-            producer = Producer(config, seat, barriers, from_a, from_b, scales)
+            producer = Producer(config, seat, barriers, from_a, from_b)
             producer.run(schedule.worklist(seat.worker))
+        elif cutlass.const_expr(len(scales) > 0):
+            loader = ScaleLoader(config, seat, barriers, scales)
+            loader.run(schedule.worklist(seat.worker), turn=warp - config.producer_warp - 1)

@@ -15,7 +15,7 @@ from .block_scales import StagedScales
 from .config import Sm90Config
 from .masking import mask_stage
 from .pipeline import Cursor, StageBarriers
-from .wgmma import DslWgmma, Product, Tf32Wgmma, fragment_layout
+from .wgmma import INSTRUCTION_BYTES, DslWgmma, Product, Tf32Wgmma, fragment_layout
 
 
 @dataclass(frozen=True)
@@ -72,16 +72,26 @@ class Mainloop:
     def step(self, cursor: Cursor, work: Work, k_step: Int32, accumulate: Boolean) -> Cursor:
         """Start a stage's WGMMAs, and release the stage before. A tile's first step overwrites."""
         self.receive(cursor, work, k_step)
-        if cutlass.const_expr(self.row_sums is not None):
-            self.row_sums.load(cursor.stage)  # type: ignore[union-attr]
-        self.start(self.acc, Product(cursor.stage, cursor.stage), accumulate)
-        if cutlass.const_expr(self.row_sums is not None):
-            self.row_sums.add()  # type: ignore[union-attr]
-        # Leaving the newest group in flight keeps the tensor cores fed during the release.
-        warpgroup.wait_group(1)
+        groups = self._start_stage(cursor.stage, accumulate)
+        # Leaving the newest stage in flight keeps the tensor cores fed during the release.
+        warpgroup.wait_group(groups)
         if accumulate:
             self.barriers.release(cursor.previous_stage)
         return cursor.next()
+
+    def _start_stage(self, stage: Int32, accumulate: Boolean) -> int:
+        """Returns how many groups of WGMMAs that took."""
+        if self.row_sums is None:
+            self.start(self.acc, Product(stage, stage), accumulate)
+            return 1
+        # The consumers run in step, and a warp issues a WGMMA only as the one before it starts. So
+        # sums that all came after the last one would leave the tensor cores idle.
+        self.row_sums.load(stage)
+        for piece in range(self.row_sums.pieces):
+            k_bytes = range(piece * INSTRUCTION_BYTES, (piece + 1) * INSTRUCTION_BYTES)
+            self.start(self.acc, Product(stage, stage, 0, k_bytes), True if piece else accumulate)
+            self.row_sums.add(piece)
+        return self.row_sums.pieces
 
     def start(self, sums: cute.Tensor, product: Product, accumulate: Boolean | bool) -> None:
         """Issue one group of WGMMAs."""
@@ -99,6 +109,7 @@ class Mainloop:
         """Release a tile's stages unread."""
         for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
             self.barriers.wait_full(cursor)
+            self.barriers.wait_scales(cursor)
             cute.arch.sync_warp()  # a lane that lagged by a lap would miss the phase
             self.barriers.release(cursor.stage)
             cursor = cursor.next()

@@ -6,6 +6,7 @@ import cutlass
 from cutlass import Boolean, Int16, Int32, Int64, cute
 
 from ..scheduler import Work, select
+from ..spec import WARP_THREADS
 from .config import Sm90Config, Tiling
 
 # Named barriers. Number 0 is `sync_threads`; the first two here have one per consumer.
@@ -88,6 +89,7 @@ class StageBarriers:
     config: cutlass.Constexpr[Sm90Config]
     stage_full: cute.Pointer
     stage_empty: cute.Pointer
+    scales_full: cute.Pointer | None  # flips when each lane of a loader has had its scales land
     # Each lane of a consumer warp releases stages to at most one CTA.
     lane_releases: Boolean
     lane_peer: Int32 | None
@@ -103,6 +105,7 @@ class StageBarriers:
             config,
             stage_full=smem.allocate_array(Int64, config.stages),
             stage_empty=smem.allocate_array(Int64, config.stages),
+            scales_full=smem.allocate_array(Int64, config.stages) if config.scale_rings else None,
             lane_releases=loads_for_us,
             lane_peer=seat.rank(m, n) if tiling.cluster_ctas > 1 else None,
         )
@@ -112,8 +115,10 @@ class StageBarriers:
         """Called by every thread. No barrier is used, here or by a peer, before it returns."""
         if cute.arch.thread_idx()[0] == 0:
             for stage in cutlass.range_constexpr(self.config.stages):
-                cute.arch.mbarrier_init(self.stage_full + stage, self.config.stage_fillers)
+                cute.arch.mbarrier_init(self.stage_full + stage, 1)
                 cute.arch.mbarrier_init(self.stage_empty + stage, self.config.stage_releases)
+                if cutlass.const_expr(self.scales_full is not None):
+                    cute.arch.mbarrier_init(self.scales_full + stage, WARP_THREADS)
         cute.arch.mbarrier_init_fence()
         if cutlass.const_expr(self.config.tiling.cluster_ctas > 1):
             cute.arch.cluster_arrive_relaxed()
@@ -131,7 +136,7 @@ class StageBarriers:
     @cute.jit
     def acquire(self, cursor: Cursor) -> cute.Pointer:
         """Wait until a stage is empty, and return the barrier that its loads must report to."""
-        cute.arch.mbarrier_wait(self.stage_empty + cursor.stage, cursor.phase)
+        self.wait_empty(cursor)
         full = self.stage_full + cursor.stage
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, self.config.stage_bytes)
@@ -142,11 +147,18 @@ class StageBarriers:
         """Keep the CTA alive until its peers' last releases, which land in its shared memory."""
         if cutlass.const_expr(self.config.tiling.cluster_ctas > 1):
             for _ in cutlass.range(self.config.stages, unroll=1):
-                cute.arch.mbarrier_wait(self.stage_empty + cursor.stage, cursor.phase)
+                self.wait_empty(cursor)
                 cursor = cursor.next()
+
+    def wait_empty(self, cursor: Cursor) -> None:
+        cute.arch.mbarrier_wait(self.stage_empty + cursor.stage, cursor.phase)
 
     def wait_full(self, cursor: Cursor) -> None:
         cute.arch.mbarrier_wait(self.stage_full + cursor.stage, cursor.phase)
+
+    def wait_scales(self, cursor: Cursor) -> None:
+        if self.scales_full is not None:
+            cute.arch.mbarrier_wait(self.scales_full + cursor.stage, cursor.phase)
 
     @cute.jit
     def release(self, stage: Int32) -> None:

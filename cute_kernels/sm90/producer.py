@@ -5,10 +5,9 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, cute
 
-from ..groups import GroupWorklist, k_origin
+from ..groups import GroupWorklist, origin_of
 from ..scheduler import Work, Worklist
 from ..tma import TileRow, TmaChannel
-from .block_scales import StagedScales
 from .config import Sm90Config
 from .pipeline import ClusterSeat, StageBarriers
 
@@ -22,7 +21,6 @@ class Producer:
     barriers: StageBarriers
     a: TmaChannel
     b: TmaChannel
-    scales: tuple[StagedScales, ...]
 
     @cute.jit
     def run(self, worklist: Worklist | GroupWorklist) -> None:
@@ -37,13 +35,11 @@ class Producer:
                 stage_full = self.barriers.acquire(cursor)
                 a_tiles.load(k, cursor.stage, stage_full)
                 b_tiles.load(k, cursor.stage, stage_full)
-                self.load_scales(work, k, cursor.stage, stage_full)
                 cursor = cursor.next()
-        if cutlass.const_expr(self.config.starts_next_kernel):
+        # Started early, a parallel split's reduction would crowd onto the few SMs that are free.
+        if cutlass.const_expr(self.config.spec.split != "parallel"):
             cute.arch.griddepcontrol_launch_dependents()
         self.barriers.outlast_peers(cursor)
-        if cutlass.const_expr(len(self.scales) > 0):
-            cute.arch.inline_ptx("cp.async.wait_all;")  # the lanes outlive the arrivals they owe
 
     @cute.jit
     def warm_l2(self, worklist: Worklist) -> None:
@@ -61,27 +57,8 @@ class Producer:
             b_tiles.prefetch(k)
 
     def operands(self, work: Work) -> tuple[TileRow, TileRow]:
-        (row, col), (m, n, k) = self.seat.tile(work), self.origin(work)
+        (row, col), (m, n, k) = self.seat.tile(work), origin_of(self.config.spec, work)
         return (
             self.a.shifted(m, k).tile_row(row, work.inner, work.outer),
             self.b.shifted(n, k).tile_row(col, work.inner, work.outer),
         )
-
-    def load_scales(
-        self, work: Work, k_step: Int32, stage: Int32, stage_full: cute.Pointer
-    ) -> None:
-        if not self.scales:
-            return
-        for scales, tile, start in zip(
-            self.scales, self.seat.tile(work), self.origin(work)[:2], strict=True
-        ):
-            scales.load(start + tile * scales.ring.rows, work, k_step, stage)
-        cute.arch.cp_async_mbarrier_arrive_noinc(stage_full)
-
-    def origin(self, work: Work) -> list[Int32 | int]:
-        """The (M, N, K) element from which a tile's place and its steps are counted."""
-        spec, origin = self.config.spec, [0, 0, 0]
-        if spec.ragged and work.span:
-            start = k_origin(spec, work.span.start) if spec.ragged == "k" else work.span.start
-            origin["mnk".index(spec.ragged)] = start
-        return origin

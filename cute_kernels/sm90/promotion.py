@@ -4,6 +4,7 @@ The tensor cores sum a short run of K in one set of registers. Plain float32 add
 properly, then promote it into another. One consumer's additions hide under another's WGMMAs.
 """
 
+import itertools
 from dataclasses import replace
 
 import cutlass
@@ -28,7 +29,7 @@ def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
     if cutlass.const_expr(config.promotes_blocks):
         for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
             mainloop.receive(cursor, work, k)
-            _add_blocks(mainloop, run, cursor.stage)
+            _add_blocks(mainloop, run, cursor)
             cursor = cursor.next()
     elif cutlass.const_expr(config.spec.products):
         for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
@@ -49,23 +50,26 @@ def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
     return cursor
 
 
-def _add_blocks(mainloop: Mainloop, run: cute.Tensor, stage: Int32) -> None:
+def _add_blocks(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor) -> None:
     """One stage of FP8. A run is one block of one slab, which leaves registers for two slabs."""
     slabs, blocks = cute.size(mainloop.acc, [1]), mainloop.config.tiling.step_bytes // SCALE_BLOCK
-    for block in range(blocks):
+    stage = cursor.stage
+    for block, slab in itertools.product(range(blocks), range(slabs)):
         k_bytes = range(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)
-        for slab in range(slabs):
-            mainloop.start(run, Product(stage, stage, slab, k_bytes), accumulate=False)
-            scales = _scales(mainloop, stage, block, slab)
-            warpgroup.wait_group(0)
-            if (block + 1, slab + 1) == (blocks, slabs):
-                mainloop.barriers.release(stage)
-            total = mainloop.acc[None, slab, 0]
-            for i in range(cute.size(run)):
-                # Multiplied any sooner, the scales would hold up the WGMMAs until they had loaded.
-                total[i] += run[i] * (scales[0][i] * scales[1][i]) if scales else run[i]
-                # Left to sink below the next run's WGMMAs, these would need a copy of this one.
-                cute.arch.inline_ptx("// keep {$r0} here", read_only_args=[total[i]])
+        mainloop.start(run, Product(stage, stage, slab, k_bytes), accumulate=False)
+        if block == slab == 0:
+            # Only now, or ptxas would wait for the scales between two WGMMAs.
+            mainloop.barriers.wait_scales(cursor)
+        if slab == 0:
+            scales = [_scales(mainloop, stage, block, each) for each in range(slabs)]
+        warpgroup.wait_group(0)
+        if (block + 1, slab + 1) == (blocks, slabs):
+            mainloop.barriers.release(stage)
+        total, mine = mainloop.acc[None, slab, 0], scales[slab]
+        for i in range(cute.size(run)):
+            total[i] += run[i] * (mine[0][i] * mine[1][i]) if mine else run[i]
+            # Left to sink below the next run's WGMMAs, these would need a copy of this one.
+            cute.arch.inline_ptx("// keep {$r0} here", read_only_args=[total[i]])
 
 
 def _scales(mainloop: Mainloop, stage: Int32, block: int, slab: int) -> list[list[Float32]]:

@@ -5,22 +5,21 @@ for it would idle the tensor cores. So as many subtiles as fit are rounded and h
 registers, and then stored one per K step under the next tile's WGMMAs.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import cutlass
 from cutlass import Boolean, Int32, cute
 from cutlass.cute.nvgpu import warp
 
 from ..call import DTYPES
-from ..fragments import constant_steps, fill
+from ..fragments import fill
 from ..output import Output, Subtile, SubtileWriter
 from ..scheduler import Span
 from ..spec import WARPGROUP_THREADS
 from .config import Sm90Config
-from .preload import Preloaded, preload
+from .tile_terms import TileTerms
 from .wgmma import fragment_layout
-
-_FIRST = Subtile(0, 0, 0, 0)
 
 
 def _register_to_shared_copy(config: Sm90Config) -> cute.TiledCopy:
@@ -45,7 +44,6 @@ class Writeback:
     held: tuple[cute.Tensor, ...]  # the last subtiles of the previous tile, finished
     held_corner: cute.Tensor  # registers: that tile's first subtile
     next_held: cute.Tensor  # one register
-    preloaded: tuple[Preloaded | None, ...] = ()  # for each of the epilogue's terms
 
     @staticmethod
     def create(
@@ -80,58 +78,32 @@ class Writeback:
             return corner._replace(col=corner.col + index)
         return corner._replace(row=corner.row + index // across, col=corner.col + index % across)
 
-    def prepare(self, corner: Subtile) -> "Writeback":
-        """The writeback of one tile. Called before its mainloop, to start reading the terms."""
-        origin, (rows, cols), preloaded = (
-            self.writer.terms_origin(corner),
-            self.config.out_block,
-            [],
-        )
-        for term, fits in zip(self.writer.output.epilogue.terms, self.config.preloads, strict=True):
-            preloaded.append(preload(term, origin, rows, cols) if fits else None)
-            if not fits:
-                term.prefetch(origin, rows, cols, self.writer.thread)
-        return replace(self, preloaded=tuple(preloaded))
+    def write_tile(self, corner: Subtile, terms: TileTerms) -> None:
+        for index, results in self._results(terms):
+            self.writer.store(results, self.place(corner, index))
 
-    def finish(self, corner: Subtile, index: int) -> list[cute.Tensor]:
-        """A subtile's results."""
-        writer, ring, epilogue = self.writer, self.config.out_ring, self.writer.output.epilogue
-        origin, (row, col, *_) = (
-            writer.terms_origin(self.place(corner, index)),
-            self.place(_FIRST, index),
-        )
-        steps = [
-            (row * ring.rows + d, col * ring.cols + a) for d, a in constant_steps(writer.offsets)
-        ]
-        terms = [
-            term.gather(origin, writer.offsets) if loaded is None else loaded.at(steps)
-            for term, loaded in zip(epilogue.terms, self.preloaded, strict=True)
-        ]
-        return epilogue.apply([self.fragment(source) for source in self.sources(index)], terms)
-
-    def write_tile(self, corner: Subtile) -> None:
-        self._write(corner, self.config.subtiles)
-
-    def _write(self, corner: Subtile, count: int) -> None:
-        for index in range(count):
-            self.writer.store(self.finish(corner, index), self.place(corner, index))
+    def _results(self, terms: TileTerms) -> Iterator[tuple[int, list[cute.Tensor]]]:
+        for index, values in enumerate(terms.by_subtile()):
+            sums = [self.fragment(source) for source in self.sources(index)]
+            yield index, self.writer.output.epilogue.apply(sums, values)
 
     @cute.jit
-    def write_or_hold(self, corner: Subtile, more_to_come: Boolean) -> None:
+    def write_or_hold(self, corner: Subtile, terms: TileTerms, more_to_come: Boolean) -> None:
         """Empty the accumulators, holding back what the next tile can hide. None is held yet."""
         if cutlass.const_expr(len(self.held) == 0):
-            self.write_tile(corner)
+            self.write_tile(corner, terms)
         elif more_to_come:
-            self._hold(corner)
+            self._hold(corner, terms)
         else:
-            self.write_tile(corner)
+            self.write_tile(corner, terms)
 
-    def _hold(self, corner: Subtile) -> None:
+    def _hold(self, corner: Subtile, terms: TileTerms) -> None:
         at_once = self.config.subtiles - len(self.held)
-        self._write(corner, at_once)
-        for index, held in enumerate(self.held, at_once):
-            (finished,) = self.finish(corner, index)
-            held.store(finished.load())
+        for index, results in self._results(terms):
+            if index < at_once:
+                self.writer.store(results, self.place(corner, index))
+            else:
+                self.held[index - at_once].store(results[0].load())
         fill(self.held_corner, (*corner[:4], *(corner.span or ())[:2]))
         self.next_held[0] = Int32(0)
 

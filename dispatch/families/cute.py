@@ -80,7 +80,7 @@ class CuteFamily(Family):
             _spec(problem, choice, self.promotion_run(problem)), choice.tiling
         )
         require_cuttable(choice, k_steps=-(-problem.k // config.worker_tile[2]))
-        row_sums = row_sums_of(problem, choice.slices)
+        row_sums = row_sums_of(problem, 1 if choice.split == "cluster" else choice.slices)
         if config.spec.split == "parallel":
             partials = _partials(problem, choice.slices)
             return config, Workspace(0, partials.batch_strides[0] * choice.slices, row_sums)

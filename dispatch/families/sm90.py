@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from ...cute_kernels.sm90.config import Sm90Config, Tiling
 from ...cute_kernels.spec import MAX_CLUSTER_CTAS, GemmSpec
+from .. import parts
 from ..arch import Arch
 from ..options import Options
 from ..packing import PADDED_PITCH
@@ -14,8 +15,9 @@ from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError
 from ..workspace import PARTIAL_BYTES
 from .accuracy import promotion_run
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry
-from .sm90_cost import Workload, band, estimate_us
+from .sm90_cost import band, estimate_us
 from .sm90_menu import MENU, menu_for, worth_costing
+from .sm90_workload import Workload
 from .splits import split_choices
 
 PARTIALS_PER_LINE = PADDED_PITCH // PARTIAL_BYTES
@@ -63,21 +65,22 @@ class HopperFamily(CuteFamily):
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
         straight, sm_count, row_sums = Workload.of(problem, arch), arch.sm_count, problem.row_sums
+        products = len(parts.PRODUCTS) if problem.in_parts else 1  # K is cut between their blocks
         views = straight, straight.T
-        for tiling, swapped, modes in worth_costing(problem):
+        for tiling, swapped, modes in worth_costing(problem, sm_count):
             if (ctas := tiling.cluster_ctas) > sm_count:
                 continue
-            m, n, k, batch, *_ = work = views[swapped]
+            work = views[swapped]
             tile_m, tile_n, tile_k = tiling.worker_tile
             for split, slices in split_choices(
                 modes,
                 options,
-                tiles=-(-m // tile_m) * -(-n // tile_n) * batch,
+                tiles=-(-work.m.size // tile_m) * -(-work.n.size // tile_n) * work.batch,
                 tile_elements=tile_m * round_up(tile_n, PARTIALS_PER_LINE),
-                k_steps=-(-k // tile_k),
+                k_steps=-(-work.k // (tile_k * products)),
                 slots=sm_count // ctas,
                 max_cluster_slices=MAX_CLUSTER_CTAS // ctas,
                 row_sums=row_sums,
             ):
-                cost = estimate_us(work, tiling, split, slices, sm_count)
-                yield cost, Choice(tiling, swapped, split, slices)
+                choice = Choice(tiling, swapped, split, slices)
+                yield estimate_us(work, choice, sm_count), choice

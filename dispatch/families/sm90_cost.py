@@ -3,28 +3,20 @@
 `python -m bench.fit` measures the rates, and judges the picks on shapes that it did not fit.
 """
 
-import functools
 import math
-from collections import defaultdict
 from typing import NamedTuple
 
-from ...cute_kernels.sm90.config import WGMMA_M, Tiling
+from ...cute_kernels.sm90.config import MAX_STAGES, WGMMA_M, Tiling
 from ...cute_kernels.spec import MAX_CLUSTER_CTAS
-from ..arch import Arch
-from ..plan import Split
-from ..problem import Problem
-from ..validation import tma_can_store
+from ..plan import Choice
 from ..workspace import PARTIAL_BYTES
-from .cute import half_depth
+from .sm90_workload import STEP_K, Workload
 
 ELEMENT_BYTES = 2
 PEAK_FLOPS_PER_SM = 4096 * 1980  # per microsecond, at the highest clock
-DIRECT_STORE_SLOWDOWN = 2.0
-# These are counted for each result, and are not measured.
-INSTRUCTIONS_PER_SM = 128 * 1980
-ACTIVATION_INSTRUCTIONS = defaultdict(lambda: 8, {None: 0, "relu": 2, "gelu": 16})
-SLOPE_INSTRUCTIONS = 5
-RESIDUAL_INSTRUCTIONS = 8
+STAGE_BYTES = 210 * 1024  # about what the output's staging leaves of shared memory
+PROMOTION_SLOWDOWN = {1: 1.8, 2: 1.09, 3: 1.03}  # of FP8, by how many consumers take turns
+SOFTNESS = 5  # the norm that stands for a maximum: things that overlap never do so perfectly
 # How many SMs of a full card clusters of each size can use. Pairs fit anywhere, but larger ones
 # must fit a GPC. These GPCs reproduce the CTA counts at which an H200 needs a second wave.
 CARD_SMS = 132
@@ -39,68 +31,59 @@ CLUSTER_REACH = {
 class Rates(NamedTuple):
     """Times are in microseconds, and rates in bytes per microsecond."""
 
-    launch: float = 1.24
+    launch: float = 1.25
+    ordered_launch: float = 0.7  # more, for a kernel that waits for an empty GPU
+    # One SM
     multiply: float = 1.11  # of the time at peak
-    sm_load: float = 1.52e5
-    sm_store: float = 4.14e4
-    exposed_store: float = 0.424  # the part of a store that the next tile's steps do not hide
-    memory_share: float = 1.07  # of the GPU's sustained bandwidth, which is below its peak
-    l2_load: float = 1.36e7
-    edge_fill: float = 3.92e6  # rows past a matrix's edge, over the whole GPU
-    large_a: float = 0.399  # what reads of A cost more, times A's share of the input
-    shared_b: float = 0.771  # what a read of B costs when the neighbouring SMs make it too
-    pingpong_load: float = 0.825  # what reads cost under a ping-pong schedule
-    prefetch_load: float = 4.2e7
-    prefetch_fill: float = 4.84e6
-    cold_share: float = 0.395  # of the memory time, lost if nothing was fetched ahead
-    cold_start: float = 0.694  # the most that is lost so
-    cluster: float = 0.203
-    cluster_slice: float = 0.0669
-    cluster_exchange: float = 9.21e4
-    cluster_placement: float = 0.338  # when the previous kernel's CTAs leave no room
-    reduction: float = 0.892
-    reduction_slice: float = 0.0852
-    reduction_traffic: float = 5.77e6
-    relay: float = 1.33
-    relay_traffic: float = 2.33e4
+    latency: float = 0.546  # of a load, which the stages in flight must cover
+    sm_load: float = 1.58e5
+    sm_line: float = 7.03e-4  # TMA's time for each line of a box, however short
+    sm_store: float = 4.62e4
+    exposed_store: float = 0.516  # the part of a store that the next tile's steps do not hide
+    pingpong_tile: float = 0.963  # what each further tile costs, of its mainloop
+    # L2
+    l2_load: float = 1.14e7
+    edge_fill: float = 3.67e6  # rows past a matrix's edge, over the whole GPU
+    large_a: float = 0.25  # what reads of A cost more, times A's share of the input
+    multicast_reads: float = 1.22  # clusters are dealt out over the GPCs, and so share no others
+    sliced_reads: float = 1.07  # likewise under a cluster split
+    shared_b: float = 0.837  # which, unsplit, still shares some of B
+    # What part of their common reads a GPC's blocks make separately.
+    unshared: float = 0.839
+    unshared_in_order: float = 0.511
+    unshared_in_waves: float = 0.725
+    # Memory
+    memory_share: float = 1.05  # of the GPU's sustained bandwidth, which is below its peak
+    shared_miss: float = 0.187  # what a miss costs more when many SMs wait for it
+    short_lines: float = 0.0232  # and when a step reads only 128 bytes of each row
+    few_sms: float = 0.0613  # and for each idle SM that a working one stands in for
+    cold_share: float = 0.164  # of the memory time, lost if nothing was fetched ahead
+    cold_start: float = 0.439  # the most that is lost so
+    shared_sm: float = 0.0614  # of the time, lost by leaving room for the next kernel
+    # Splits
+    cluster: float = 0.456
+    cluster_slice: float = 0.0729
+    cluster_exchange: float = 7.84e4
+    cluster_placement: float = 0.13  # when the previous kernel's CTAs leave no room
+    reduction: float = 1.66
+    reduction_slice: float = 0.0119
+    reduction_traffic: float = 4.41e6
+    relay: float = 2.39
+    relay_traffic: float = 2.1e4
 
 
-class Workload(NamedTuple):
-    """A problem in the terms that every tiling's estimate shares."""
+class Grid(NamedTuple):
+    """How a choice covers a workload."""
 
-    m: int
-    n: int
-    k: int
-    batch: int
-    memory_us: float
-    store_bytes: float  # what storing one element costs, as so many bytes through TMA
-    finish_us: float  # for each element, before it can be stored or held
-
-    @staticmethod
-    def of(problem: Problem, arch: Arch) -> "Workload":
-        slowdown = 1 if tma_can_store(problem.out) else DIRECT_STORE_SLOWDOWN
-        sizes = problem.m, problem.n, half_depth(problem), problem.batch_count
-        memory_us = problem.traffic_bytes / arch.memory_bandwidth
-        store_bytes = problem.out.dtype.itemsize * slowdown
-        if not problem.is_fused:
-            return Workload(*sizes, memory_us, store_bytes, 0.0)
-        outputs = 1 / (1 + problem.fusion.gated) + problem.fusion.saves_slopes
-        return Workload(*sizes, memory_us, store_bytes * outputs, _finish_us(problem))
-
-    @property
-    def T(self) -> "Workload":
-        return Workload(self.n, self.m, *self[2:])
+    rows: int  # of workers' tiles
+    columns: int
+    steps: int  # along K, in one slice
+    ctas: int
+    usable_sms: int
+    waves: float  # how many tiles the busiest SM computes
+    elements: int  # of one tile
 
 
-def _finish_us(problem: Problem) -> float:
-    """What a fused epilogue adds for each accumulator, from its count of instructions."""
-    fusion = problem.fusion
-    each = ACTIVATION_INSTRUCTIONS[fusion.activation] + SLOPE_INSTRUCTIONS * fusion.saves_slopes
-    each += RESIDUAL_INSTRUCTIONS * (problem.residual is not None)
-    return each / (1 + fusion.gated) / INSTRUCTIONS_PER_SM
-
-
-@functools.cache
 def band(tiling: Tiling, has_many_waves: bool) -> int:
     """How many rows of tiles to walk together, where there are no clusters.
 
@@ -108,77 +91,125 @@ def band(tiling: Tiling, has_many_waves: bool) -> int:
     reads the least as a square, and a power of two keeps a GPC's blocks in whole columns.
     """
     blocks = CARD_SMS if has_many_waves else GPC_BLOCKS
-    return 1 << max(round(math.log2(blocks * tiling.tile_n / tiling.tile_m) / 2 - 0.1), 0)
+    return 1 << max(int(math.log2(blocks * tiling.tile_n / tiling.tile_m) / 2 + 0.4), 0)
 
 
 def estimate_us(
     work: Workload,
-    tiling: Tiling,
-    split: Split | None,
-    slices: int,
+    choice: Choice,
     sm_count: int,
     rates: Rates = Rates(),  # noqa: B008 (immutable)
 ) -> float:
-    m, n, k, batch, memory_us, store_bytes, finish_us = work
-    tile_m, tile_n = tiling.tile_m, tiling.tile_n
-    block_m, block_n, tile_k = tiling.worker_tile
-    rows, columns, steps = -(-m // block_m), -(-n // block_n), -(-k // (tile_k * slices))
-    elements = (tile_m if tile_m < m else m) * (tile_n if tile_n < n else n)  # faster than min()
-    row_bytes = tile_k * ELEMENT_BYTES
-    stage_bytes = (tile_m + tile_n) * row_bytes
+    """`work` is already swapped, if the choice swaps it."""
+    tiling, grid = choice.tiling, _grid(work, choice, sm_count)
+    stage_bytes = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * ELEMENT_BYTES
+    stages = tiling.stages or min(STAGE_BYTES // stage_bytes, MAX_STAGES)
+    step_us = _step_us(work, tiling, stage_bytes, stages, rates)
+    total: float = (
+        _sm_us(work, choice, grid, step_us, rates) ** SOFTNESS
+        + _l2_us(work, choice, grid, rates) ** SOFTNESS
+        + _memory_us(work, tiling, grid, rates) ** SOFTNESS
+    ) ** (1 / SOFTNESS)
 
-    # Wave fill: how many tiles the busiest SM computes.
+    # A prefetch is early only where the kernel before has left room: on other SMs, or beside it.
+    is_crowded = 2 * grid.ctas > grid.usable_sms
+    if 2 * stages * stage_bytes <= STAGE_BYTES:
+        total *= 1 + rates.shared_sm
+    elif is_crowded or not tiling.prefetch:
+        total += min(work.memory_us * rates.cold_share, rates.cold_start)
+    total += rates.launch + rates.ordered_launch * tiling.in_order
+    if choice.slices > 1 or choice.split == "stream":
+        total += _split_us(choice, grid, is_crowded, rates)
+    return total
+
+
+def _grid(work: Workload, choice: Choice, sm_count: int) -> Grid:
+    (m, m_groups, _), (n, n_groups, _), k, batch = work[:4]
+    tiling, _, split, slices = choice
+    block_m, block_n, tile_k = tiling.worker_tile
+    rows, columns = -(-m // block_m), -(-n // block_n)
+    if m_groups or n_groups:  # on average, a group leaves half a tile empty
+        rows, columns = max(rows + m_groups // 2, m_groups), max(columns + n_groups // 2, n_groups)
     ctas = rows * columns * batch * tiling.cluster_ctas * slices
     cluster = tiling.cluster_ctas * (slices if split == "cluster" else 1)
     usable = (sm_count * CLUSTER_REACH[cluster] // (CARD_SMS * cluster) or 1) * cluster
     waves = ctas / usable if split == "stream" else -(-ctas // usable)
+    elements = min(tiling.tile_m, m) * min(tiling.tile_n, n)
+    return Grid(rows, columns, -(-k // (tile_k * slices)), ctas, usable, waves, elements)
 
-    # That SM: a K step waits for the tensor cores or for the SM's port.
+
+def _step_us(work: Workload, tiling: Tiling, stage_bytes: int, stages: int, rates: Rates) -> float:
+    """A K step waits for the tensor cores, for the SM's port, for TMA or for its own latency."""
+    tile_m, tile_n, tile_k = tiling.tile_m, tiling.tile_n, tiling.tile_k
     width = tile_n if tile_n >= WGMMA_M else (tile_n + WGMMA_M) / 2  # narrow WGMMAs wait for A
     multiply = 2 * tile_m * width * tile_k / PEAK_FLOPS_PER_SM * rates.multiply
-    mainloop = steps * max(multiply, stage_bytes / rates.sm_load)
-    store, finish = elements * store_bytes / rates.sm_store, elements * finish_us
-    sm_us = mainloop + finish + store
-    if waves > 1:
-        # A cooperative consumer of two slabs has no registers in which to hold its results.
-        stalls = not tiling.pingpong and tile_m > WGMMA_M * tiling.consumers
-        exposed = store if stalls else store * rates.exposed_store
-        exposed += 0 if tiling.pingpong else finish
-        sm_us += (waves - 1) * max(mainloop + exposed, finish + store)
+    if work.promotes_blocks:
+        multiply *= PROMOTION_SLOWDOWN[tiling.consumers]
+    b_line = STEP_K if work.n.k_major else math.gcd(tile_n, STEP_K)
+    lines = (tile_m / STEP_K + tile_n / b_line) * tile_k
+    waiting = rates.latency / (stages - 1)
+    return max(multiply, stage_bytes / rates.sm_load, lines * rates.sm_line, waiting)
 
-    # L2. Tiles run down a column, so neighbouring SMs read the same B, but not the same A.
-    a_rows = tile_m / tiling.cluster_n * (1 + rates.large_a * m / (m + n))
-    b_rows = tile_n / tiling.cluster_m
-    if tiling.cluster_ctas == slices == 1 and rows > 1:
-        b_rows *= rates.shared_b
-    l2_us = (a_rows + b_rows) * row_bytes * steps * ctas / rates.l2_load
+
+def _sm_us(work: Workload, choice: Choice, grid: Grid, step_us: float, rates: Rates) -> float:
+    """The busiest SM's tiles. Nothing hides the epilogue of the last."""
+    tiling, mainloop = choice.tiling, grid.steps * step_us
+    store = grid.elements * work.store_bytes / rates.sm_store
+    finish = grid.elements * work.finish_us
+    if grid.waves <= 1:
+        return mainloop + finish + store
     if tiling.pingpong:
-        l2_us *= rates.pingpong_load
+        each = max(mainloop, finish + store) * rates.pingpong_tile
+    else:
+        # Only consumers of one slab have registers in which to hold their results.
+        holds = tiling.consumer_rows == WGMMA_M and choice.split != "cluster"
+        exposed = rates.exposed_store if holds and not work.promotes_blocks else 1
+        each = finish + max(mainloop + store * exposed, store)
+    return mainloop + finish + store + (grid.waves - 1) * each
+
+
+def _l2_us(work: Workload, choice: Choice, grid: Grid, rates: Rates) -> float:
+    (m, m_groups, _), (n, n_groups, _), k, batch = work[:4]
+    tiling, rows, columns = choice.tiling, grid.rows, grid.columns
+    a_rows, b_rows = tiling.tile_m * (1 + rates.large_a * m / (m + n)), tiling.tile_n
+    if tiling.cluster_ctas > 1:
+        read = (a_rows / tiling.cluster_n + b_rows / tiling.cluster_m) * rates.multicast_reads
+    elif choice.split == "cluster":
+        b_share = rates.shared_b if rows > 1 and choice.slices == 1 else 1
+        read = (a_rows + b_rows * b_share) * rates.sliced_reads
+    else:
+        # A GPC's blocks cover a rectangle of tiles, and L2 serves once what they read together.
+        across = min(GPC_BLOCKS / min(band(tiling, grid.waves > 1), rows), columns)
+        down = min(GPC_BLOCKS / across, rows)
+        apart = rates.unshared_in_order if tiling.in_order else rates.unshared
+        apart = rates.unshared_in_waves if grid.waves > 1 else apart
+        read = apart * (a_rows + b_rows) + (1 - apart) * (a_rows / across + b_rows / down)
     # TMA zero-fills rows past the edge far more slowly than it loads real ones.
-    missing_bytes = (-m % tile_m * columns + -n % tile_n * rows) * batch * k * ELEMENT_BYTES
-    l2_us += missing_bytes / rates.edge_fill
+    missing = 0 if m_groups else -m % tiling.tile_m * columns
+    missing += 0 if n_groups else -n % tiling.tile_n * rows
+    loading = read * tiling.tile_k * grid.steps * grid.ctas / rates.l2_load
+    return float(ELEMENT_BYTES * (loading + missing * batch * k / rates.edge_fill))
 
-    # A soft maximum: things that overlap never do so perfectly.
-    cubes = sm_us**3 + l2_us**3 + (memory_us / rates.memory_share) ** 3
-    total: float = rates.launch + cubes ** (1 / 3)
 
-    # A prefetch asks for its steps twice, and is early only on SMs that the last kernel left free.
-    ahead = min(tiling.prefetch, steps) / waves
-    total += ahead * ctas * stage_bytes / rates.prefetch_load
-    total += ahead / steps * missing_bytes / rates.prefetch_fill
-    crowded = 2 * ctas > usable
-    if crowded or not ahead:
-        total += min(memory_us * rates.cold_share, rates.cold_start)
+def _memory_us(work: Workload, tiling: Tiling, grid: Grid, rates: Rates) -> float:
+    readers = grid.rows if work.n.size > work.m.size else grid.columns  # of the larger operand
+    slowdown = 1 + rates.shared_miss * (1 - 1 / readers)
+    if tiling.tile_k == STEP_K:
+        slowdown += rates.short_lines
+    if grid.ctas < CARD_SMS:
+        slowdown += rates.few_sms * (CARD_SMS / grid.ctas - 1)
+    return work.memory_us / rates.memory_share * slowdown
 
-    if slices == 1 and split != "stream":
-        return total
-    partial_bytes = tile_m * tile_n * PARTIAL_BYTES
+
+def _split_us(choice: Choice, grid: Grid, is_crowded: bool, rates: Rates) -> float:
+    tiling, _, split, slices = choice
+    partial_bytes: int = tiling.tile_m * tiling.tile_n * PARTIAL_BYTES
     if split == "cluster":
         exchange = slices * (rates.cluster_slice + partial_bytes / rates.cluster_exchange)
         # These CTAs are not persistent, so each further wave is launched anew.
-        launches = (waves - 1) * rates.launch + crowded * rates.cluster_placement
-        return total + launches + waves * (rates.cluster + exchange)
+        launches = (grid.waves - 1) * rates.launch + is_crowded * rates.cluster_placement
+        return launches + grid.waves * (rates.cluster + exchange)
     if split == "parallel":
-        traffic = 2 * ctas * elements * PARTIAL_BYTES / rates.reduction_traffic
-        return total + rates.reduction + slices * rates.reduction_slice + traffic
-    return total + max(slices - 1, 1) * (rates.relay + partial_bytes / rates.relay_traffic)
+        traffic = 2 * grid.ctas * grid.elements * PARTIAL_BYTES / rates.reduction_traffic
+        return rates.reduction + slices * rates.reduction_slice + traffic
+    return max(slices - 1, 1) * (rates.relay + partial_bytes / rates.relay_traffic)

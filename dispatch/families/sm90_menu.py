@@ -5,12 +5,16 @@ from typing import NamedTuple
 
 from ...cute_kernels.sm90.config import WGMMA_M, Tiling
 from ..plan import Split
-from ..problem import SCALE_BLOCK, Fusion, Problem, Ragged
+from ..problem import NO_FUSION, SCALE_BLOCK, Fusion, Problem, Ragged
+from ..validation import vector_width
 from .accuracy import promotion_run
 from .cute import MenuEntry, stores_by_tma, usable_splits
+from .sm90_workload import STEP_K
 
 NARROWEST = 8
+LARGE_TILE = 128 * 128
 CLUSTER: tuple[Split, ...] = ("cluster",)
+WORKSPACE: tuple[Split, ...] = "parallel", "serial"
 FEW_SLICES: tuple[Split, ...] = "cluster", "parallel"
 ANY_SLICES: tuple[Split, ...] = "cluster", "parallel", "serial"
 
@@ -24,28 +28,29 @@ def _narrow(tile_n: int, stages: int | None = None) -> Tiling:
 
 
 MENU = (
+    # For many waves
     MenuEntry(Tiling(128, 256, cluster_m=2), splits=("stream", "parallel", "serial")),
     MenuEntry(Tiling(128, 192, pingpong=True, cluster_m=2)),
     MenuEntry(Tiling(128, 128, pingpong=True)),
+    MenuEntry(Tiling(64, 128, pingpong=True)),
     MenuEntry(Tiling(64, 64, pingpong=True)),
+    # To fill one wave
     MenuEntry(Tiling(192, 192, consumers=3, prefetch=4), splits=CLUSTER),
-    MenuEntry(Tiling(128, 192, prefetch=4), splits=CLUSTER),
-    MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=ANY_SLICES),
-    MenuEntry(Tiling(128, 128, prefetch=4), splits=FEW_SLICES),
+    MenuEntry(Tiling(128, 128, in_order=True), splits=WORKSPACE),
     MenuEntry(Tiling(128, 96, cluster_m=2, prefetch=4), splits=CLUSTER),
-    MenuEntry(Tiling(128, 64, prefetch=4), splits=FEW_SLICES),
-    MenuEntry(Tiling(128, 64, in_order=True)),
-    MenuEntry(Tiling(64, 128, consumers=1, prefetch=4), splits=FEW_SLICES),
+    MenuEntry(Tiling(64, 128, consumers=1, in_order=True), splits=("parallel",)),
+    MenuEntry(Tiling(64, 128, consumers=1, prefetch=4), swapped=True, splits=CLUSTER),
+    MenuEntry(Tiling(64, 64, 128, consumers=1, in_order=True), splits=WORKSPACE),
+    # For few columns, or few rows
     MenuEntry(_narrow(48), splits=CLUSTER),
     MenuEntry(_narrow(32), splits=CLUSTER),
-    MenuEntry(Tiling(256, 144, cluster_n=2, prefetch=4), swapped=True),
-    MenuEntry(Tiling(128, 96, cluster_m=2, prefetch=4), swapped=True, splits=CLUSTER),
-    MenuEntry(_narrow(64), swapped=True, splits=FEW_SLICES),
+    MenuEntry(_narrow(16), splits=CLUSTER),
+    MenuEntry(_narrow(64), swapped=True, splits=CLUSTER),
     MenuEntry(_narrow(32), swapped=True, splits=CLUSTER),
     MenuEntry(_narrow(16), swapped=True, splits=FEW_SLICES),
     MenuEntry(_narrow(16, stages=5), swapped=True, splits=CLUSTER),
     MenuEntry(_narrow(8), swapped=True, splits=ANY_SLICES),
-    MenuEntry(_narrow(8, stages=5), swapped=True, splits=CLUSTER),
+    MenuEntry(_narrow(8, stages=5), swapped=True, splits=ANY_SLICES),
 )
 # A swapped tile of a gated weight stacks a slab of gate rows on a slab of up rows.
 GATED_MENU = (
@@ -102,6 +107,7 @@ class Demands(NamedTuple):
     is_fp8: bool
     in_parts: bool
     has_short_steps: bool
+    has_block_scales: bool
     has_heavy_epilogue: bool
     # Of the kernel's B, as given and swapped:
     k_major: tuple[bool, bool]
@@ -109,9 +115,7 @@ class Demands(NamedTuple):
 
     @staticmethod
     def of(problem: Problem) -> "Demands":
-        scales, addend = problem.scales, problem.addend
-        is_bias = addend is None or {addend.row_stride, addend.col_stride} <= {0, 1}
-        is_light = is_bias and problem.residual is None and not problem.fusion.saves_slopes
+        scales = problem.scales
         is_blocked = scales is not None and scales.blocked
         are_shared = scales is not None and scales.b_cols == SCALE_BLOCK and problem.ragged != "n"
         return Demands(
@@ -121,7 +125,8 @@ class Demands(NamedTuple):
             is_fp8=problem.is_quantised and problem.a.dtype.is_floating_point,
             in_parts=problem.in_parts,
             has_short_steps=problem.tf32 or problem.in_parts,
-            has_heavy_epilogue=not (is_light and stores_by_tma(problem)),
+            has_block_scales=is_blocked,
+            has_heavy_epilogue=not _has_light_epilogue(problem),
             k_major=(not problem.b.row_major, problem.a.row_major),
             has_column_scales=(is_blocked and not are_shared, is_blocked),
         )
@@ -139,45 +144,70 @@ class Demands(NamedTuple):
 
     def are_met(self, tiling: Tiling, swapped: bool) -> bool:
         return not (
-            self._registers(tiling, swapped) > (128 if tiling.consumers == 3 else 192)
+            self._registers(tiling, swapped) > (128 if tiling.consumers == 3 else 200)
             or (self.fusion.saves_slopes and tiling.tile_n > 192)  # it would spill
             or (self.is_promoted and tiling.pingpong)
             or (self.has_short_steps and tiling.tile_k > 64)
             or (self.in_parts and tiling.tile_m + tiling.tile_n > 256)  # two blocks need six stages
             # An N-major B moves in boxes as wide as its swizzle, and many thin ones are slow.
-            or (not self.k_major[swapped] and tiling.tile_n % 32 and tiling.tile_n > 32)
+            or (not self.k_major[swapped] and tiling.tile_n % 64 and tiling.tile_n > 32)
         )
 
     def _registers(self, tiling: Tiling, swapped: bool) -> int:
         """What a thread needs for its sums and for whatever meets them."""
         sums, one_slab = tiling.accumulator_registers, tiling.tile_n // 2
         run = 0 if not self.is_promoted else one_slab if self.is_fp8 else sums
-        scales = one_slab // 2 if self.has_column_scales[swapped] else 0
+        scales = one_slab // 2 if self.has_column_scales[swapped] else 8 * self.has_block_scales
         # An epilogue has the use of a run's registers.
-        return sums + max(run + scales, 32 * self.has_heavy_epilogue)
+        return sums + max(run + scales, 40 * self.has_heavy_epilogue)
 
 
-def worth_costing(problem: Problem) -> list[MenuEntry]:
-    """Not a tile that is half padding, nor a narrow one that would read B over and over."""
+def _has_light_epilogue(problem: Problem) -> bool:
+    """Whether it reads only vectors, or one 16-bit matrix and nothing else, and TMA stores it."""
+    terms = [term for term in (problem.addend, problem.residual) if term is not None]
+    if any(term.row_stride and term.col_stride for term in terms):
+        is_alone = len(terms) == 1 and problem.scales is None and problem.fusion == NO_FUSION
+        if not (is_alone and terms[0].dtype.itemsize == 2 and vector_width(terms[0]) > 1):
+            return False
+    return stores_by_tma(problem) and not problem.fusion.saves_slopes
+
+
+def worth_costing(problem: Problem, sm_count: int) -> list[MenuEntry]:
+    """Leaves out what is hopeless, and all but one of the tilings that N decides between.
+
+    That keeps planning quick, and keeps down the kernels that one weight needs as M changes.
+    """
     demands = Demands.of(problem)
     if problem.ragged:
-        return [entry for _, entry in _suited(demands)]
-    m = max(problem.m, demands.fewest_rows)
-    return [
-        entry
-        for rows, entry in _suited(demands)
-        if rows < 2 * m and (rows >= WGMMA_M or m <= 16 * rows)
-    ]
+        return _suited(demands)
+    m, n = max(problem.m, demands.fewest_rows), problem.n
+    fills_gpu = min(m, n) >= 256 and m * n * problem.batch_count >= 2 * sm_count * LARGE_TILE
+    # Where one kernel's CTAs take most SMs, the next one's must fit beside them to start early.
+    leaves_room = sm_count < 2 * -(-n // WGMMA_M) * problem.batch_count <= 2 * sm_count
+    columns = 16 if n <= 16 else 32 if n <= 32 * sm_count else 48
+
+    def is_worth_it(tiling: Tiling, swapped: bool) -> bool:
+        rows = tiling.tile_n if swapped else tiling.tile_m
+        # Not a tile that is half padding, nor a narrow one that would read B over and over.
+        if rows >= 2 * m or (rows < WGMMA_M and m > 16 * rows):
+            return False
+        if fills_gpu:
+            return tiling.tile_m * tiling.tile_n >= LARGE_TILE
+        if tiling.pingpong and tiling.tile_n == WGMMA_M:
+            return problem.batch_count > 1 or n <= WGMMA_M
+        if tiling.tile_n >= WGMMA_M or tiling.tile_k == STEP_K:
+            return True
+        if not swapped:
+            return tiling.tile_n == columns
+        return tiling.tile_n > 16 or (tiling.stages is not None) == leaves_room
+
+    return [entry for entry in _suited(demands) if is_worth_it(entry.tiling, entry.swapped)]
 
 
 @functools.cache
-def _suited(demands: Demands) -> list[tuple[int, MenuEntry]]:
-    """Each with the rows of the output that its tile has."""
+def _suited(demands: Demands) -> list[MenuEntry]:
     return [
-        (
-            tiling.tile_n if swapped else tiling.tile_m,
-            MenuEntry(tiling, swapped, usable_splits(demands.fusion, splits)),
-        )
+        MenuEntry(tiling, swapped, usable_splits(demands.fusion, splits))
         for tiling, swapped, splits in demands.menu
         if demands.are_met(tiling, swapped)
     ]

@@ -1,5 +1,6 @@
 """Reading compiled kernels, with the `cuobjdump` that Triton ships."""
 
+import itertools
 import re
 import subprocess
 import tempfile
@@ -25,5 +26,6 @@ def local_memory_bytes(cubin):
 
 def overlaps_wgmmas(cubin):
     """False if ptxas gave up on the pipeline, and waits for each WGMMA before the next."""
-    wgmmas = re.findall(r"HGMMA.*;", cuobjdump(cubin, "-sass"))
-    return any("gsb0" not in wgmma for wgmma in wgmmas)
+    listing = cuobjdump(cubin, "-sass")
+    events = re.findall(r"[HIQ](GMMA)|DEPBAR.LE gsb0, 0x0", listing)
+    return any(map(all, itertools.pairwise(events)))

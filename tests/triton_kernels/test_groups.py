@@ -52,6 +52,11 @@ def test_nan_stays_in_its_group(case):
     groups.check_isolation(TRITON, case, CHOICE)
 
 
+@pytest.mark.parametrize("case", [SCALED[0], SCALED[5]], ids=name_of)
+def test_the_scales_of_what_is_in_no_group_are_not_used(case):
+    groups.check_unused_scales(TRITON, case, CHOICE)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("case", "arch"),

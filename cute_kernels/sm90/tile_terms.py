@@ -1,0 +1,102 @@
+"""Reading the epilogue's terms without waiting for each subtile's.
+
+A load that queues behind the producer's takes over a microsecond. So vectors are loaded before the
+mainloop, and matrices for as many subtiles at a time as there are registers.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from ..fragments import Origin, Step, constant_steps, first_place, to_registers
+from ..output import Subtile, SubtileWriter
+from ..spec import WARP_THREADS, WARPGROUP_THREADS
+from ..terms import Loaded, TermReader
+from .config import Sm90Config
+from .wgmma import fragment_places
+
+STEPS_PER_PIECE = 2
+
+
+@dataclass(frozen=True)
+class SpreadRow:
+    """A term that is the same in every row. Each lane keeps every 32nd column, for all to use."""
+
+    loaded: Loaded
+    first_col: Int32  # of this thread's accumulators, all of which lie a multiple of 8 further on
+
+    def at(self, steps: Sequence[Step]) -> cute.TensorSSA:
+        values = {across: self._value(across) for across in {across for _, across in steps}}
+        return to_registers([values[across] for _, across in steps], Float32).load()
+
+    def _value(self, across: int) -> Float32:
+        lane = across % WARP_THREADS
+        kept = self.loaded.value((0, across - lane))
+        return Float32(cute.arch.shuffle_sync(kept, self.first_col + lane))
+
+
+@dataclass(frozen=True)
+class TileTerms:
+    """The terms of one warpgroup's block of results."""
+
+    config: cutlass.Constexpr[Sm90Config]
+    readers: tuple[TermReader, ...]
+    origin: Origin
+    preloaded: tuple[Loaded | SpreadRow | None, ...]
+
+    @staticmethod
+    def create(config: Sm90Config, writer: SubtileWriter, corner: Subtile) -> "TileTerms":
+        readers, origin = writer.output.epilogue.terms, writer.terms_origin(corner)
+        preloaded = tuple(
+            _preload(reader, origin, *config.out_block)
+            if config.is_preloaded(reader.spec)
+            else None
+            for reader in readers
+        )
+        return TileTerms(config, readers, origin, preloaded)
+
+    @cute.jit
+    def prefetch(self, k_step: Int32) -> None:
+        """Called with each of the tile's steps from 0, to bring the matrices into L2.
+
+        All at once, every SM's requests would hold up the operands for microseconds.
+        """
+        (rows, cols), thread = self.config.out_block, cute.arch.thread_idx()[0] % WARPGROUP_THREADS
+        for i in cutlass.range_constexpr(len(self.readers)):
+            reader, piece = self.readers[i], k_step // STEPS_PER_PIECE
+            if cutlass.const_expr(not reader.spec.is_vector):  # noqa: SIM102 (when compiling)
+                if (k_step % STEPS_PER_PIECE == 0) & (piece < reader.pieces(rows, cols)):
+                    reader.prefetch_piece(self.origin, rows, cols, thread, piece)
+
+    def prefetch_all(self) -> None:
+        (rows, cols), thread = self.config.out_block, cute.arch.thread_idx()[0] % WARPGROUP_THREADS
+        for reader in self.readers:
+            if not self.config.is_preloaded(reader.spec):
+                reader.prefetch(self.origin, rows, cols, thread)
+
+    def by_subtile(self) -> Iterator[list[cute.TensorSSA]]:
+        """Each subtile's values of each term. Loads are issued only as these are asked for."""
+        config, places = self.config, fragment_places(*self.config.out_block)
+        first, steps = first_place(self.origin, places), constant_steps(places)
+        each, start = len(steps) // config.subtiles, 0
+        while start < config.subtiles:
+            end = config.batch_end(start)
+            batch = steps[start * each : end * each]
+            loaded = [
+                ready or reader.load(first, batch)
+                for reader, ready in zip(self.readers, self.preloaded, strict=True)
+            ]
+            for offset in range(0, len(batch), each):
+                yield [values.at(batch[offset : offset + each]) for values in loaded]
+            start = end
+
+
+def _preload(reader: TermReader, origin: Origin, rows: int, cols: int) -> Loaded | SpreadRow:
+    places = fragment_places(rows, cols)
+    if not reader.spec.along_n:
+        return reader.load(first_place(origin, places), constant_steps(places))
+    first = origin[0], origin[1] + cute.arch.lane_idx(), origin[2], origin[3]
+    steps = [(0, across) for across in range(0, cols, WARP_THREADS)]
+    return SpreadRow(reader.load(first, steps), places[0][1])

@@ -1,0 +1,132 @@
+"""The FP8, int8 and grouped kernels of this machine's CuTe family, against float64."""
+
+import itertools
+
+import pytest
+import torch
+
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.families.sm90_menu import MENU, PROMOTED_FP8_MENU, RAGGED_MENUS
+from hybrid.dispatch.plan import Choice
+from tests import groups, quantised, support
+from tests.quantised import E4M3, E5M2, FP32, INT8, Case, name_of
+
+pytestmark = support.needs_cute
+
+FAMILY = FAMILIES[support.ARCH.families[0] if support.HAS_CUTE else "sm90"]
+on_hopper = pytest.mark.skipif(FAMILY.name != "sm90", reason="Triton takes these elsewhere")
+FEW_SMS = 4  # so that each worker takes several tiles
+SIZES = 536, 392, 1424  # several tiles each way, and more steps than any ring has stages
+MANY_GROUPS = tuple(itertools.accumulate((i * i) % 9 for i in range(100)))  # four windows of them
+
+
+def choices(menu, suits=lambda tiling: True):
+    return [
+        Choice(tiling, swapped, split, 3 if split else 1)
+        for tiling, swapped, splits in menu
+        for split in (*splits[:1], None)
+        if suits(tiling) and split != "stream"
+    ]
+
+
+def promotes(tiling):
+    budget = 128 if tiling.consumers == 3 else 192
+    return not tiling.pingpong and tiling.accumulator_registers + tiling.tile_n // 2 <= budget
+
+
+def ids(value):
+    return name_of(value) if isinstance(value, Case | groups.Case) else str(value)
+
+
+@pytest.mark.parametrize(
+    "case",
+    quantised.SCALED + quantised.UNALIGNED + quantised.WEIGHT_GRADIENTS + quantised.INTEGER,
+    ids=ids,
+)
+def test_the_planners_choice(case):
+    if FAMILY.name != "sm90" and (case.scaling in ("block", "line") or INT8 in case.dtypes):
+        pytest.skip("Triton takes these elsewhere")
+    quantised.check(FAMILY, case)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
+def test_every_value(dtype):
+    quantised.check_every_value(FAMILY, dtype)
+
+
+PROMOTED = [
+    Case(SIZES, "block"),
+    Case(SIZES, "row", (E4M3, E5M2), bias=FP32),
+    Case(SIZES, "block", (E5M2, E4M3), out_dtype=FP32, accumulate=True, scale_layout="t"),
+]
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("choice", "case"),
+    [
+        *zip(choices(MENU, promotes), itertools.cycle(PROMOTED)),
+        *itertools.product(choices(PROMOTED_FP8_MENU), PROMOTED[:2]),
+    ],
+    ids=ids,
+)
+def test_every_promoted_tiling(choice, case):
+    quantised.check(FAMILY, case, choice, sm_count=FEW_SMS)
+
+
+UNPROMOTED = [
+    Case(SIZES, None, (INT8, INT8), out_dtype=torch.int32),
+    Case(SIZES, "row", (INT8, INT8)),
+    Case(SIZES, "tensor", fast_accum=True),
+]
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("choice", "case"),
+    [
+        *zip([Choice(*entry[:2]) for entry in MENU], itertools.cycle(UNPROMOTED)),
+        *(
+            (Choice(*MENU[-1][:2], split, 3), case)
+            for split, case in itertools.product(MENU[-1].splits, UNPROMOTED[:2])
+        ),
+    ],
+    ids=ids,
+)
+def test_every_unpromoted_tiling(choice, case):
+    quantised.check(FAMILY, case, choice, sm_count=FEW_SMS)
+
+
+@on_hopper
+@pytest.mark.parametrize("case", groups.PLAIN + groups.UNALIGNED + groups.SCALED, ids=ids)
+def test_the_planners_choice_for_groups(case):
+    for offsets in groups.OFFSETS.values():
+        groups.check(FAMILY, case, offsets)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("case", "choice"),
+    [
+        (case, choice)
+        for case in (*groups.PLAIN, groups.SCALED[1], groups.SCALED[5])
+        for choice in choices(RAGGED_MENUS[case.ragged])
+        if not case.scaling or promotes(choice.tiling)
+    ],
+    ids=ids,
+)
+def test_every_grouped_tiling(case, choice):
+    for offsets in *groups.OFFSETS.values(), MANY_GROUPS:
+        groups.check(FAMILY, case, offsets, choice, sm_count=FEW_SMS)
+
+
+@on_hopper
+@pytest.mark.parametrize("case", groups.PLAIN, ids=ids)
+def test_groups_keep_their_nans_to_themselves(case):
+    groups.check_isolation(FAMILY, case)
+
+
+@on_hopper
+@pytest.mark.parametrize("case", [groups.SCALED[i] for i in (0, 1, 5)], ids=ids)
+def test_the_scales_of_what_is_in_no_group_are_not_used(case):
+    groups.check_unused_scales(FAMILY, case)
