@@ -128,9 +128,10 @@ def _step(
     if REDUCTION is not None:
         values = widen(a, SOFT_BFLOAT16)
         terms += values * values if REDUCTION == "sumsq" else values
-        # This changes no value, but feeds the dot from registers. Given a tile in shared memory
-        # that registers also read, Triton refills it while an asynchronous WGMMA still needs it.
-        a = tl.where(values == values, a, float("nan")).to(a.dtype)
+        if not SOFT_BFLOAT16:
+            # This changes no value, but feeds the dot from registers. Triton would refill a tile
+            # in shared memory that registers also read while an asynchronous WGMMA still needs it.
+            a = tl.where(values == values, a, float("nan")).to(a.dtype)
     if a.dtype != b.dtype and b.dtype == tl.float32:
         a = widen(a, SOFT_BFLOAT16)
     return multiply_add(a, b, acc, FORM, SOFT_BFLOAT16), terms

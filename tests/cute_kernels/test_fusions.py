@@ -76,7 +76,8 @@ def test_a_float32_residual_gives_float32_results(choice):
 @pytest.mark.parametrize("allows_tf32", [False, True])
 @pytest.mark.parametrize("case", EPILOGUES[1::3], ids=str)
 def test_epilogues_of_float32(case, allows_tf32):
-    choice = next(c for c in reversed(choices(case[0])) if not (c.swapped or c.split))
+    short_steps = [c for c in choices(case[0]) if c.tiling.worker_tile[2] == 64]
+    choice = next(c for c in reversed(short_steps) if not (c.swapped or c.split))
     with support.allowing_tf32(allows_tf32):
         check_epilogue(FAMILY, choice, ragged_sizes(choice), case, "nn", FP32, sm_count=FEW_SMS)
 
