@@ -147,15 +147,6 @@ class GroupWorklist:
         return Group(*(self.window[i] for i in range(len(Group._fields))))
 
 
-def origin_of(spec: GemmSpec, work: Work) -> list[Int32 | int]:
-    """The (M, N, K) element from which a tile's place and its steps are counted."""
-    origin = [0, 0, 0]
-    if spec.ragged and work.span:
-        start = k_origin(spec, work.span.start) if spec.ragged == "k" else work.span.start
-        origin["mnk".index(spec.ragged)] = start
-    return origin
-
-
 def k_origin(spec: GemmSpec, start: Int32) -> Int32:
     """Where the steps of a ragged K begin. TMA starts a line only on a multiple of 16 bytes."""
     runs_along_k = spec.a_k_major or spec.b_k_major

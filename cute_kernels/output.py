@@ -25,13 +25,19 @@ LOADS_IN_FLIGHT = 8  # hides shared memory's latency, and spares the registers
 
 
 class Subtile(NamedTuple):
-    """A place in the output, counted in staging tiles."""
+    """The place of a staging tile in the output: its first element."""
 
     row: Int32
     col: Int32
     inner: Int32
     outer: Int32
-    span: Span | None = None  # of its group, from whose start it is counted
+    span: Span | None = None  # of its group
+
+    @property
+    def terms_origin(self) -> Origin:
+        """A void group's scales may hold anything, so its terms lie past the edge and read 0."""
+        row = self.row if self.span is None else select(self.span.is_void, PAST_ANY_EDGE, self.row)
+        return row, self.col, self.inner, self.outer
 
 
 @dataclass(frozen=True)
@@ -111,19 +117,13 @@ class SubtileWriter:
     def prefetch(self, corner: Subtile, rows: int, cols: int) -> None:
         """Fetch the epilogue's inputs for the block of results that starts at `corner`."""
         for term in self.output.epilogue.terms:
-            term.prefetch(self.origin(corner), rows, cols, self.thread)
-
-    def terms_origin(self, subtile: Subtile) -> Origin:
-        """A void group's scales may hold anything, so its terms lie past the edge and read 0."""
-        row, col, inner, outer = self.origin(subtile)
-        if subtile.span is not None:
-            row = select(subtile.span.is_void, PAST_ANY_EDGE, row)
-        return row, col, inner, outer
+            term.prefetch(corner.terms_origin, rows, cols, self.thread)
 
     def gather(self, subtile: Subtile) -> list[cute.TensorSSA]:
         """The epilogue's terms, for this thread's part of a subtile."""
-        origin = self.terms_origin(subtile)
-        return [term.gather(origin, self.offsets) for term in self.output.epilogue.terms]
+        return [
+            term.gather(subtile.terms_origin, self.offsets) for term in self.output.epilogue.terms
+        ]
 
     def write(self, sums: Sequence[cute.Tensor], subtile: Subtile) -> None:
         """`sums` is one fragment, or a gate's and an up's."""
@@ -155,7 +155,7 @@ class SubtileWriter:
             if cutlass.const_expr(self.output.ragged_mode is not None):
                 self._store_in_group(slot, subtile)
             elif self.warp == 0:
-                self.channels[target].store(slot, subtile[:4])
+                self.channels[target].store(slot, *subtile[:4])
                 cute.arch.cp_async_bulk_commit_group()
         self.slot[0] = select(slot == depth - 1, 0, slot + 1)
 
@@ -167,24 +167,16 @@ class SubtileWriter:
     def _meet(self) -> None:
         cute.arch.barrier(barrier_id=self.barrier, number_of_threads=WARPGROUP_THREADS)
 
-    def origin(self, subtile: Subtile) -> Origin:
-        ring, mode = self.output.ring, self.output.ragged_mode
-        place = [subtile.row * ring.rows, subtile.col * ring.cols]
-        if mode is not None:
-            assert subtile.span is not None
-            place[mode] += subtile.span.start
-        return place[0], place[1], subtile.inner, subtile.outer
-
     @cute.jit
     def _store_in_group(self, slot: Int32, subtile: Subtile) -> None:
         """TMA clips only at the tensor's edge, so a subtile at a group's edge is stored by hand."""
-        ring, mode, origin = self.output.ring, self.output.ragged_mode, self.origin(subtile)
+        ring, mode = self.output.ring, self.output.ragged_mode
         assert mode is not None
         assert subtile.span is not None
-        room = subtile.span.end - origin[mode]
+        room = subtile.span.end - subtile[mode]
         if room >= (ring.rows, ring.cols)[mode]:
             if self.warp == 0:
-                self.channels[0].shifted(*origin[:2]).store(slot, (0, 0, 0, 0))
+                self.channels[0].store(slot, subtile.row, subtile.col, 0, 0)
         elif room > 0:
             self._store_by_thread(self.staging[None, None, slot], subtile, 0)
         # Even if it is empty: the wait for a slot counts groups.
@@ -192,7 +184,7 @@ class SubtileWriter:
 
     def _store_by_thread(self, staged: cute.Tensor, subtile: Subtile, target: int) -> None:
         """Plain stores, with neighbouring threads on neighbouring addresses."""
-        row, col, inner, outer = self.origin(subtile)
+        row, col, inner, outer, _ = subtile
         out = self.output.tensors[target][None, None, inner, outer]
         ends = list(out.shape)
         if self.output.ragged_mode is not None:

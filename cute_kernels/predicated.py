@@ -7,16 +7,16 @@ _BITS = {16: Int16, 32: Int32}
 
 
 def load_if(condition: Boolean, pointer: cute.Pointer, size: int) -> list[Int32]:
-    """2, 4 or 8 aligned bytes of global memory, or zeros, in whole registers."""
+    """2 to 16 aligned bytes of global memory, or zeros, in whole registers."""
     words = [f"{{$w{i}}}" for i in range(-(-size // 4))]
     zeros = " ".join(f"mov.b32 {word}, 0;" for word in words)
-    load = f"v2.b32 {{{', '.join(words)}}}" if size == 8 else f"u{8 * size} {words[0]}"
+    load = f"v{len(words)}.b32 {{{', '.join(words)}}}" if size > 4 else f"u{8 * size} {words[0]}"
     loaded = cute.arch.inline_ptx(
         f"{zeros} @{{$r1}} ld.global.{load}, [{{$r0}}];",
         write_only_types=[Int32] * len(words),
         read_only_args=[pointer.toint(), condition],
     )
-    return list(loaded) if size == 8 else [loaded]
+    return list(loaded) if size > 4 else [loaded]
 
 
 def store_if(condition: Boolean, pointer: cute.Pointer, value: cutlass.Numeric) -> None:

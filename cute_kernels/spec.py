@@ -44,7 +44,7 @@ class Term:
     along_m: bool = True
     along_n: bool = True
     unit_stride: Literal["row", "col"] | None = None
-    in_pairs: bool = False  # an even column and the next can be one aligned load
+    run: int = 1  # so many columns, from a multiple of it, can be one aligned load: 1, 2 or 8
 
     @property
     def is_vector(self) -> bool:
@@ -53,7 +53,7 @@ class Term:
     @property
     def per_register(self) -> int:
         """How many loaded values share one."""
-        return 2 if self.in_pairs and ELEMENT_BYTES[self.dtype] == 2 else 1
+        return 2 if self.run > 1 and ELEMENT_BYTES[self.dtype] == 2 else 1
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,15 @@ class Loaded:
     positions: cutlass.Constexpr[tuple[tuple[Step, int], ...]]  # the byte at which each starts
     words: cute.Tensor
 
+    def word(self, step: Step) -> Int32:
+        """The register that holds a value."""
+        return self.words[self._position(step) // 4]
+
     def value(self, step: Step) -> Float32:
-        word, byte = divmod(dict(self.positions)[_collapse(self.spec, step)], 4)
-        return widen(self.words[word], self.spec.dtype, is_upper=byte > 0)
+        return widen(self.word(step), self.spec.dtype, is_upper=self._position(step) % 4 > 0)
+
+    def _position(self, step: Step) -> int:
+        return dict(self.positions)[_collapse(self.spec, step)]
 
     def at(self, steps: Sequence[Step]) -> cute.TensorSSA:
         return to_registers([self.value(step) for step in steps], Float32).load()
@@ -79,7 +85,8 @@ class TermReader:
                 continue
             address += (down - last[0]) * strides[0] + (across - last[1]) * strides[1]
             last, size = (down, across), self._element_bytes
-            count = 2 if spec.in_pairs and (down, across + 1) in wanted else 1
+            runs = spec.run, min(spec.run, 2), 1
+            count = next(n for n in runs if all((down, across + i) in wanted for i in range(n)))
             positions |= {(down, across + i): 4 * len(words) + i * size for i in range(count)}
             words += load_if((rows_left > down) & (cols_left > across), address, count * size)
         return Loaded(spec, tuple(positions.items()), to_registers(words, Int32))

@@ -126,8 +126,10 @@ class TmaChannel:
         inners = [inner] if self.ring.halves == 1 else range(self.ring.halves)
         return TileRow(self, tuple(self.tiles[None, row, None, i, outer] for i in inners))
 
-    def store(self, slot: Int32, position: cute.Coord) -> None:
-        cute.copy(self.atom, self.slots[None, slot], self.tiles[(None, *position)])
+    def store(self, slot: Int32, row: Int32, col: Int32, *batch: Int32 | int) -> None:
+        """To the tile that starts at any element."""
+        tile = self.shifted(row, col).tiles[(None, 0, 0, *batch)]
+        cute.copy(self.atom, self.slots[None, slot], tile)
 
 
 @dataclass(frozen=True)

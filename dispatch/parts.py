@@ -14,7 +14,7 @@ PARTS = 3
 BLOCK = 64  # along K, each part has this many values in a row: one K step of the CuTe kernels
 # (a's part, b's part), the smallest product first. The other three lie below float32's last place.
 PRODUCTS = (2, 0), (1, 1), (0, 2), (1, 0), (0, 1), (0, 0)
-COLUMN_MULTIPLE = 32  # TMA loads zeros far faster than it fills them in past an edge
+COLUMN_MULTIPLE = 8  # of a WGMMA. TMA loads zeros far faster than it fills them in past an edge
 
 SCALE = 2.0**23
 LIMIT = 2.0**26  # 2^28 scaled products of values below this cannot overflow

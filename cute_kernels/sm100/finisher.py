@@ -145,8 +145,8 @@ class Finisher:
 
     def place(self, worklist: Worklist, work: Work, index: Int32 | int) -> Subtile:
         return Subtile(
-            row=work.row * self.config.ctas + self.rank,
-            col=work.col * self.config.out_subtiles + index,
+            row=(work.row * self.config.ctas + self.rank) * self.config.out_ring.rows,
+            col=(work.col * self.config.out_subtiles + index) * self.config.out_ring.cols,
             inner=work.inner,
             outer=self.writer.output.outer_batch(worklist, work),
         )

@@ -12,11 +12,12 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from ..call import address_of
-from ..groups import GroupWorklist, origin_of
+from ..groups import GroupWorklist
 from ..scheduler import Work, Worklist, select
 from ..spec import MBARRIER_BYTES, WARP_THREADS
 from .config import SCALE_LOADERS, ScaleRing, Sm90Config
-from .pipeline import ClusterSeat, StageBarriers
+from .pipeline import StageBarriers
+from .placement import Placement
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class ScaleLoader:
     """One of the warps that take the steps in turn. Beside WGMMAs, one alone would be too slow."""
 
     config: cutlass.Constexpr[Sm90Config]
-    seat: ClusterSeat
+    placement: Placement
     barriers: StageBarriers
     scales: tuple[StagedScales, ...]
 
@@ -92,7 +93,6 @@ class ScaleLoader:
         cute.arch.inline_ptx("cp.async.wait_all;")  # the lanes must outlive their arrivals
 
     def load(self, work: Work, k_step: Int32, stage: Int32) -> None:
-        starts = origin_of(self.config.spec, work)[:2]
-        for scales, tile, start in zip(self.scales, self.seat.tile(work), starts, strict=True):
-            scales.load(start + tile * scales.ring.rows, work, k_step, stage)
+        for mode, scales in enumerate(self.scales):
+            scales.load(self.placement.first(work, mode), work, k_step, stage)
         cute.arch.cp_async_mbarrier_arrive_noinc(self.barriers.scales_full + stage)

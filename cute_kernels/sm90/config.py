@@ -284,6 +284,20 @@ class Sm90Config:
         readers = tiling.consumers_per_tile * WARPGROUP_THREADS // WARP_THREADS
         return readers * (tiling.cluster_m + tiling.cluster_n - 1)
 
+    def inward_multiple(self, mode: str) -> int:
+        """By what multiple a last tile may move inward along "m" or "n". 0 if it may not."""
+        spec, index = self.spec, "mn".index(mode)
+        if (
+            mode in (spec.ragged, spec.gated)
+            or (spec.block_scales and spec.block_scales[index] > 1)
+            or spec.split == "serial"  # stream-K would cut the two tiles' sums in different places
+            or not all(term.is_vector for term in spec.terms)  # a matrix may be the output itself
+        ):
+            return 0
+        is_k_major = (spec.a_k_major, spec.b_k_major)[index]
+        is_strided = is_k_major and spec.out_n_major == (mode == "m") and not (index and spec.terms)
+        return 1 if is_strided else 8  # TMA starts a line only on a multiple of 16 bytes
+
     # Epilogue
 
     @property
@@ -322,6 +336,10 @@ class Sm90Config:
     def is_preloaded(self, term: Term) -> bool:
         return term.is_vector and self.preload_registers > 0
 
+    def is_read_by_quads(self, term: Term) -> bool:
+        """Whether each of four lanes loads 16 bytes of a row, which they then exchange."""
+        return not term.is_vector and term.run == 8 and self.out_ring.cols % 32 == 0
+
     def batch_end(self, first: int) -> int:
         """The other terms are loaded for the subtiles from `first` to this, as registers allow."""
         values = WGMMA_M * self.out_ring.cols // WARPGROUP_THREADS
@@ -331,8 +349,11 @@ class Sm90Config:
         # A subtile that is done and not held frees registers.
         freed = min(first, self.subtiles - self.held_subtiles) * values
         room = self.spare_registers - self.preload_registers + freed
-        room -= ACCESS_REGISTERS * bool(self.held_subtiles or not self.spec.tma_store)
-        room = min(room - 8, 40)  # any more, with their addresses, would spill
+        if not self.spec.tma_store or self.spec.epilogue.activation or self.spec.ragged:
+            room -= ACCESS_REGISTERS
+        # Any more, with the address and the predicate of each load, would spill.
+        is_wide = all(map(self.is_read_by_quads, self.terms))
+        room = min(room - 8, 48 if is_wide and self.tiling.pingpong else 64 if is_wide else 32)
         return min(first + max(room // max(each, 1), 1), self.subtiles)
 
     @property

@@ -24,6 +24,7 @@ from .pipeline import (
     ClusterSeat,
     Cursor,
 )
+from .placement import Placement
 from .promotion import multiply_promoted
 from .tile_terms import TileTerms
 from .writeback import Writeback
@@ -34,7 +35,7 @@ class Consumer:
     """A warpgroup that multiplies stages and writes the result back."""
 
     config: cutlass.Constexpr[Sm90Config]
-    seat: ClusterSeat
+    placement: Placement
     warp: Int32
     group: Int32
     mainloop: Mainloop
@@ -44,7 +45,7 @@ class Consumer:
     @staticmethod
     def create(
         config: Sm90Config,
-        seat: ClusterSeat,
+        placement: Placement,
         mainloop: Mainloop,
         staging: cute.Tensor,
         output: Output,
@@ -54,7 +55,11 @@ class Consumer:
         group, ring = warp >> 2, config.out_ring
         mine = cute.local_tile(staging, (ring.rows, ring.cols, ring.depth), (0, 0, group))
         writeback = Writeback.create(config, output, mine, mainloop.acc, STAGING_BARRIER + group)
-        return Consumer(config, seat, warp, group, mainloop, writeback, relay)
+        return Consumer(config, placement, warp, group, mainloop, writeback, relay)
+
+    @property
+    def seat(self) -> ClusterSeat:
+        return self.placement.seat
 
     @cute.jit
     def run(self, worklist: Worklist | GroupWorklist) -> None:
@@ -139,10 +144,10 @@ class Consumer:
         if self.config.spec.ragged != "m":
             return True
         assert work.span is not None
-        return work.span.start + self.first_row(work) < work.span.end
+        return self.first_row(work) < work.span.end
 
     def first_row(self, work: Work) -> Int32:
-        return self.seat.tile(work)[0] * self.config.tiling.tile_m + self.mainloop.first_row
+        return self.placement.first(work, 0) + self.mainloop.first_row
 
     @cute.jit
     def relay_sums(self, work: Work, k_steps: Int32) -> Boolean:
@@ -224,11 +229,11 @@ class Consumer:
 
     def corner(self, worklist: Worklist | GroupWorklist, work: Work) -> Subtile:
         """The first of this warpgroup's subtiles."""
-        tiling, output = self.config.tiling, self.writeback.writer.output
-        (row, col), (down, across) = self.seat.tile(work), self.config.subtile_grid
+        output, (rows, cols) = self.writeback.writer.output, self.config.out_block
+        (row, col), (down, across, _) = self.seat.tile(work), self.placement.shift(work)
         return Subtile(
-            row=(row * tiling.consumers_per_tile + self.mainloop.part) * down,
-            col=col * across,
+            row=(row * self.config.tiling.consumers_per_tile + self.mainloop.part) * rows + down,
+            col=col * cols + across,
             inner=work.inner,
             outer=output.outer_batch(worklist, work),
             span=work.span,

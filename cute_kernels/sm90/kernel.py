@@ -8,7 +8,7 @@ in `pipeline`.
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import cute
+from cutlass import Int32, cute
 
 from ..call import Call
 from ..groups import GroupSchedule
@@ -22,6 +22,7 @@ from .config import Sm90Config
 from .consumer import Consumer
 from .mainloop import Mainloop
 from .pipeline import ClusterSeat, StageBarriers
+from .placement import Placement
 from .producer import Producer
 
 
@@ -42,6 +43,7 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
         TmaMatrix.for_load(call.b, config.b_ring, sharers=tiling.cluster_m),
         Output.create(call, config.out_ring),
         schedule,
+        (sizes.m, sizes.n),
         Relay.create(call),
         call.row_sums,
         call.block_scales,
@@ -66,12 +68,14 @@ def hopper_gemm(
     b: TmaMatrix,
     output: Output,
     schedule: Schedule | GroupSchedule,
+    sizes: tuple[Int32, Int32],
     relay: Relay | None,
     row_sums: cute.Tensor | None,
     block_scales: tuple[cute.Tensor, ...] | None,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     seat = ClusterSeat.find(config)
+    placement = Placement(config, seat, sizes)
 
     if warp == config.producer_warp:
         a.prefetch_descriptor()
@@ -88,7 +92,7 @@ def hopper_gemm(
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_increase(config.register_split.consumer)
         mainloop = Mainloop.create(config, barriers, smem_a, smem_b, scales, row_sums)
-        consumer = Consumer.create(config, seat, mainloop, staging, output, relay)
+        consumer = Consumer.create(config, placement, mainloop, staging, output, relay)
         consumer.run(schedule.worklist(seat.worker))
     else:
         if cutlass.const_expr(config.register_split):
@@ -96,8 +100,8 @@ def hopper_gemm(
         if warp == config.producer_warp:
             from_a = a.connect(smem_a, seat.n, seat.a_sharers)
             from_b = b.connect(smem_b, seat.m, seat.b_sharers)
-            producer = Producer(config, seat, barriers, from_a, from_b)
+            producer = Producer(config, placement, barriers, from_a, from_b)
             producer.run(schedule.worklist(seat.worker))
         elif cutlass.const_expr(len(scales) > 0):
-            loader = ScaleLoader(config, seat, barriers, scales)
+            loader = ScaleLoader(config, placement, barriers, scales)
             loader.run(schedule.worklist(seat.worker), turn=warp - config.producer_warp - 1)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, cute
 
-from ..groups import GroupWorklist, origin_of
+from ..groups import GroupWorklist
 from ..scheduler import Work, Worklist
 from ..tma import TileRow, TmaChannel
 from .config import Sm90Config
-from .pipeline import ClusterSeat, StageBarriers
+from .pipeline import StageBarriers
+from .placement import Placement
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Producer:
     """One warp that keeps the ring of stages full."""
 
     config: cutlass.Constexpr[Sm90Config]
-    seat: ClusterSeat
+    placement: Placement
     barriers: StageBarriers
     a: TmaChannel
     b: TmaChannel
@@ -57,7 +58,7 @@ class Producer:
             b_tiles.prefetch(k)
 
     def operands(self, work: Work) -> tuple[TileRow, TileRow]:
-        (row, col), (m, n, k) = self.seat.tile(work), origin_of(self.config.spec, work)
+        (row, col), (m, n, k) = self.placement.seat.tile(work), self.placement.shift(work)
         return (
             self.a.shifted(m, k).tile_row(row, work.inner, work.outer),
             self.b.shifted(n, k).tile_row(col, work.inner, work.outer),

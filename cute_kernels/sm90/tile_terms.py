@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from ..fragments import Origin, Step, constant_steps, first_place, to_registers
+from ..fragments import Origin, Step, constant_steps, first_place, to_registers, widen
 from ..output import Subtile, SubtileWriter
+from ..row_sums import QUAD
+from ..scheduler import select
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
 from ..terms import Loaded, TermReader
 from .config import Sm90Config
@@ -38,6 +40,52 @@ class SpreadRow:
 
 
 @dataclass(frozen=True)
+class QuadRows:
+    """A 16-bit matrix. A load costs as much for each row that it touches, however little it takes.
+
+    So of 32 columns, each of a row's four lanes loads 8, instead of its own 4 pairs.
+    """
+
+    loaded: Loaded
+
+    @staticmethod
+    def load(reader: TermReader, first: Origin, steps: Sequence[Step]) -> "QuadRows":
+        mine = first[0], first[1] + cute.arch.lane_idx() % QUAD * (8 - 2), first[2], first[3]
+        wanted = [(down, start + i) for down, start in _spans(steps) for i in range(8)]
+        return QuadRows(reader.load(mine, wanted))
+
+    def at(self, steps: Sequence[Step]) -> cute.TensorSSA:
+        pairs = {
+            (down, start): _transpose(
+                [self.loaded.word((down, start + 2 * i)) for i in range(QUAD)]
+            )
+            for down, start in _spans(steps)
+        }
+        dtype = self.loaded.spec.dtype
+        values = [widen(pairs[d, a - a % 32][a % 32 // 8], dtype, a % 2 > 0) for d, a in steps]
+        return to_registers(values, Float32).load()
+
+
+def _spans(steps: Sequence[Step]) -> list[Step]:
+    """Where each 32 columns of a row start."""
+    return sorted({(down, across - across % 32) for down, across in steps})
+
+
+def _transpose(words: list[Int32]) -> list[Int32]:
+    """Word i of a quad's lane j becomes word j of its lane i."""
+    for bit in 1, 2:
+        is_upper = cute.arch.lane_idx() & bit != 0
+        for low in (i for i in range(QUAD) if not i & bit):
+            mine, other = words[low], words[low | bit]
+            swapped = cute.arch.shuffle_sync_bfly(select(is_upper, mine, other), bit)
+            words[low], words[low | bit] = (
+                select(is_upper, swapped, mine),
+                select(is_upper, other, swapped),
+            )
+    return words
+
+
+@dataclass(frozen=True)
 class TileTerms:
     """The terms of one warpgroup's block of results."""
 
@@ -48,7 +96,7 @@ class TileTerms:
 
     @staticmethod
     def create(config: Sm90Config, writer: SubtileWriter, corner: Subtile) -> "TileTerms":
-        readers, origin = writer.output.epilogue.terms, writer.terms_origin(corner)
+        readers, origin = writer.output.epilogue.terms, corner.terms_origin
         preloaded = tuple(
             _preload(reader, origin, *config.out_block)
             if config.is_preloaded(reader.spec)
@@ -85,12 +133,17 @@ class TileTerms:
             end = config.batch_end(start)
             batch = steps[start * each : end * each]
             loaded = [
-                ready or reader.load(first, batch)
+                ready or self._load(reader, first, batch)
                 for reader, ready in zip(self.readers, self.preloaded, strict=True)
             ]
             for offset in range(0, len(batch), each):
                 yield [values.at(batch[offset : offset + each]) for values in loaded]
             start = end
+
+    def _load(self, reader: TermReader, first: Origin, steps: Sequence[Step]) -> Loaded | QuadRows:
+        if self.config.is_read_by_quads(reader.spec):
+            return QuadRows.load(reader, first, steps)
+        return reader.load(first, steps)
 
 
 def _preload(reader: TermReader, origin: Origin, rows: int, cols: int) -> Loaded | SpreadRow:

@@ -73,10 +73,9 @@ class Writeback:
         return [index, index + across] if gated == "m" else [index]
 
     def place(self, corner: Subtile, index: Int32 | int) -> Subtile:
-        _, across = self.config.subtile_grid
-        if across == self.config.subtiles:
-            return corner._replace(col=corner.col + index)
-        return corner._replace(row=corner.row + index // across, col=corner.col + index % across)
+        (down, across), ring = self.config.subtile_grid, self.config.out_ring
+        row, col = (0, index) if down == 1 else (index // across, index % across)
+        return corner._replace(row=corner.row + row * ring.rows, col=corner.col + col * ring.cols)
 
     def write_tile(self, corner: Subtile, terms: TileTerms) -> None:
         for index, results in self._results(terms):

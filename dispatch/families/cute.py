@@ -191,9 +191,10 @@ def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSp
 def _epilogue(problem: Problem) -> EpilogueSpec:
     def term(matrix: Matrix) -> Term:
         along = matrix.row_stride != 0, matrix.col_stride != 0
-        is_even = vector_width(matrix) > 1 and problem.out.cols % 2 == 0 and problem.ragged != "n"
-        in_pairs = matrix.col_stride == 1 and is_even
-        return Term(dtype_name(matrix.dtype), *along, matrix.unit_stride, in_pairs)
+        is_aligned = matrix.col_stride == 1 and problem.ragged != "n"
+        width = math.gcd(vector_width(matrix), problem.out.cols) if is_aligned else 1
+        run = 8 if width == 8 and all(along) else min(width, 2)
+        return Term(dtype_name(matrix.dtype), *along, matrix.unit_stride, run)
 
     scales, fusion = problem.scales, problem.fusion
     return EpilogueSpec(

@@ -169,7 +169,7 @@ def _sm_us(work: Workload, choice: Choice, grid: Grid, step_us: float, rates: Ra
 
 
 def _l2_us(work: Workload, choice: Choice, grid: Grid, rates: Rates) -> float:
-    (m, m_groups, _), (n, n_groups, _), k, batch = work[:4]
+    m, n, k, batch = work.m.size, work.n.size, work.k, work.batch
     tiling, rows, columns = choice.tiling, grid.rows, grid.columns
     a_rows, b_rows = tiling.tile_m * (1 + rates.large_a * m / (m + n)), tiling.tile_n
     if tiling.cluster_ctas > 1:
@@ -184,9 +184,9 @@ def _l2_us(work: Workload, choice: Choice, grid: Grid, rates: Rates) -> float:
         apart = rates.unshared_in_order if tiling.in_order else rates.unshared
         apart = rates.unshared_in_waves if grid.waves > 1 else apart
         read = apart * (a_rows + b_rows) + (1 - apart) * (a_rows / across + b_rows / down)
-    # TMA zero-fills rows past the edge far more slowly than it loads real ones.
-    missing = 0 if m_groups else -m % tiling.tile_m * columns
-    missing += 0 if n_groups else -n % tiling.tile_n * rows
+    # TMA zero-fills rows past the edge far more slowly than it loads real ones. A tile that has a
+    # neighbour moves inward instead.
+    missing = max(tiling.tile_m - m, 0) * columns + max(tiling.tile_n - n, 0) * rows
     loading = read * tiling.tile_k * grid.steps * grid.ctas / rates.l2_load
     return float(ELEMENT_BYTES * (loading + missing * batch * k / rates.edge_fill))
 

@@ -67,6 +67,7 @@ REDUCING_MENU = (
     MenuEntry(Tiling(128, 192, prefetch=4), splits=FEW_SLICES),
     MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=ANY_SLICES),
     MenuEntry(Tiling(128, 96, prefetch=4), splits=ANY_SLICES),
+    MenuEntry(_narrow(72), splits=CLUSTER),  # for the three parts of a narrow float32 b
     MenuEntry(Tiling(64, 64, consumers=1, prefetch=6), splits=ANY_SLICES),
 )
 # FP8 is promoted a slab at a time, so these fit, and they load the least for each product.

@@ -264,7 +264,7 @@ def test_hc_prenorm_reads_a_once():
     assert plan.config in CONFIGS
     assert plan.config.spec.reduction == "sumsq"
     assert plan.config.spec.promote_every
-    assert plan.config.tiling.tile_n == plan.problem.n == 96
+    assert (plan.config.tiling.tile_n, plan.problem.n) == (96, 72)
     assert "a" not in {repair.operand for repair in plan.repairs}
 
 

@@ -46,7 +46,7 @@ FUSED = [
     (fused_problem(16, 8192, 4096, Fusion("gelu", True, True), bias=True), "m64n16k16"),
     (fused_problem(4096, 4096, 8192, Fusion("relu"), residual=True), "prefetch.global.L2"),
     (problem(768, 768, 65536, "tn", fusion=Fusion(reduction="sum")), "ldmatrix.sync"),
-    (fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=FP32), "m64n96k16"),
+    (fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=FP32), "m64n72k16"),
     (problem(4096, 4096, 4096, "nn", FP32), "k16.f32.bf16.bf16"),
     (problem(4096, 4096, 4096, "tn", FP32, tf32=True), "k8.f32.tf32.tf32"),
 ]

@@ -1,0 +1,47 @@
+"""Where a CTA's tile lies in the matrices."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Int32
+
+from ..groups import k_origin
+from ..scheduler import Work, select
+from .config import Sm90Config
+from .pipeline import ClusterSeat
+
+
+@dataclass(frozen=True)
+class Placement:
+    config: cutlass.Constexpr[Sm90Config]
+    seat: ClusterSeat
+    sizes: tuple[Int32, Int32]  # M and N
+
+    def shift(self, work: Work) -> list[Int32 | int]:
+        """How many elements along M, N and K the tile lies from its place in the regular grid."""
+        spec, shift = self.config.spec, [self._inward(work, 0), self._inward(work, 1), 0]
+        if spec.ragged and work.span:
+            start = k_origin(spec, work.span.start) if spec.ragged == "k" else work.span.start
+            shift["mnk".index(spec.ragged)] = start
+        return shift
+
+    def first(self, work: Work, mode: int) -> Int32:
+        """The tile's first row of A, for mode 0, or of B."""
+        return self._regular(work, mode) + self.shift(work)[mode]
+
+    def _regular(self, work: Work, mode: int) -> Int32:
+        return self.seat.tile(work)[mode] * self._extent(mode)
+
+    def _extent(self, mode: int) -> int:
+        return self.config.tiling.tile_n if mode else self.config.tiling.tile_m
+
+    def _inward(self, work: Work, mode: int) -> Int32 | int:
+        """TMA fills zeros past an edge far more slowly than it loads, so a last tile moves inward.
+
+        It then repeats some results of its neighbour, and both store the same bits.
+        """
+        if not (multiple := self.config.inward_multiple("mn"[mode])):
+            return 0
+        first, size = self._regular(work, mode), self.sizes[mode]
+        overhang = cutlass.max(first + self._extent(mode) - size, 0) & -multiple
+        return select((first > 0) & (first < size), -overhang, 0)
