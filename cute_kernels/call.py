@@ -70,17 +70,24 @@ class Call:
 
     @property
     def aligned_outputs(self) -> list[cute.Tensor]:
-        """The same for TMA, which takes no zero stride: a ragged output has no batches."""
-        spec, aligned = self.spec, []
-        for out in self.outputs:
-            shape, strides = out.shape, Strides(*out.stride)
-            if spec.has_ragged_output:
-                pitch = strides.row if spec.out_n_major else strides.col
-                shape = *shape[:2], Int32(1), Int32(1)
-                strides = strides._replace(inner=pitch, outer=pitch)
-            address = out.iterator.toint()
-            aligned.append(_aligned(address, spec.out_dtype, shape, strides, spec.out_n_major))
-        return aligned
+        """The same for TMA. A ragged output's batch stride is 0."""
+        spec = self.spec
+        kind = _broadcasting if spec.has_ragged_output else _aligned
+        return [
+            kind(
+                out.iterator.toint(),
+                spec.out_dtype,
+                out.shape,
+                Strides(*out.stride),
+                spec.out_n_major,
+            )
+            for out in self.outputs
+        ]
+
+    def aligned_term(self, index: int) -> cute.Tensor:
+        """One of `terms` that suits TMA."""
+        term, dtype = self.terms[index], self.spec.terms[index].dtype
+        return _broadcasting(term.iterator.toint(), dtype, term.shape, Strides(*term.stride), True)
 
     @property
     def terms(self) -> list[cute.Tensor]:
@@ -167,14 +174,20 @@ class Call:
             strides = strides._replace(inner=Int64(rows // 2) * pitch, outer=pitch)
             shape = rows // 2, sizes.k, Int32(2), Int32(1)
             return _aligned(address, dtype, shape, strides, k_major)
-        # TMA takes no zero stride, so a broadcast mode becomes one entry with any legal stride.
-        inner = Int32(cutlass.select_(strides.inner == 0, 1, sizes.inner))
-        outer = Int32(cutlass.select_(strides.outer == 0, 1, sizes.outer))
-        strides = strides._replace(
-            inner=Int64(cutlass.select_(strides.inner == 0, pitch, strides.inner)),
-            outer=Int64(cutlass.select_(strides.outer == 0, pitch, strides.outer)),
-        )
-        return _aligned(address, dtype, (rows, sizes.k, inner, outer), strides, k_major)
+        return _broadcasting(address, dtype, (rows, *sizes[2:]), strides, k_major)
+
+
+def _broadcasting(
+    address: Int64, dtype: str, shape: cute.Shape, strides: Strides, row_major: bool
+) -> cute.Tensor:
+    """TMA takes no zero stride, so a broadcast batch becomes one entry with any legal stride."""
+    pitch = strides.row if row_major else strides.col
+    batch = [
+        Int32(cutlass.select_(s == 0, 1, n)) for s, n in zip(strides[2:], shape[2:], strict=True)
+    ]
+    inner, outer = (Int64(cutlass.select_(s == 0, pitch, s)) for s in strides[2:])
+    strides = strides._replace(inner=inner, outer=outer)
+    return _aligned(address, dtype, (*shape[:2], *batch), strides, row_major)
 
 
 def _strided(address: Int64, dtype: str, shape: cute.Shape, strides: Strides) -> cute.Tensor:
@@ -187,7 +200,8 @@ def _aligned(
 ) -> cute.Tensor:
     """A tensor that validation has found fit for TMA."""
     vector = VECTOR_BYTES // ELEMENT_BYTES[dtype]
-    row, col, inner, outer = (cute.assume(stride, divby=vector) for stride in strides)
-    stride = (row, 1, inner, outer) if row_major else (1, col, inner, outer)
+    others = strides.row if row_major else strides.col, strides.inner, strides.outer
+    pitch, inner, outer = (cute.assume(stride, divby=vector) for stride in others)
+    stride = (pitch, 1, inner, outer) if row_major else (1, pitch, inner, outer)
     pointer = global_pointer(address, DTYPES[dtype], VECTOR_BYTES)
     return cute.make_tensor(pointer, cute.make_layout(shape, stride=stride))

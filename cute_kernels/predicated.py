@@ -7,7 +7,7 @@ _BITS = {16: Int16, 32: Int32}
 
 
 def load_if(condition: Boolean, pointer: cute.Pointer, size: int) -> list[Int32]:
-    """2 to 16 aligned bytes of global memory, or zeros, in whole registers."""
+    """2, 4 or 8 aligned bytes of global memory, or zeros, in whole registers."""
     words = [f"{{$w{i}}}" for i in range(-(-size // 4))]
     zeros = " ".join(f"mov.b32 {word}, 0;" for word in words)
     load = f"v{len(words)}.b32 {{{', '.join(words)}}}" if size > 4 else f"u{8 * size} {words[0]}"

@@ -44,7 +44,8 @@ class Term:
     along_m: bool = True
     along_n: bool = True
     unit_stride: Literal["row", "col"] | None = None
-    run: int = 1  # so many columns, from a multiple of it, can be one aligned load: 1, 2 or 8
+    in_pairs: bool = False  # an even column and the next can be one aligned load
+    suits_tma: bool = False  # and its rows are contiguous
 
     @property
     def is_vector(self) -> bool:
@@ -53,7 +54,7 @@ class Term:
     @property
     def per_register(self) -> int:
         """How many loaded values share one."""
-        return 2 if self.run > 1 and ELEMENT_BYTES[self.dtype] == 2 else 1
+        return 2 if self.in_pairs and ELEMENT_BYTES[self.dtype] == 2 else 1
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,8 @@ class BlockScales(NamedTuple):
 
     a_rows: int
     b_rows: int
+    # For each operand, whether one block's scales for all rows are whole, adjacent 16-byte vectors.
+    are_packed: tuple[bool, bool] = False, False
 
 
 @dataclass(frozen=True)
@@ -131,7 +134,8 @@ class GemmSpec:
             self.out_dtype != self.dtype and f"to {self.out_dtype}",
             f"major_{majors}",
             self.ragged and f"ragged_{self.ragged}",
-            self.block_scales and "block_scales{}x{}".format(*self.block_scales),
+            self.block_scales and "block_scales{}x{}".format(*self.block_scales[:2]),
+            self.block_scales and any(self.block_scales.are_packed) and "packed",
             self.epilogue.factors and "factors",
             self.epilogue.scaled and "scaled",
             self.epilogue.addend and "addend",

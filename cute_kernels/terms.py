@@ -22,15 +22,9 @@ class Loaded:
     positions: cutlass.Constexpr[tuple[tuple[Step, int], ...]]  # the byte at which each starts
     words: cute.Tensor
 
-    def word(self, step: Step) -> Int32:
-        """The register that holds a value."""
-        return self.words[self._position(step) // 4]
-
     def value(self, step: Step) -> Float32:
-        return widen(self.word(step), self.spec.dtype, is_upper=self._position(step) % 4 > 0)
-
-    def _position(self, step: Step) -> int:
-        return dict(self.positions)[_collapse(self.spec, step)]
+        word, byte = divmod(dict(self.positions)[_collapse(self.spec, step)], 4)
+        return widen(self.words[word], self.spec.dtype, is_upper=byte > 0)
 
     def at(self, steps: Sequence[Step]) -> cute.TensorSSA:
         return to_registers([self.value(step) for step in steps], Float32).load()
@@ -46,25 +40,13 @@ class TermReader:
         if self.spec.is_vector:
             # Two values per thread span the widest tile, and threads that share a line merge.
             self._prefetch("L1", origin, 2 * thread + 1, 2 * thread + 1, rows, cols)
-        else:
-            for piece in range(self.pieces(rows, cols)):
-                self.prefetch_piece(origin, rows, cols, thread, piece)
-
-    def pieces(self, rows: int, cols: int) -> int:
-        """Of a matrix's block. Each is one fetch from every line, if it has lines."""
-        length = {"col": cols, "row": rows, None: 0}[self.spec.unit_stride]
-        return -(-length * self._element_bytes // L2_FETCH_BYTES)
-
-    def prefetch_piece(
-        self, origin: Origin, rows: int, cols: int, thread: Int32, piece: Int32 | int
-    ) -> None:
-        by_rows, along = (
-            self.spec.unit_stride == "col",
-            piece * (L2_FETCH_BYTES // self._element_bytes),
-        )
-        for first in range(0, rows if by_rows else cols, WARPGROUP_THREADS):
-            down, across = (first + thread, along) if by_rows else (along, first + thread)
-            self._prefetch("L2", origin, down, across, rows, cols)
+        elif self.spec.unit_stride is not None:
+            by_rows, run = self.spec.unit_stride == "col", L2_FETCH_BYTES // self._element_bytes
+            lines, length = (rows, cols) if by_rows else (cols, rows)
+            for first in range(0, lines, WARPGROUP_THREADS):
+                for along in range(0, length, run):
+                    down, across = (first + thread, along) if by_rows else (along, first + thread)
+                    self._prefetch("L2", origin, down, across, rows, cols)
 
     def gather(self, origin: Origin, offsets: cute.Tensor) -> cute.TensorSSA:
         """The term at the place of each of a thread's values."""
@@ -85,8 +67,7 @@ class TermReader:
                 continue
             address += (down - last[0]) * strides[0] + (across - last[1]) * strides[1]
             last, size = (down, across), self._element_bytes
-            runs = spec.run, min(spec.run, 2), 1
-            count = next(n for n in runs if all((down, across + i) in wanted for i in range(n)))
+            count = 2 if spec.in_pairs and (down, across + 1) in wanted else 1
             positions |= {(down, across + i): 4 * len(words) + i * size for i in range(count)}
             words += load_if((rows_left > down) & (cols_left > across), address, count * size)
         return Loaded(spec, tuple(positions.items()), to_registers(words, Int32))

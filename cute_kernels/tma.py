@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 
 import cutlass
-from cutlass import Int16, Int32, cute
+from cutlass import Int16, Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync, tcgen05
 
 from .call import DTYPES
 from .scheduler import select
 from .spec import SWIZZLE_ALIGNMENT, TileRing, require
+
+EVICT_FIRST = 0x12F0 << 48  # the L2 policy that `createpolicy.fractional.L2::evict_first` makes
 
 
 def ring_layout(ring: TileRing) -> cute.ComposedLayout:
@@ -29,6 +31,13 @@ def allocate_ring(smem: cutlass.memory.SmemAllocator, ring: TileRing) -> cute.Te
     return smem.allocate_tensor(
         DTYPES[ring.dtype], layout.outer, byte_alignment=SWIZZLE_ALIGNMENT, swizzle=layout.inner
     )
+
+
+def view_ring(memory: cute.Tensor, ring: TileRing) -> cute.Tensor:
+    """Another ring's memory, as this one."""
+    layout = ring_layout(ring)
+    pointer = cute.recast_ptr(memory.iterator, layout.inner, DTYPES[ring.dtype])
+    return cute.make_tensor(pointer, layout.outer)
 
 
 def require_affine(name: str, tensor: cute.Tensor) -> None:
@@ -139,11 +148,20 @@ class TileRow:
     channel: TmaChannel
     halves: tuple[cute.Tensor, ...]  # each (tile, tile column)
 
-    def load(self, k_step: Int32, stage: Int32, barrier: cute.Pointer) -> None:
-        channel = self.channel
+    def load(
+        self, k_step: Int32, stage: Int32, barrier: cute.Pointer, evict_first: bool = False
+    ) -> None:
+        channel, hint = self.channel, {"cache_policy": Int64(EVICT_FIRST)} if evict_first else {}
         for half, tile in enumerate(self._tiles(k_step)):
             slot = channel.slots[None, stage * len(self.halves) + half]
-            cute.copy(channel.atom, tile, slot, tma_bar_ptr=barrier, mcast_mask=channel.sharer_mask)
+            cute.copy(
+                channel.atom,
+                tile,
+                slot,
+                tma_bar_ptr=barrier,
+                mcast_mask=channel.sharer_mask,
+                **hint,
+            )
 
     def prefetch(self, k_step: Int32) -> None:
         """Start a step's tiles on their way to L2."""

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .lowering import Layout
 from .problem import SCALE_BLOCK, Matrix, Ragged, Scales, dtype_name
 from .request import require_one_device, require_tensors
 from .validation import FLOAT_TYPES
@@ -59,8 +60,8 @@ class _Side(NamedTuple):
     def _matrix(self, batch: Shape, sizes: Shape, strides: Shape, group: int) -> Matrix:
         line, block = (s if n > 1 else 0 for n, s in zip(sizes, strides, strict=True))
         batch_strides = tuple(group if n > 1 else 0 for n in batch)
-        # No kernel counts on more than an element's own alignment.
-        matrix = Matrix(torch.float32, sizes[0], sizes[1], line, block, batch_strides, 4)
+        alignment = Layout.of(self.scale).alignment
+        matrix = Matrix(torch.float32, sizes[0], sizes[1], line, block, batch_strides, alignment)
         return matrix.T if self.is_b else matrix
 
 

@@ -63,6 +63,7 @@ SCALED = [
     Case(ALIGNED, "block", bias=FP32, scale_layout="t"),
     Case((40, 136, 384), "line", (E5M2, E4M3), out_dtype=FP32, accumulate=True),
     Case(ALIGNED, "row", (INT8, INT8), bias=BF16),
+    Case((72, 264, 272), "block", scale_layout="packed"),
 ]
 UNALIGNED = [
     Case((300, 203, 1001), "row", layout="nn"),
@@ -90,8 +91,9 @@ INTEGER = [
 
 
 def factors(shape, layout="n"):
-    """Quarters, so that results stay exact. They have gaps, and are only 4-byte aligned."""
-    scale = embedded(shape, FP32, layout, pad=1, offset=1)
+    """Quarters, so that results stay exact. Unless "packed", they have gaps and are unaligned."""
+    is_packed = layout == "packed"
+    scale = embedded(shape, FP32, "t" if is_packed else layout, *(0, 0) if is_packed else (1, 1))
     return scale.copy_(torch.randint(1, 9, shape, device=DEVICE) / 4)
 
 

@@ -50,6 +50,7 @@ class ScaleRing(NamedTuple):
     rows: int  # of the operand's tile
     sharing: int  # how many of the operand's rows have one scale
     rows_each: int  # for how many of the tile's rows a staged value stands
+    is_packed: bool  # so that TMA can copy a block's
     blocks: int  # of K, in one stage
     depth: int
 
@@ -60,7 +61,7 @@ class ScaleRing(NamedTuple):
     @property
     def bytes(self) -> int:
         size = self.values * self.blocks * self.depth * ELEMENT_BYTES["float32"]
-        return size + -size % MBARRIER_BYTES
+        return size + -size % 16
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Tiling:
     # Starts only on an empty GPU, where blocks fill one GPC after another. Neighbouring tiles then
     # share a GPC, which makes one request to L2 for what several of its SMs read.
     in_order: bool = False
+    streams_a: bool = False  # L2 drops A first, and so keeps the B that every CTA reads
 
     @property
     def consumers_per_tile(self) -> int:
@@ -109,7 +111,11 @@ class Tiling:
     def __str__(self) -> str:
         schedule = "pingpong" if self.pingpong else f"coop{self.consumers}"
         cluster = f" cluster{self.cluster_m}x{self.cluster_n}" if self.cluster_ctas > 1 else ""
-        traits = f" stages{self.stages}" * bool(self.stages) + " in order" * self.in_order
+        traits = (
+            f" stages{self.stages}" * bool(self.stages)
+            + " in order" * self.in_order
+            + " streaming" * self.streams_a
+        )
         return f"{self.tile_m}x{self.tile_n}x{self.tile_k} {schedule}{cluster}{traits}"
 
 
@@ -241,11 +247,13 @@ class Sm90Config:
 
     def _scale_rings(self, stages: int) -> tuple[ScaleRing, ...]:
         tiling, rings = self.tiling, []
-        sides = "mn", (tiling.tile_m, tiling.tile_n), self.spec.block_scales or ()
+        sides = "mn", (tiling.tile_m, tiling.tile_n), (self.spec.block_scales or ())[:2]
         for mode, rows, sharing in zip(*sides, strict=False):
             # A group's tiles may start anywhere within the rows that share a scale.
             each = 1 if mode == self.spec.ragged else math.gcd(rows, sharing)
-            rings.append(ScaleRing(rows, sharing, each, tiling.step_bytes // SCALE_BLOCK, stages))
+            is_packed = self.spec.block_scales.are_packed[mode == "n"] and mode != self.spec.ragged  # type: ignore[union-attr]
+            blocks = tiling.step_bytes // SCALE_BLOCK
+            rings.append(ScaleRing(rows, sharing, each, is_packed, blocks, stages))
         return tuple(rings)
 
     @property
@@ -278,6 +286,12 @@ class Sm90Config:
     # Barriers
 
     @property
+    def copying_lanes(self) -> int:
+        """How many lanes of a scale loader copy single scales. Each arrives for its own."""
+        counts = (ring.values for ring in self.scale_rings if not ring.is_packed)
+        return min(max(counts, default=0), WARP_THREADS)
+
+    @property
     def stage_releases(self) -> int:
         """Arrivals that free a stage: each warp that reads it, in each CTA that its loads reach."""
         tiling = self.tiling
@@ -295,7 +309,8 @@ class Sm90Config:
         ):
             return 0
         is_k_major = (spec.a_k_major, spec.b_k_major)[index]
-        is_strided = is_k_major and spec.out_n_major == (mode == "m") and not (index and spec.terms)
+        has_vectors = (index and spec.terms) or spec.block_scales
+        is_strided = is_k_major and spec.out_n_major == (mode == "m") and not has_vectors
         return 1 if is_strided else 8  # TMA starts a line only on a multiple of 16 bytes
 
     # Epilogue
@@ -336,25 +351,46 @@ class Sm90Config:
     def is_preloaded(self, term: Term) -> bool:
         return term.is_vector and self.preload_registers > 0
 
-    def is_read_by_quads(self, term: Term) -> bool:
-        """Whether each of four lanes loads 16 bytes of a row, which they then exchange."""
-        return not term.is_vector and term.run == 8 and self.out_ring.cols % 32 == 0
+    @cached_property
+    def staged_term(self) -> int | None:
+        """A matrix that the producer loads, a slab to a stage, after each tile's operands.
+
+        Loads that threads make themselves hold up the WGMMAs, and TMA's do not. A ping-pong
+        consumer would keep its stages for too long.
+        """
+        spec, tiling = self.spec, self.tiling
+        is_plain = not (spec.split or spec.ragged or spec.gated or spec.promote_every)
+        is_one_slab = not tiling.pingpong and tiling.consumer_rows == WGMMA_M
+        fits_b = tiling.tile_k == 64 and tiling.tile_n % 64 == 0 and spec.out_n_major
+        suited = (t.suits_tma and ELEMENT_BYTES[t.dtype] == 2 for t in self.terms)
+        first = next((index for index, suits in enumerate(suited) if suits), None)
+        return (
+            first
+            if is_plain and is_one_slab and fits_b and self.stages > tiling.consumers
+            else None
+        )
+
+    @property
+    def term_ring(self) -> TileRing:
+        """The staged term's view of B's stages."""
+        assert self.staged_term is not None
+        dtype = self.terms[self.staged_term].dtype
+        return TileRing(dtype, WGMMA_M, self.tiling.tile_n, True, self.stages)
+
+    @property
+    def late_terms(self) -> list[Term]:
+        """Those that the epilogue's threads load, and wait for."""
+        unstaged = (term for index, term in enumerate(self.terms) if index != self.staged_term)
+        return [term for term in unstaged if not self.is_preloaded(term)]
 
     def batch_end(self, first: int) -> int:
-        """The other terms are loaded for the subtiles from `first` to this, as registers allow."""
+        """They are loaded for the subtiles from `first` to this one, as registers allow."""
         values = WGMMA_M * self.out_ring.cols // WARPGROUP_THREADS
-        each = sum(
-            values // term.per_register for term in self.terms if not self.is_preloaded(term)
-        )
-        # A subtile that is done and not held frees registers.
+        each = sum(values // term.per_register for term in self.late_terms)
+        # A subtile that is done and not held frees registers. Each load also needs an address.
         freed = min(first, self.subtiles - self.held_subtiles) * values
-        room = self.spare_registers - self.preload_registers + freed
-        if not self.spec.tma_store or self.spec.epilogue.activation or self.spec.ragged:
-            room -= ACCESS_REGISTERS
-        # Any more, with the address and the predicate of each load, would spill.
-        is_wide = all(map(self.is_read_by_quads, self.terms))
-        room = min(room - 8, 48 if is_wide and self.tiling.pingpong else 64 if is_wide else 32)
-        return min(first + max(room // max(each, 1), 1), self.subtiles)
+        room = self.spare_registers - self.preload_registers + freed - ACCESS_REGISTERS
+        return min(first + max(min(room, ACCESS_REGISTERS) // max(each, 1), 1), self.subtiles)
 
     @property
     def held_subtiles(self) -> int:
@@ -371,9 +407,11 @@ class Sm90Config:
             or not has_next_tile
         ):
             return 0
-        reads = not all(map(self.is_preloaded, self.terms)) or spec.split == "serial"
+        reads = self.late_terms or spec.split == "serial"
         by_thread = bool(reads or spec.ragged or not spec.tma_store)
-        computes = bool(spec.epilogue.activation or spec.epilogue.factors)
+        computes = bool(spec.epilogue.activation or spec.epilogue.factors) + (
+            self.staged_term is not None
+        )
         room = self.spare_registers - self.preload_registers
         room -= ACCESS_REGISTERS * by_thread + ARITHMETIC_REGISTERS * computes * spec.halves
         registers_each = self.out_ring.tile_bytes // 4 // WARPGROUP_THREADS

@@ -4,7 +4,7 @@ Cooperative consumers each take a slab of every tile's rows, which permits the l
 Ping-pong consumers take alternate tiles, so that one's epilogue runs under the other's WGMMAs.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
@@ -15,6 +15,7 @@ from ..output import Output, Subtile
 from ..scheduler import Work, Worklist
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
 from ..split_k import VECTOR, ClusterExchange, Relay
+from ..tma import view_ring
 from .config import Sm90Config
 from .mainloop import Mainloop
 from .pipeline import (
@@ -91,13 +92,11 @@ class Consumer:
         terms = TileTerms.create(self.config, self.writeback.writer, corner)
         self.start_row_sums(work)
         if cutlass.const_expr(self.config.spec.promote_every):
-            terms.prefetch_all()
             cursor = multiply_promoted(self.mainloop, cursor, work)
         else:
             for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
                 cursor = self.mainloop.step(cursor, work, k, k > work.k_begin)
                 self.writeback.store_one_held()
-                terms.prefetch(k - work.k_begin)
             self.writeback.store_all_held()
             self.mainloop.drain(cursor)
         if cutlass.const_expr(self.config.spec.split != "cluster"):
@@ -113,8 +112,26 @@ class Consumer:
                 self.writeback.write_tile(corner, terms)
             if self.seat.k == 0:
                 self.store_row_sums(worklist, work)
+        elif cutlass.const_expr(self.config.staged_term is not None):
+            cursor = self.write_with_staged_term(cursor, corner, terms, more_to_come)
         else:
             self.writeback.write_or_hold(corner, terms, more_to_come)
+        return cursor
+
+    @cute.jit
+    def write_with_staged_term(
+        self, cursor: Cursor, corner: Subtile, terms: TileTerms, more_to_come: Boolean
+    ) -> Cursor:
+        """The next stages hold a slab of it for each consumer."""
+        barriers, mine = self.mainloop.barriers, cursor.skip(self.group)
+        for consumer in cutlass.range_constexpr(self.config.tiling.consumers):
+            if self.group != consumer:
+                barriers.let_pass(cursor)
+            cursor = cursor.next()
+        barriers.wait_full(mine)
+        slab = view_ring(self.mainloop.rings[1], self.config.term_ring)[None, None, mine.stage]
+        self.writeback.write_or_hold(corner, replace(terms, staged=slab), more_to_come)
+        barriers.release(mine.stage)
         return cursor
 
     @cute.jit
@@ -132,7 +149,6 @@ class Consumer:
                 cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=both)
             for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
                 cursor = self.mainloop.step(cursor, work, k, k > work.k_begin)
-                terms.prefetch(k - work.k_begin)
             if step + 1 < worklist.length:
                 partner = TURN_BARRIER + 1 - self.group
                 cute.arch.barrier_arrive(barrier_id=partner, number_of_threads=both)

@@ -16,7 +16,7 @@ from ..output import Output
 from ..reduce import launch_reduction
 from ..scheduler import Schedule
 from ..split_k import Relay
-from ..tma import TmaMatrix, allocate_ring
+from ..tma import TmaChannel, TmaMatrix, allocate_ring, view_ring
 from .block_scales import ScaleLoader, StagedScales
 from .config import Sm90Config
 from .consumer import Consumer
@@ -28,7 +28,7 @@ from .producer import Producer
 
 def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
     """Host side: build the descriptors and the schedule, and start the kernel."""
-    tiling, split = config.tiling, config.spec.split
+    tiling, split, term = config.tiling, config.spec.split, config.staged_term
     sizes, partition = call.geometry.sizes, call.geometry.partition
     cluster_k = partition.share_workers if split == "cluster" else 1
     clustered = tiling.cluster_ctas > 1 or split == "cluster"
@@ -41,6 +41,7 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
         config,
         TmaMatrix.for_load(call.a, config.a_ring, sharers=tiling.cluster_n),
         TmaMatrix.for_load(call.b, config.b_ring, sharers=tiling.cluster_m),
+        None if term is None else TmaMatrix.for_load(call.aligned_term(term), config.term_ring),
         Output.create(call, config.out_ring),
         schedule,
         (sizes.m, sizes.n),
@@ -66,6 +67,7 @@ def hopper_gemm(
     config: cutlass.Constexpr[Sm90Config],
     a: TmaMatrix,
     b: TmaMatrix,
+    term: TmaMatrix | None,
     output: Output,
     schedule: Schedule | GroupSchedule,
     sizes: tuple[Int32, Int32],
@@ -100,8 +102,15 @@ def hopper_gemm(
         if warp == config.producer_warp:
             from_a = a.connect(smem_a, seat.n, seat.a_sharers)
             from_b = b.connect(smem_b, seat.m, seat.b_sharers)
-            producer = Producer(config, placement, barriers, from_a, from_b)
+            from_term = connect_term(config, term, smem_b)
+            producer = Producer(config, placement, barriers, from_a, from_b, from_term)
             producer.run(schedule.worklist(seat.worker))
         elif cutlass.const_expr(len(scales) > 0):
             loader = ScaleLoader(config, placement, barriers, scales)
             loader.run(schedule.worklist(seat.worker), turn=warp - config.producer_warp - 1)
+
+
+def connect_term(
+    config: Sm90Config, term: TmaMatrix | None, smem_b: cute.Tensor
+) -> TmaChannel | None:
+    return term and term.connect(view_ring(smem_b, config.term_ring))

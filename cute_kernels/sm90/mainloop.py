@@ -108,10 +108,7 @@ class Mainloop:
     def let_pass(self, cursor: Cursor, work: Work) -> Cursor:
         """Release a tile's stages unread."""
         for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
-            self.barriers.wait_full(cursor)
-            self.barriers.wait_scales(cursor)
-            cute.arch.sync_warp()  # a lane that lagged by a lap would miss the phase
-            self.barriers.release(cursor.stage)
+            self.barriers.let_pass(cursor)
             cursor = cursor.next()
         return cursor
 

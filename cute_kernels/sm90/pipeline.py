@@ -6,7 +6,6 @@ import cutlass
 from cutlass import Boolean, Int16, Int32, Int64, cute
 
 from ..scheduler import Work, select
-from ..spec import WARP_THREADS
 from .config import Sm90Config, Tiling
 
 # Named barriers. Number 0 is `sync_threads`; the first two here have one per consumer.
@@ -89,7 +88,7 @@ class StageBarriers:
     config: cutlass.Constexpr[Sm90Config]
     stage_full: cute.Pointer
     stage_empty: cute.Pointer
-    scales_full: cute.Pointer | None  # flips when each lane of a loader has had its scales land
+    scales_full: cute.Pointer | None  # flips when a stage's scales have landed
     # Each lane of a consumer warp releases stages to at most one CTA.
     lane_releases: Boolean
     lane_peer: Int32 | None
@@ -118,7 +117,7 @@ class StageBarriers:
                 cute.arch.mbarrier_init(self.stage_full + stage, 1)
                 cute.arch.mbarrier_init(self.stage_empty + stage, self.config.stage_releases)
                 if cutlass.const_expr(self.scales_full is not None):
-                    cute.arch.mbarrier_init(self.scales_full + stage, WARP_THREADS)
+                    cute.arch.mbarrier_init(self.scales_full + stage, 1 + self.config.copying_lanes)
         cute.arch.mbarrier_init_fence()
         if cutlass.const_expr(self.config.tiling.cluster_ctas > 1):
             cute.arch.cluster_arrive_relaxed()
@@ -134,12 +133,12 @@ class StageBarriers:
         return Cursor(self.config.stages, Int32(0), Int32(0))
 
     @cute.jit
-    def acquire(self, cursor: Cursor) -> cute.Pointer:
+    def acquire(self, cursor: Cursor, expected_bytes: cutlass.Constexpr[int]) -> cute.Pointer:
         """Wait until a stage is empty, and return the barrier that its loads must report to."""
         self.wait_empty(cursor)
         full = self.stage_full + cursor.stage
         with cute.arch.elect_one():
-            cute.arch.mbarrier_arrive_and_expect_tx(full, self.config.stage_bytes)
+            cute.arch.mbarrier_arrive_and_expect_tx(full, expected_bytes)
         return full
 
     @cute.jit
@@ -159,6 +158,13 @@ class StageBarriers:
     def wait_scales(self, cursor: Cursor) -> None:
         if self.scales_full is not None:
             cute.arch.mbarrier_wait(self.scales_full + cursor.stage, cursor.phase)
+
+    def let_pass(self, cursor: Cursor) -> None:
+        """Release a stage unread."""
+        self.wait_full(cursor)
+        self.wait_scales(cursor)
+        cute.arch.sync_warp()  # a lane that lagged by a lap would miss the phase
+        self.release(cursor.stage)
 
     @cute.jit
     def release(self, stage: Int32) -> None:

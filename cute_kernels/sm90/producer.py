@@ -9,8 +9,10 @@ from ..groups import GroupWorklist
 from ..scheduler import Work, Worklist
 from ..tma import TileRow, TmaChannel
 from .config import Sm90Config
-from .pipeline import StageBarriers
+from .pipeline import Cursor, StageBarriers
 from .placement import Placement
+
+STEPS_PER_SLAB = 8  # between the prefetches of a staged term
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Producer:
     barriers: StageBarriers
     a: TmaChannel
     b: TmaChannel
+    term: TmaChannel | None  # the epilogue's staged one
 
     @cute.jit
     def run(self, worklist: Worklist | GroupWorklist) -> None:
@@ -33,10 +36,12 @@ class Producer:
             work = worklist[step]
             a_tiles, b_tiles = self.operands(work)
             for k in cutlass.range(work.k_begin * each, work.k_end * each, unroll=1):
-                stage_full = self.barriers.acquire(cursor)
-                a_tiles.load(k, cursor.stage, stage_full)
+                stage_full = self.barriers.acquire(cursor, self.config.stage_bytes)
+                a_tiles.load(k, cursor.stage, stage_full, self.config.tiling.streams_a)
                 b_tiles.load(k, cursor.stage, stage_full)
                 cursor = cursor.next()
+                self.prefetch_term(work, k)
+            cursor = self.load_term(cursor, work)
         # Started early, a parallel split's reduction would crowd onto the few SMs that are free.
         if cutlass.const_expr(self.config.spec.split != "parallel"):
             cute.arch.griddepcontrol_launch_dependents()
@@ -56,6 +61,26 @@ class Producer:
             a_tiles.prefetch(k)
         for k in cutlass.range(k_begin + work.row, k_end, order.rows, unroll=1):
             b_tiles.prefetch(k)
+
+    @cute.jit
+    def prefetch_term(self, work: Work, k_step: Int32) -> None:
+        """A slab at a time. All at once, every SM's requests would hold up the operands."""
+        if cutlass.const_expr(self.term is not None):
+            slab = k_step // STEPS_PER_SLAB - 1
+            if (k_step % STEPS_PER_SLAB == 0) & (slab >= 0) & (slab < self.config.tiling.consumers):
+                self._slab(work, slab).prefetch(self.placement.seat.tile(work)[1])
+
+    def load_term(self, cursor: Cursor, work: Work) -> Cursor:
+        for slab in range(self.config.tiling.consumers if self.term else 0):
+            stage_full = self.barriers.acquire(cursor, self.config.term_ring.tile_bytes)
+            self._slab(work, slab).load(self.placement.seat.tile(work)[1], cursor.stage, stage_full)
+            cursor = cursor.next()
+        return cursor
+
+    def _slab(self, work: Work, slab: Int32 | int) -> TileRow:
+        assert self.term is not None
+        row = self.placement.seat.tile(work)[0] * self.config.tiling.consumers + slab
+        return self.term.tile_row(row, work.inner, work.outer)
 
     def operands(self, work: Work) -> tuple[TileRow, TileRow]:
         (row, col), (m, n, k) = self.placement.seat.tile(work), self.placement.shift(work)

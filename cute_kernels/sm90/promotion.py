@@ -29,7 +29,7 @@ def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
     if cutlass.const_expr(config.promotes_blocks):
         for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
             mainloop.receive(cursor, work, k)
-            _add_blocks(mainloop, run, cursor)
+            _add_blocks(mainloop, run, cursor, k)
             cursor = cursor.next()
     elif cutlass.const_expr(config.spec.products):
         for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
@@ -50,7 +50,7 @@ def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
     return cursor
 
 
-def _add_blocks(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor) -> None:
+def _add_blocks(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor, k_step: Int32) -> None:
     """One stage of FP8. A run is one block of one slab, which leaves registers for two slabs."""
     slabs, blocks = cute.size(mainloop.acc, [1]), mainloop.config.tiling.step_bytes // SCALE_BLOCK
     stage = cursor.stage
@@ -61,7 +61,7 @@ def _add_blocks(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor) -> None:
             # Only now, or ptxas would wait for the scales between two WGMMAs.
             mainloop.barriers.wait_scales(cursor)
         if slab == 0:
-            scales = [_scales(mainloop, stage, block, each) for each in range(slabs)]
+            scales = [_scales(mainloop, stage, k_step, block, each) for each in range(slabs)]
         warpgroup.wait_group(0)
         if (block + 1, slab + 1) == (blocks, slabs):
             mainloop.barriers.release(stage)
@@ -72,7 +72,9 @@ def _add_blocks(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor) -> None:
             cute.arch.inline_ptx("// keep {$r0} here", read_only_args=[total[i]])
 
 
-def _scales(mainloop: Mainloop, stage: Int32, block: int, slab: int) -> list[list[Float32]]:
+def _scales(
+    mainloop: Mainloop, stage: Int32, k_step: Int32, block: int, slab: int
+) -> list[list[Float32]]:
     """A's and B's for each of a slab's accumulators, or none. The compiler merges the repeats."""
     if not mainloop.scales:
         return []
@@ -80,8 +82,8 @@ def _scales(mainloop: Mainloop, stage: Int32, block: int, slab: int) -> list[lis
     downs, acrosses = zip(*constant_steps(places), strict=True)
     rows = [slab * WGMMA_M + down for down in downs]
     return [
-        of_a.read(mainloop.first_row + places[0][0], rows, block, stage),
-        of_b.read(places[0][1], acrosses, block, stage),
+        of_a.read(mainloop.first_row + places[0][0], rows, block, stage, k_step),
+        of_b.read(places[0][1], acrosses, block, stage, k_step),
     ]
 
 

@@ -82,9 +82,13 @@ class Writeback:
             self.writer.store(results, self.place(corner, index))
 
     def _results(self, terms: TileTerms) -> Iterator[tuple[int, list[cute.Tensor]]]:
-        for index, values in enumerate(terms.by_subtile()):
+        by_subtile, values = terms.by_subtile(), None
+        for index in range(self.config.subtiles):
             sums = [self.fragment(source) for source in self.sources(index)]
-            yield index, self.writer.output.epilogue.apply(sums, values)
+            results = self.writer.output.epilogue.apply(sums, values or next(by_subtile, []))
+            # Shuffles and shared loads are slow beside WGMMAs, so the next run under this store.
+            values = None if self.config.late_terms else next(by_subtile, [])
+            yield index, results
 
     @cute.jit
     def write_or_hold(self, corner: Subtile, terms: TileTerms, more_to_come: Boolean) -> None:

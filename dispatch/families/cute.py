@@ -27,8 +27,8 @@ from ..compile_cache import Files
 from ..options import Options
 from ..packing import padded
 from ..plan import Choice, Plan, Split
-from ..problem import Fusion, Matrix, Problem, dtype_name, kernel_strides, two_level
-from ..validation import Requirements, UnusableError, tma_can_store, vector_width
+from ..problem import Fusion, Matrix, Problem, Scales, dtype_name, kernel_strides, two_level
+from ..validation import Requirements, UnusableError, tma_can_store, tma_fault, vector_width
 from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
 from .base import Family, Kernel
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
 
 # Keeps the scheduler's 32-bit products of K steps and workers in range.
 MAX_EXTENT = 2**28
+GROUP_BAND = 16  # takes in most groups whole, as a thin last band would read their matrix again
 
 
 class MenuEntry(NamedTuple):
@@ -98,6 +99,8 @@ class CuteFamily(Family):
         tile_m, tile_n, _ = choice.tiling.worker_tile
         tiles, slots = problem.most_tiles(tile_m, tile_n), self.slots(choice.tiling, arch)
         band = min(self.band(choice.tiling, tiles, slots), -(-problem.m // tile_m))
+        if problem.ragged in ("m", "n"):
+            band = GROUP_BAND
         if choice.split == "stream":
             # Sharing one full wave as well means that no tile is cut more than once.
             if tiles < slots:
@@ -181,20 +184,33 @@ def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSp
         gated=("m" if choice.swapped else "n") if problem.fusion.gated else None,
         reduction=problem.fusion.reduction,
         products=parts.PRODUCTS if problem.in_parts else (),
-        block_scales=BlockScales(scales.a_rows, scales.b_cols)
-        if scales and scales.blocked
-        else None,
+        block_scales=_block_scales(scales) if scales and scales.blocked else None,
         ragged=problem.ragged,
     )
+
+
+def _block_scales(scales: Scales) -> BlockScales:
+    def is_packed(matrix: Matrix, sharing: int) -> bool:
+        """In blocks of K, as a column-major matrix that TMA could store is."""
+        return (
+            sharing == 1
+            and matrix.row_stride == 1
+            and tma_can_store(matrix._replace(col_stride=matrix.col_stride or matrix.rows))
+        )
+
+    packed = is_packed(scales.a, scales.a_rows), is_packed(scales.b.T, scales.b_cols)
+    return BlockScales(scales.a_rows, scales.b_cols, packed)
 
 
 def _epilogue(problem: Problem) -> EpilogueSpec:
     def term(matrix: Matrix) -> Term:
         along = matrix.row_stride != 0, matrix.col_stride != 0
-        is_aligned = matrix.col_stride == 1 and problem.ragged != "n"
-        width = math.gcd(vector_width(matrix), problem.out.cols) if is_aligned else 1
-        run = 8 if width == 8 and all(along) else min(width, 2)
-        return Term(dtype_name(matrix.dtype), *along, matrix.unit_stride, run)
+        is_even = vector_width(matrix) > 1 and problem.out.cols % 2 == 0 and problem.ragged != "n"
+        by_rows = matrix.col_stride == 1
+        suits_tma = by_rows and all(along) and tma_fault(matrix) is None
+        return Term(
+            dtype_name(matrix.dtype), *along, matrix.unit_stride, by_rows and is_even, suits_tma
+        )
 
     scales, fusion = problem.scales, problem.fusion
     return EpilogueSpec(

@@ -15,7 +15,8 @@ from .sm90_workload import STEP_K, Workload
 ELEMENT_BYTES = 2
 PEAK_FLOPS_PER_SM = 4096 * 1980  # per microsecond, at the highest clock
 STAGE_BYTES = 210 * 1024  # about what the output's staging leaves of shared memory
-PROMOTION_SLOWDOWN = {1: 1.8, 2: 1.09, 3: 1.03}  # of FP8, by how many consumers take turns
+# Of FP8, by the consumers that take turns and the rows of the tile. These are not fitted.
+PROMOTION_SLOWDOWN = {(1, 64): 2.6, (2, 128): 1.18, (2, 256): 1.09, (3, 192): 1.07}
 SOFTNESS = 5  # the norm that stands for a maximum: things that overlap never do so perfectly
 # How many SMs of a full card clusters of each size can use. Pairs fit anywhere, but larger ones
 # must fit a GPC. These GPCs reproduce the CTA counts at which an H200 needs a second wave.
@@ -31,45 +32,45 @@ CLUSTER_REACH = {
 class Rates(NamedTuple):
     """Times are in microseconds, and rates in bytes per microsecond."""
 
-    launch: float = 1.25
-    ordered_launch: float = 0.7  # more, for a kernel that waits for an empty GPU
+    launch: float = 1.38
+    ordered_launch: float = 0.627  # more, for a kernel that waits for an empty GPU
     # One SM
-    multiply: float = 1.11  # of the time at peak
-    latency: float = 0.546  # of a load, which the stages in flight must cover
+    multiply: float = 1.16  # of the time at peak
+    latency: float = 1.09  # of a load, which the stages in flight must cover
     sm_load: float = 1.58e5
-    sm_line: float = 7.03e-4  # TMA's time for each line of a box, however short
-    sm_store: float = 4.62e4
-    exposed_store: float = 0.516  # the part of a store that the next tile's steps do not hide
-    pingpong_tile: float = 0.963  # what each further tile costs, of its mainloop
+    sm_line: float = 0.000733  # TMA's time for each line of a box, however short
+    sm_store: float = 4.29e4
+    exposed_store: float = 0.548  # the part of a store that the next tile's steps do not hide
+    pingpong_tile: float = 0.974  # what each further tile costs, of its mainloop
     # L2
-    l2_load: float = 1.14e7
-    edge_fill: float = 3.67e6  # rows past a matrix's edge, over the whole GPU
-    large_a: float = 0.25  # what reads of A cost more, times A's share of the input
-    multicast_reads: float = 1.22  # clusters are dealt out over the GPCs, and so share no others
-    sliced_reads: float = 1.07  # likewise under a cluster split
-    shared_b: float = 0.837  # which, unsplit, still shares some of B
+    l2_load: float = 8.57e6
+    edge_fill: float = 4.99e6  # rows past a matrix's edge, over the whole GPU
+    large_a: float = 0.248  # what reads of A cost more, times A's share of the input
+    multicast_reads: float = 0.922  # clusters are dealt out over the GPCs, and so share no others
+    sliced_reads: float = 0.74  # likewise under a cluster split
+    shared_b: float = 0.954  # which, unsplit, still shares some of B
     # What part of their common reads a GPC's blocks make separately.
-    unshared: float = 0.839
-    unshared_in_order: float = 0.511
-    unshared_in_waves: float = 0.725
+    unshared: float = 0.479
+    unshared_in_order: float = 0.271
+    unshared_in_waves: float = 0.382
     # Memory
-    memory_share: float = 1.05  # of the GPU's sustained bandwidth, which is below its peak
-    shared_miss: float = 0.187  # what a miss costs more when many SMs wait for it
-    short_lines: float = 0.0232  # and when a step reads only 128 bytes of each row
-    few_sms: float = 0.0613  # and for each idle SM that a working one stands in for
-    cold_share: float = 0.164  # of the memory time, lost if nothing was fetched ahead
-    cold_start: float = 0.439  # the most that is lost so
-    shared_sm: float = 0.0614  # of the time, lost by leaving room for the next kernel
+    memory_share: float = 1.08  # of the GPU's sustained bandwidth, which is below its peak
+    shared_miss: float = 0.215  # what a miss costs more when many SMs wait for it
+    short_lines: float = 0.0477  # and when a step reads only 128 bytes of each row
+    few_sms: float = 0.0515  # and for each idle SM that a working one stands in for
+    cold_share: float = 0.18  # of the memory time, lost if nothing was fetched ahead
+    cold_start: float = 0.475  # the most that is lost so
+    shared_sm: float = 0.0595  # of the time, lost by leaving room for the next kernel
     # Splits
-    cluster: float = 0.456
-    cluster_slice: float = 0.0729
-    cluster_exchange: float = 7.84e4
-    cluster_placement: float = 0.13  # when the previous kernel's CTAs leave no room
+    cluster: float = 0.48
+    cluster_slice: float = 0.0747
+    cluster_exchange: float = 8.48e4
+    cluster_placement: float = 0.182  # when the previous kernel's CTAs leave no room
     reduction: float = 1.66
-    reduction_slice: float = 0.0119
-    reduction_traffic: float = 4.41e6
-    relay: float = 2.39
-    relay_traffic: float = 2.1e4
+    reduction_slice: float = 0.0158
+    reduction_traffic: float = 3.99e6
+    relay: float = 1.7
+    relay_traffic: float = 2.35e4
 
 
 class Grid(NamedTuple):
@@ -144,7 +145,7 @@ def _step_us(work: Workload, tiling: Tiling, stage_bytes: int, stages: int, rate
     width = tile_n if tile_n >= WGMMA_M else (tile_n + WGMMA_M) / 2  # narrow WGMMAs wait for A
     multiply = 2 * tile_m * width * tile_k / PEAK_FLOPS_PER_SM * rates.multiply
     if work.promotes_blocks:
-        multiply *= PROMOTION_SLOWDOWN[tiling.consumers]
+        multiply *= PROMOTION_SLOWDOWN[tiling.consumers, tile_m]
     b_line = STEP_K if work.n.k_major else math.gcd(tile_n, STEP_K)
     lines = (tile_m / STEP_K + tile_n / b_line) * tile_k
     waiting = rates.latency / (stages - 1)
@@ -164,7 +165,8 @@ def _sm_us(work: Workload, choice: Choice, grid: Grid, step_us: float, rates: Ra
         # Only consumers of one slab have registers in which to hold their results.
         holds = tiling.consumer_rows == WGMMA_M and choice.split != "cluster"
         exposed = rates.exposed_store if holds and not work.promotes_blocks else 1
-        each = finish + max(mainloop + store * exposed, store)
+        # An activation also takes the registers of some of those results.
+        each = 2 * finish + max(mainloop + store * exposed, store)
     return mainloop + finish + store + (grid.waves - 1) * each
 
 

@@ -1,12 +1,12 @@
 """The Hopper tilings that the planner may pick, and which of them suit a problem."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...cute_kernels.sm90.config import WGMMA_M, Tiling
 from ..plan import Split
-from ..problem import NO_FUSION, SCALE_BLOCK, Fusion, Problem, Ragged
-from ..validation import vector_width
+from ..problem import SCALE_BLOCK, Fusion, Problem, Ragged
 from .accuracy import promotion_run
 from .cute import MenuEntry, stores_by_tma, usable_splits
 from .sm90_workload import STEP_K
@@ -29,14 +29,15 @@ def _narrow(tile_n: int, stages: int | None = None) -> Tiling:
 
 MENU = (
     # For many waves
-    MenuEntry(Tiling(128, 256, cluster_m=2), splits=("stream", "parallel", "serial")),
+    MenuEntry(Tiling(128, 256, cluster_m=2, prefetch=4), splits=("stream", "parallel", "serial")),
     MenuEntry(Tiling(128, 192, pingpong=True, cluster_m=2)),
     MenuEntry(Tiling(128, 128, pingpong=True)),
-    MenuEntry(Tiling(64, 128, pingpong=True)),
+    MenuEntry(Tiling(64, 128, pingpong=True, prefetch=4)),
     MenuEntry(Tiling(64, 64, pingpong=True)),
     # To fill one wave
+    MenuEntry(Tiling(256, 144, cluster_n=2, prefetch=4), swapped=True),
     MenuEntry(Tiling(192, 192, consumers=3, prefetch=4), splits=CLUSTER),
-    MenuEntry(Tiling(128, 128, in_order=True), splits=WORKSPACE),
+    MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=WORKSPACE),
     MenuEntry(Tiling(128, 96, cluster_m=2, prefetch=4), splits=CLUSTER),
     MenuEntry(Tiling(64, 128, consumers=1, in_order=True), splits=("parallel",)),
     MenuEntry(Tiling(64, 128, consumers=1, prefetch=4), swapped=True, splits=CLUSTER),
@@ -67,12 +68,15 @@ REDUCING_MENU = (
     MenuEntry(Tiling(128, 192, prefetch=4), splits=FEW_SLICES),
     MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=ANY_SLICES),
     MenuEntry(Tiling(128, 96, prefetch=4), splits=ANY_SLICES),
-    MenuEntry(_narrow(72), splits=CLUSTER),  # for the three parts of a narrow float32 b
+    MenuEntry(
+        replace(_narrow(72), streams_a=True), splits=CLUSTER
+    ),  # for the three parts of a narrow float32 b
     MenuEntry(Tiling(64, 64, consumers=1, prefetch=6), splits=ANY_SLICES),
 )
 # FP8 is promoted a slab at a time, so these fit, and they load the least for each product.
 PROMOTED_FP8_MENU = (
     MenuEntry(Tiling(256, 128, cluster_n=2, prefetch=4)),
+    MenuEntry(Tiling(256, 128, prefetch=4)),
     MenuEntry(Tiling(192, 128, consumers=3, cluster_n=2, prefetch=4)),
 )
 # For a ragged M. A cluster along it would leave more of each group's last tiles empty.
@@ -160,17 +164,14 @@ class Demands(NamedTuple):
         run = 0 if not self.is_promoted else one_slab if self.is_fp8 else sums
         scales = one_slab // 2 if self.has_column_scales[swapped] else 8 * self.has_block_scales
         # An epilogue has the use of a run's registers.
-        return sums + max(run + scales, 40 * self.has_heavy_epilogue)
+        return sums + max(run + scales, 64 * self.has_heavy_epilogue)
 
 
 def _has_light_epilogue(problem: Problem) -> bool:
-    """Whether it reads only vectors, or one 16-bit matrix and nothing else, and TMA stores it."""
-    terms = [term for term in (problem.addend, problem.residual) if term is not None]
-    if any(term.row_stride and term.col_stride for term in terms):
-        is_alone = len(terms) == 1 and problem.scales is None and problem.fusion == NO_FUSION
-        if not (is_alone and terms[0].dtype.itemsize == 2 and vector_width(terms[0]) > 1):
-            return False
-    return stores_by_tma(problem) and not problem.fusion.saves_slopes
+    """Whether it reads only vectors, and has one result, which TMA stores."""
+    terms = (term for term in (problem.addend, problem.residual) if term is not None)
+    reads_matrix = any(term.row_stride and term.col_stride for term in terms)
+    return stores_by_tma(problem) and not (reads_matrix or problem.fusion.saves_slopes)
 
 
 def worth_costing(problem: Problem, sm_count: int) -> list[MenuEntry]:

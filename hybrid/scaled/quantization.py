@@ -36,6 +36,8 @@ def quantize(
     peaks = _peaks(wide.abs(), scaling).float()
     # A NaN or an infinity stays in the scale, and so shows in a product even of integers.
     scale = (peaks / largest).clamp(min=torch.finfo(torch.float32).tiny).masked_fill(peaks == 0, 1)
+    if scaling in ("1x128", "128x1"):  # a block of K's scales then lie together, and load faster
+        scale = scale.mT.contiguous().mT if scaling == "1x128" else scale.contiguous()
     ratios = (wide.float() / spread(scale, wide)).clamp(-largest, largest)
     values = (ratios.round() if dtype == torch.int8 else ratios).to(dtype)
     if (x.requires_grad and torch.is_grad_enabled()) or is_transforming():

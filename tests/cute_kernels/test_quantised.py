@@ -55,7 +55,7 @@ def test_every_value(dtype):
 
 
 PROMOTED = [
-    Case(SIZES, "block"),
+    Case((536, 392, 1296), "block", scale_layout="packed"),  # its last step may have one block
     Case(SIZES, "row", (E4M3, E5M2), bias=FP32),
     Case(SIZES, "block", (E5M2, E4M3), out_dtype=FP32, accumulate=True, scale_layout="t"),
 ]

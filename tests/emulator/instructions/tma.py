@@ -97,6 +97,30 @@ def load(slots, shared_place, tensor_place, mbarrier_place, *options, multicasts
     return run
 
 
+@decodes(r"cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes")
+def load_bytes(slots, target, source, size, mbarrier_place):
+    readers = slots.address(target), slots.address(source, "b64"), slots.reader(size, "u32")
+    readers += (slots.address(mbarrier_place),)
+
+    def start(cluster, target, source, size, mbarrier):
+        def land():
+            cluster.shared.write(target + offsets, CHUNK, data)
+            cluster.mbarriers[mbarrier].expect_bytes(-size)
+
+        if size % CHUNK:
+            raise KernelError(f"a bulk copy cannot move {size} bytes")
+        offsets = np.arange(0, size, CHUNK)
+        data = cluster.global_memory.read(source + offsets, CHUNK)
+        cluster.shared.write(target + offsets, CHUNK, np.full_like(data, GARBAGE))
+        cluster.loads_in_flight.append(land)
+
+    def run(warp, mask):
+        for lane in lanes_of(mask):
+            start(warp.cluster, *(read(warp.registers).item(lane) for read in readers))
+
+    return run
+
+
 def _start_load(cluster: Cluster, transfer: Transfer, mbarrier: int) -> None:
     def land():
         data = transfer.tensor.read(cluster.global_memory, transfer.corner)
