@@ -1,7 +1,8 @@
 """Scales that change along K. They travel through the ring of stages beside their operand.
 
-The spare warps of the producer's warpgroup load them: in one bulk copy if they are packed, and
-otherwise value by value, which takes any strides but holds up the WGMMAs by about a tenth.
+The spare warps of the producer's warpgroup load them. Every load that a thread makes from global
+memory holds up the WGMMAs. So packed scales come in one bulk copy, and those that many rows share
+are fetched for 32 steps at once. The rest are copied value by value, which takes any strides.
 """
 
 import itertools
@@ -12,7 +13,9 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from ..call import VECTOR_BYTES, address_of
+from ..fragments import to_registers
 from ..groups import GroupWorklist
+from ..predicated import load_if
 from ..scheduler import Work, Worklist, select
 from ..spec import WARP_THREADS
 from .config import SCALE_LOADERS, ScaleRing, Sm90Config
@@ -52,7 +55,7 @@ class StagedScales:
             range(0, ring.values, WARP_THREADS), range(ring.blocks)
         ):
             value, column = first + cute.arch.lane_idx(), k_step * ring.blocks + block
-            row = cutlass.min((first_row + value * ring.rows_each) // ring.sharing, rows - 1)
+            row = cutlass.min((first_row + value) // ring.sharing, rows - 1)
             place = row, cutlass.min(column, blocks - 1), work.inner, work.outer
             target = self.staged.iterator + self.staged.layout((value, block, stage))
             cute.arch.inline_ptx(
@@ -64,6 +67,20 @@ class StagedScales:
                 ],
                 predicate=value < ring.values if first + WARP_THREADS > ring.values else None,
             )
+
+    def fetch_shared(self, first_row: Int32, work: Work, k_step: Int32) -> cute.Tensor:
+        """The few scales of a step, if many rows share each. Every lane asks for another step."""
+        ring, (rows, blocks, *_), words = self.ring, self.source.shape, []
+        for block, value in itertools.product(range(ring.blocks), range(ring.values)):
+            row = cutlass.min((first_row + value * ring.rows_each) // ring.sharing, rows - 1)
+            column = k_step * ring.blocks + block
+            address = address_of(self.source, (row, column, work.inner, work.outer))
+            words += load_if(column < blocks, address, SCALE_BYTES)
+        return to_registers([word.bitcast(Float32) for word in words], Float32)
+
+    def put_shared(self, fetched: cute.Tensor, stage: Int32) -> None:
+        for i in range(cute.size(fetched)):
+            self.staged[None, None, stage][i] = fetched[i]
 
     def bulk_bytes(self, first_row: Int32, k_step: Int32) -> list[Int32]:
         """For each block of a step. There are none past the edge of the rows or of K."""
@@ -87,7 +104,7 @@ class StagedScales:
                     size,
                     Int32(barrier.toint()),
                 ],
-                predicate=(cute.arch.lane_idx() == 0) & (size > 0),
+                predicate=size > 0,
             )
 
     def read(
@@ -96,7 +113,7 @@ class StagedScales:
         """The scales of rows `first + step` of the tile. No step may carry into another scale."""
         each, staged = self.ring.rows_each, self.staged[None, block, stage]
         loaded = {index: staged[first // each + index] for index in {s // each for s in steps}}
-        if self.ring.is_packed and (block or self.may_be_void):
+        if self.ring.kind == "packed" and (block or self.may_be_void):
             is_inside = k_step * self.ring.blocks + block < self.source.shape[1]
             loaded = {
                 i: Float32(cutlass.select_(is_inside, x, Float32(0))) for i, x in loaded.items()
@@ -121,30 +138,39 @@ class ScaleLoader:
             work = worklist[step]
             k = work.k_begin + turn
             while k < work.k_end:
-                self.barriers.wait_empty(cursor)
-                self.load(work, k, cursor.stage)
-                cursor, k = cursor.skip(SCALE_LOADERS), k + SCALE_LOADERS
+                fetched = self.fetch_shared(work, k + cute.arch.lane_idx() * SCALE_LOADERS)
+                turns = cutlass.min(cute.ceil_div(work.k_end - k, SCALE_LOADERS), WARP_THREADS)
+                for lane in cutlass.range(turns, unroll=1):
+                    self.barriers.wait_empty(cursor)
+                    if cute.arch.lane_idx() == lane:
+                        self.lead(work, k, cursor.stage, fetched)
+                    self.copy_values(work, k, cursor.stage)
+                    cute.arch.sync_warp()  # a lane that lagged by a lap would miss the phase
+                    cursor, k = cursor.skip(SCALE_LOADERS), k + SCALE_LOADERS
             turn = k - work.k_end
         cute.arch.inline_ptx("cp.async.wait_all;")  # the lanes must outlive their arrivals
 
-    def load(self, work: Work, k_step: Int32, stage: Int32) -> None:
-        barrier, lane = self.barriers.scales_full + stage, cute.arch.lane_idx()
-        sides = [(side, self.placement.first(work, mode)) for mode, side in enumerate(self.scales)]
-        packed = [(side, first) for side, first in sides if side.ring.is_packed]
+    def fetch_shared(self, work: Work, k_step: Int32) -> tuple[cute.Tensor, ...]:
+        sides = self._sides(work, "shared")
+        return tuple(side.fetch_shared(first, work, k_step) for side, first in sides)
+
+    def lead(self, work: Work, k_step: Int32, stage: Int32, fetched: Sequence[cute.Tensor]) -> None:
+        """The part of a step that one lane does."""
+        for (side, _), values in zip(self._sides(work, "shared"), fetched, strict=True):
+            side.put_shared(values, stage)
+        barrier, packed = self.barriers.scales_full + stage, self._sides(work, "packed")
         expected = sum((sum(side.bulk_bytes(first, k_step)) for side, first in packed), Int32(0))
-        cute.arch.inline_ptx(
-            "mbarrier.arrive.expect_tx.shared.b64 _, [{$r0}], {$r1};",
-            read_only_args=[Int32(barrier.toint()), expected],
-            predicate=lane == 0,
-        )
-        for side, first in sides:
-            if side.ring.is_packed:
-                side.copy_bulk(first, work, k_step, stage, barrier)
-            else:
+        cute.arch.mbarrier_arrive_and_expect_tx(barrier, expected)
+        for side, first in packed:
+            side.copy_bulk(first, work, k_step, stage, barrier)
+
+    def copy_values(self, work: Work, k_step: Int32, stage: Int32) -> None:
+        if sides := self._sides(work, "strided"):
+            for side, first in sides:
                 side.copy_values(first, work, k_step, stage)
-        if lanes := self.config.copying_lanes:
-            cute.arch.inline_ptx(
-                "cp.async.mbarrier.arrive.noinc.shared.b64 [{$r0}];",
-                read_only_args=[Int32(barrier.toint())],
-                predicate=lane < lanes if lanes < WARP_THREADS else None,
-            )
+            cute.arch.cp_async_mbarrier_arrive_noinc(self.barriers.scales_full + stage)
+
+    def _sides(self, work: Work, kind: str) -> list[tuple[StagedScales, Int32]]:
+        """Each operand whose scales are of this kind, with its tile's first row."""
+        of_kind = ((mode, side) for mode, side in enumerate(self.scales) if side.ring.kind == kind)
+        return [(side, self.placement.first(work, mode)) for mode, side in of_kind]

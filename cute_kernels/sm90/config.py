@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from ..spec import (
     ELEMENT_BYTES,
@@ -50,7 +50,7 @@ class ScaleRing(NamedTuple):
     rows: int  # of the operand's tile
     sharing: int  # how many of the operand's rows have one scale
     rows_each: int  # for how many of the tile's rows a staged value stands
-    is_packed: bool  # so that TMA can copy a block's
+    kind: Literal["shared", "packed", "strided"]  # which decides how they are loaded
     blocks: int  # of K, in one stage
     depth: int
 
@@ -246,14 +246,17 @@ class Sm90Config:
         return self._scale_rings(self.stages)
 
     def _scale_rings(self, stages: int) -> tuple[ScaleRing, ...]:
-        tiling, rings = self.tiling, []
-        sides = "mn", (tiling.tile_m, tiling.tile_n), (self.spec.block_scales or ())[:2]
-        for mode, rows, sharing in zip(*sides, strict=False):
-            # A group's tiles may start anywhere within the rows that share a scale.
-            each = 1 if mode == self.spec.ragged else math.gcd(rows, sharing)
-            is_packed = self.spec.block_scales.are_packed[mode == "n"] and mode != self.spec.ragged  # type: ignore[union-attr]
+        tiling, scales, rings = self.tiling, self.spec.block_scales, []
+        if scales is None:
+            return ()
+        sides = "mn", (tiling.tile_m, tiling.tile_n), scales[:2], scales.are_packed
+        for mode, rows, sharing, is_packed in zip(*sides, strict=True):
+            # A group's tiles may start anywhere, even within the rows that share a scale.
+            is_aligned = mode != self.spec.ragged
+            each = math.gcd(rows, sharing) if is_aligned else 1
+            kind = "shared" if each > 1 else "packed" if is_packed and is_aligned else "strided"
             blocks = tiling.step_bytes // SCALE_BLOCK
-            rings.append(ScaleRing(rows, sharing, each, is_packed, blocks, stages))
+            rings.append(ScaleRing(rows, sharing, each, kind, blocks, stages))  # type: ignore[arg-type]
         return tuple(rings)
 
     @property
@@ -286,10 +289,9 @@ class Sm90Config:
     # Barriers
 
     @property
-    def copying_lanes(self) -> int:
-        """How many lanes of a scale loader copy single scales. Each arrives for its own."""
-        counts = (ring.values for ring in self.scale_rings if not ring.is_packed)
-        return min(max(counts, default=0), WARP_THREADS)
+    def scale_arrivals(self) -> int:
+        """The lane that leads a step, and every lane if they copy single scales."""
+        return 1 + WARP_THREADS * any(ring.kind == "strided" for ring in self.scale_rings)
 
     @property
     def stage_releases(self) -> int:

@@ -16,7 +16,7 @@ from ..scheduler import Work, Worklist
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
 from ..split_k import VECTOR, ClusterExchange, Relay
 from ..tma import view_ring
-from .config import Sm90Config
+from .config import WGMMA_M, Sm90Config
 from .mainloop import Mainloop
 from .pipeline import (
     STAGES_IDLE_BARRIER,
@@ -131,6 +131,9 @@ class Consumer:
         barriers.wait_full(mine)
         slab = view_ring(self.mainloop.rings[1], self.config.term_ring)[None, None, mine.stage]
         self.writeback.write_or_hold(corner, replace(terms, staged=slab), more_to_come)
+        # TMA refills the stage through the async proxy, which must not overtake these reads.
+        cute.arch.fence_proxy("async.shared", space="cta")
+        cute.arch.sync_warp()
         barriers.release(mine.stage)
         return cursor
 
@@ -147,20 +150,22 @@ class Consumer:
             # Taking turns also keeps a consumer within one lap of the ring, as phases require.
             if step > 0:
                 cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=both)
-            for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
-                cursor = self.mainloop.step(cursor, work, k, k > work.k_begin)
+            if self.has_rows(work, WGMMA_M):
+                cursor = self.mainloop.steps(cursor, work)
+            else:
+                cursor = self.mainloop.first_slab().steps(cursor, work)
             if step + 1 < worklist.length:
                 partner = TURN_BARRIER + 1 - self.group
                 cute.arch.barrier_arrive(barrier_id=partner, number_of_threads=both)
             self.mainloop.drain(cursor)
             self.writeback.write_tile(corner, terms)
 
-    def has_rows(self, work: Work) -> Boolean | bool:
-        """False if this consumer's rows all lie past the end of their group."""
-        if self.config.spec.ragged != "m":
+    def has_rows(self, work: Work, start: int = 0) -> Boolean | bool:
+        """False if this consumer's rows from `start` on all lie past the end of their group."""
+        if self.config.spec.ragged != "m" or start >= self.config.tiling.consumer_rows:
             return True
         assert work.span is not None
-        return self.first_row(work) < work.span.end
+        return self.first_row(work) + start < work.span.end
 
     def first_row(self, work: Work) -> Int32:
         return self.placement.first(work, 0) + self.mainloop.first_row
@@ -204,9 +209,12 @@ class Consumer:
         for mine in cutlass.range(seat.k, config.subtiles, slices, unroll=1):
             self.write_total(exchange, corner, mine, slices)
         self.total_row_sums(exchange, slices)
-        # Peers may still be reading this CTA's sums. Ours of theirs are already stored, so the
-        # arrival needs no ordering.
-        cute.arch.cluster_arrive_relaxed()
+        # Peers may still be reading this CTA's sums. Ours of theirs are already stored, so only
+        # row sums need the arrival to wait for their loads.
+        if cutlass.const_expr(config.spec.reduction):
+            cute.arch.cluster_arrive()
+        else:
+            cute.arch.cluster_arrive_relaxed()
         cute.arch.cluster_wait()
 
     def write_total(

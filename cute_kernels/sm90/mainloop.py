@@ -1,6 +1,6 @@
 """One warpgroup's WGMMAs over the stages of a tile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 from cutlass import Boolean, Int32, cute
@@ -12,7 +12,7 @@ from ..scheduler import Work
 from ..spec import WARPGROUP_THREADS
 from ..tma import require_affine
 from .block_scales import StagedScales
-from .config import Sm90Config
+from .config import WGMMA_M, Sm90Config
 from .masking import mask_stage
 from .pipeline import Cursor, StageBarriers
 from .wgmma import INSTRUCTION_BYTES, DslWgmma, Product, Tf32Wgmma, fragment_layout
@@ -78,6 +78,19 @@ class Mainloop:
         if accumulate:
             self.barriers.release(cursor.previous_stage)
         return cursor.next()
+
+    @cute.jit
+    def steps(self, cursor: Cursor, work: Work) -> Cursor:
+        for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
+            cursor = self.step(cursor, work, k, k > work.k_begin)
+        return cursor
+
+    def first_slab(self) -> "Mainloop":
+        """The same for only the first 64 rows."""
+        return replace(
+            self,
+            acc=cute.make_tensor(self.acc.iterator, make_accumulators(self.config, WGMMA_M).layout),
+        )
 
     def _start_stage(self, stage: Int32, accumulate: Boolean) -> int:
         """Returns how many groups of WGMMAs that took."""

@@ -117,7 +117,7 @@ class StageBarriers:
                 cute.arch.mbarrier_init(self.stage_full + stage, 1)
                 cute.arch.mbarrier_init(self.stage_empty + stage, self.config.stage_releases)
                 if cutlass.const_expr(self.scales_full is not None):
-                    cute.arch.mbarrier_init(self.scales_full + stage, 1 + self.config.copying_lanes)
+                    cute.arch.mbarrier_init(self.scales_full + stage, self.config.scale_arrivals)
         cute.arch.mbarrier_init_fence()
         if cutlass.const_expr(self.config.tiling.cluster_ctas > 1):
             cute.arch.cluster_arrive_relaxed()

@@ -44,4 +44,7 @@ class Placement:
             return 0
         first, size = self._regular(work, mode), self.sizes[mode]
         overhang = cutlass.max(first + self._extent(mode) - size, 0) & -multiple
-        return select((first > 0) & (first < size), -overhang, 0)
+        may_move = (first > 0) & (first < size)
+        if self.config.spec.epilogue.addend or self.config.spec.epilogue.residual:
+            may_move &= self.sizes[1 - mode] > 1  # or else even a vector may be the output itself
+        return select(may_move, -overhang, 0)

@@ -17,7 +17,7 @@ PEAK_FLOPS_PER_SM = 4096 * 1980  # per microsecond, at the highest clock
 STAGE_BYTES = 210 * 1024  # about what the output's staging leaves of shared memory
 # Of FP8, by the consumers that take turns and the rows of the tile. These are not fitted.
 PROMOTION_SLOWDOWN = {(1, 64): 2.6, (2, 128): 1.18, (2, 256): 1.09, (3, 192): 1.07}
-SOFTNESS = 5  # the norm that stands for a maximum: things that overlap never do so perfectly
+SOFTNESS = 3  # the norm that stands for a maximum: things that overlap never do so perfectly
 # How many SMs of a full card clusters of each size can use. Pairs fit anywhere, but larger ones
 # must fit a GPC. These GPCs reproduce the CTA counts at which an H200 needs a second wave.
 CARD_SMS = 132
@@ -32,45 +32,48 @@ CLUSTER_REACH = {
 class Rates(NamedTuple):
     """Times are in microseconds, and rates in bytes per microsecond."""
 
-    launch: float = 1.38
-    ordered_launch: float = 0.627  # more, for a kernel that waits for an empty GPU
+    launch: float = 1.4
+    ordered_launch: float = 0.738  # more, for a kernel that waits for an empty GPU
     # One SM
-    multiply: float = 1.16  # of the time at peak
-    latency: float = 1.09  # of a load, which the stages in flight must cover
-    sm_load: float = 1.58e5
-    sm_line: float = 0.000733  # TMA's time for each line of a box, however short
-    sm_store: float = 4.29e4
-    exposed_store: float = 0.548  # the part of a store that the next tile's steps do not hide
-    pingpong_tile: float = 0.974  # what each further tile costs, of its mainloop
+    multiply: float = 1.12  # of the time at peak
+    latency: float = 0.806  # of a load, which the stages in flight must cover
+    sm_load: float = 1.64e5
+    sm_line: float = 0.000782  # TMA's time for each line of a box, however short
+    sm_store: float = 5.14e4
+    exposed_store: float = 0.369  # the part of a store that the next tile's steps do not hide
+    pingpong_tile: float = 0.952  # what each further tile costs, of its mainloop
     # L2
-    l2_load: float = 8.57e6
-    edge_fill: float = 4.99e6  # rows past a matrix's edge, over the whole GPU
-    large_a: float = 0.248  # what reads of A cost more, times A's share of the input
-    multicast_reads: float = 0.922  # clusters are dealt out over the GPCs, and so share no others
-    sliced_reads: float = 0.74  # likewise under a cluster split
-    shared_b: float = 0.954  # which, unsplit, still shares some of B
+    l2_load: float = 8.21e6
+    edge_fill: float = 6.45e6  # rows past a matrix's edge, over the whole GPU
+    large_a: float = 0.273  # what reads of A cost more, times A's share of the input
+    multicast_reads: float = 0.755  # clusters are dealt out over the GPCs, and so share no others
+    sliced_reads: float = 0.59  # likewise under a cluster split
+    shared_b: float = 1.02  # which, unsplit, still shares some of B
     # What part of their common reads a GPC's blocks make separately.
-    unshared: float = 0.479
-    unshared_in_order: float = 0.271
-    unshared_in_waves: float = 0.382
+    unshared: float = 0.296
+    unshared_in_order: float = 0.123
+    unshared_in_waves: float = 0.242
     # Memory
-    memory_share: float = 1.08  # of the GPU's sustained bandwidth, which is below its peak
-    shared_miss: float = 0.215  # what a miss costs more when many SMs wait for it
-    short_lines: float = 0.0477  # and when a step reads only 128 bytes of each row
-    few_sms: float = 0.0515  # and for each idle SM that a working one stands in for
-    cold_share: float = 0.18  # of the memory time, lost if nothing was fetched ahead
-    cold_start: float = 0.475  # the most that is lost so
-    shared_sm: float = 0.0595  # of the time, lost by leaving room for the next kernel
+    memory_share: float = 1.11  # of the GPU's sustained bandwidth, which is below its peak
+    shared_miss: float = 0.172  # what a miss costs more when many SMs wait for it
+    short_lines: float = 0.027  # and when a step reads only 128 bytes of each row
+    few_sms: float = 0.00227  # and for each idle SM that a working one stands in for
+    streamed_miss: float = (
+        0.0135  # under stream-K, tiles that read the same rows do so at other times
+    )
+    cold_share: float = 0.177  # of the memory time, lost if nothing was fetched ahead
+    cold_start: float = 0.399  # the most that is lost so
+    shared_sm: float = 0.0938  # of the time, lost by leaving room for the next kernel
     # Splits
-    cluster: float = 0.48
-    cluster_slice: float = 0.0747
-    cluster_exchange: float = 8.48e4
-    cluster_placement: float = 0.182  # when the previous kernel's CTAs leave no room
-    reduction: float = 1.66
-    reduction_slice: float = 0.0158
-    reduction_traffic: float = 3.99e6
-    relay: float = 1.7
-    relay_traffic: float = 2.35e4
+    cluster: float = 0.39
+    cluster_slice: float = 0.0779
+    cluster_exchange: float = 8.77e4
+    cluster_placement: float = 0.275  # when the previous kernel's CTAs leave no room
+    reduction: float = 1.25
+    reduction_slice: float = 0.0496
+    reduction_traffic: float = 3.86e6
+    relay: float = 1.74
+    relay_traffic: float = 2.01e4
 
 
 class Grid(NamedTuple):
@@ -109,7 +112,7 @@ def estimate_us(
     total: float = (
         _sm_us(work, choice, grid, step_us, rates) ** SOFTNESS
         + _l2_us(work, choice, grid, rates) ** SOFTNESS
-        + _memory_us(work, tiling, grid, rates) ** SOFTNESS
+        + _memory_us(work, choice, grid, rates) ** SOFTNESS
     ) ** (1 / SOFTNESS)
 
     # A prefetch is early only where the kernel before has left room: on other SMs, or beside it.
@@ -193,10 +196,12 @@ def _l2_us(work: Workload, choice: Choice, grid: Grid, rates: Rates) -> float:
     return float(ELEMENT_BYTES * (loading + missing * batch * k / rates.edge_fill))
 
 
-def _memory_us(work: Workload, tiling: Tiling, grid: Grid, rates: Rates) -> float:
+def _memory_us(work: Workload, choice: Choice, grid: Grid, rates: Rates) -> float:
     readers = grid.rows if work.n.size > work.m.size else grid.columns  # of the larger operand
-    slowdown = 1 + rates.shared_miss * (1 - 1 / readers)
-    if tiling.tile_k == STEP_K:
+    slowdown = 1 + rates.shared_miss * work.large_share * (1 - 1 / readers)
+    if choice.split == "stream":
+        slowdown += rates.streamed_miss * (grid.rows + grid.columns) / grid.waves
+    if choice.tiling.tile_k == STEP_K:
         slowdown += rates.short_lines
     if grid.ctas < CARD_SMS:
         slowdown += rates.few_sms * (CARD_SMS / grid.ctas - 1)

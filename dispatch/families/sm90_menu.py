@@ -81,8 +81,8 @@ PROMOTED_FP8_MENU = (
 )
 # For a ragged M. A cluster along it would leave more of each group's last tiles empty.
 GROUPED_MENU = (
-    MenuEntry(Tiling(128, 128, pingpong=True)),
-    MenuEntry(Tiling(64, 256, pingpong=True)),
+    MenuEntry(Tiling(128, 192, pingpong=True)),
+    MenuEntry(Tiling(64, 128, pingpong=True)),
     MenuEntry(Tiling(128, 128)),
     MenuEntry(Tiling(64, 64, consumers=1)),
     MenuEntry(Tiling(64, 32, 128, consumers=1), swapped=True),
@@ -113,6 +113,7 @@ class Demands(NamedTuple):
     in_parts: bool
     has_short_steps: bool
     has_block_scales: bool
+    has_terms: bool
     has_heavy_epilogue: bool
     # Of the kernel's B, as given and swapped:
     k_major: tuple[bool, bool]
@@ -131,6 +132,7 @@ class Demands(NamedTuple):
             in_parts=problem.in_parts,
             has_short_steps=problem.tf32 or problem.in_parts,
             has_block_scales=is_blocked,
+            has_terms=problem.addend is not None,
             has_heavy_epilogue=not _has_light_epilogue(problem),
             k_major=(not problem.b.row_major, problem.a.row_major),
             has_column_scales=(is_blocked and not are_shared, is_blocked),
@@ -162,16 +164,21 @@ class Demands(NamedTuple):
         """What a thread needs for its sums and for whatever meets them."""
         sums, one_slab = tiling.accumulator_registers, tiling.tile_n // 2
         run = 0 if not self.is_promoted else one_slab if self.is_fp8 else sums
-        scales = one_slab // 2 if self.has_column_scales[swapped] else 8 * self.has_block_scales
+        scales = (
+            one_slab // 2
+            if self.has_column_scales[swapped]
+            else 8 * (self.has_block_scales and self.has_terms)
+        )
         # An epilogue has the use of a run's registers.
-        return sums + max(run + scales, 64 * self.has_heavy_epilogue)
+        return sums + max(run + scales, (64 + 8 * self.is_promoted) * self.has_heavy_epilogue)
 
 
 def _has_light_epilogue(problem: Problem) -> bool:
     """Whether it reads only vectors, and has one result, which TMA stores."""
     terms = (term for term in (problem.addend, problem.residual) if term is not None)
     reads_matrix = any(term.row_stride and term.col_stride for term in terms)
-    return stores_by_tma(problem) and not (reads_matrix or problem.fusion.saves_slopes)
+    is_busy = problem.fusion.saves_slopes or (problem.ragged and problem.scales)
+    return stores_by_tma(problem) and not (reads_matrix or is_busy)
 
 
 def worth_costing(problem: Problem, sm_count: int) -> list[MenuEntry]:

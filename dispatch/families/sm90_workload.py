@@ -33,6 +33,7 @@ class Workload(NamedTuple):
     k: int
     batch: int
     memory_us: float
+    large_share: float  # of that, the larger operand's
     store_bytes: float  # what storing one element costs, as so many bytes through TMA
     finish_us: float  # for each element, before it can be stored or held
     promotes_blocks: bool
@@ -46,12 +47,17 @@ class Workload(NamedTuple):
             k, batch = (k // batch + STEP_K // 2, batch) if ragged == "k" else (k, 1)
         slowdown = 1 if stores_by_tma(problem) else DIRECT_STORE_SLOWDOWN
         outputs = 1 / (1 + problem.fusion.gated) + problem.fusion.saves_slopes
+        a_bytes, b_bytes = (
+            2 * k * side.size * max(other.groups, 1) for side, other in ((m, n), (n, m))
+        )
+        out_bytes = m.size * n.size * problem.out.dtype.itemsize
         return Workload(
             m,
             n,
             k,
             batch,
             memory_us=problem.traffic_bytes / arch.memory_bandwidth,
+            large_share=max(a_bytes, b_bytes) / (a_bytes + b_bytes + out_bytes),
             store_bytes=problem.out.dtype.itemsize * slowdown * outputs,
             finish_us=_finish_us(problem) if problem.is_fused else 0.0,
             promotes_blocks=problem.is_quantised and promotion_run(problem) is not None,

@@ -52,7 +52,10 @@ def split_choices(
             continue
         if mode == "cluster":
             largest = min(filling, max_cluster_slices)
-            yield from ((mode, slices) for slices in CLUSTER_SLICES if slices <= largest)
+            fitting = [slices for slices in CLUSTER_SLICES if slices <= largest]
+            yield from ((mode, slices) for slices in fitting[-3:])
+        elif mode == "serial" and "parallel" in modes and options.split_k_mode is None:
+            continue  # its slices finish one after another, so it is only for those who ask
         elif mode == "stream" and not row_sums:
             waves = -(-tiles // slots)
             if waves > 1 and most and tiles < STREAM_K_BELOW_FILL * waves * slots:

@@ -9,7 +9,8 @@ from hybrid.cute_kernels.sm90.config import Tiling
 from hybrid.dispatch.families import cute
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.plan import Choice
-from tests import support
+from hybrid.dispatch.problem import Fusion
+from tests import groups, quantised, support
 from tests.emulator.errors import DeadlockError, KernelError, UnmodelledError
 from tests.emulator.switch import emulating
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
@@ -53,6 +54,29 @@ def check(choice, sizes=SIZES, layout="nt", dtype=BF16, **out_layout):
 )
 def test_products(choice, options):
     check(choice, **options)
+
+
+def test_a_row_that_is_its_own_addend_is_added_once():
+    a, b, out = integers((1, 64), BF16), integers((64, 72), BF16), integers((1, 72), BF16)
+    expected = a.double() @ b.double() + out.double()
+    plan = support.plan_with(FAMILY, Choice(SMALL), a, b, out, out, sm_count=1)
+    assert_exact(support.run_plan(plan, a, b, out, out), expected)
+
+
+def test_a_residual_through_the_stages():
+    plan = check_epilogue(FAMILY, CLUSTERED, SIZES, (Fusion(), True, True), sm_count=2)
+    assert plan.config.staged_term is not None
+
+
+@pytest.mark.parametrize("scale_layout", ["n", "packed"])
+def test_block_scales(scale_layout):
+    case = quantised.Case((72, 136, 400), "block", scale_layout=scale_layout)
+    quantised.check(FAMILY, case, Choice(SMALL), sm_count=1)
+
+
+@pytest.mark.parametrize("case", groups.LAYER[::2], ids=quantised.name_of)
+def test_groups_with_hostile_offsets(case):
+    groups.check(FAMILY, case, groups.OFFSETS["hostile"], Choice(SMALL), sm_count=2)
 
 
 def test_tf32():

@@ -125,6 +125,22 @@ def test_the_epilogue_runs_once(choice, addend_kind):
     assert_guards_intact(out)
 
 
+@pytest.mark.parametrize("choice", KINDS[:4], ids=str)
+def test_an_output_that_is_its_own_addend_is_added_once(choice):
+    m, n, k = ragged_sizes(choice, 4)
+    for rows, cols in (m, n), (1, n), (m, 1):
+        a, b, out = (
+            integers((rows, k), BF16),
+            integers((k, cols), BF16, "t"),
+            integers((rows, cols), BF16),
+        )
+        expected = a.double() @ b.double() + out.double()
+        assert_exact(
+            run_plan(plan_with(FAMILY, choice, a, b, out, out, sm_count=2), a, b, out, out),
+            expected,
+        )
+
+
 @pytest.mark.parametrize("choice", KINDS, ids=str)
 def test_two_batch_levels_with_broadcasts(choice):
     m, n, k = ragged_sizes(choice, 4)

@@ -21,13 +21,15 @@ from hybrid.dispatch.options import Options
 from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.planner import make_plan
 from hybrid.dispatch.problem import Fusion, Matrix
+from hybrid.dispatch.shape import Shape
+from hybrid.harness.planning import request_for
 from tests.cute_kernels.binaries import local_memory_bytes, overlaps_wgmmas
 from tests.dispatch.problems import fused_problem, problem
 
 PLAIN = GemmSpec("bfloat16", "bfloat16")
 HOPPER = FAMILIES["sm90"]
 M, N, K = 1024, 2048, 2048
-BF16, FP32 = torch.bfloat16, torch.float32
+BF16, FP32, E4M3 = torch.bfloat16, torch.float32, "float8_e4m3fn"
 VARIANTS = [
     problem(M, N, K),
     problem(M, N, K, "tn", torch.float16),
@@ -44,11 +46,24 @@ FUSED = [
     (fused_problem(4096, 4096, 8192, Fusion("gelu_tanh", saves_slopes=True)), "rcp.approx"),
     (fused_problem(4096, 4096, 8192, Fusion("silu", gated=True)), "ex2.approx"),
     (fused_problem(16, 8192, 4096, Fusion("gelu", True, True), bias=True), "m64n16k16"),
-    (fused_problem(4096, 4096, 8192, Fusion("relu"), residual=True), "prefetch.global.L2"),
+    (fused_problem(16384, 4096, 512, Fusion("relu"), residual=True), "ld.global.u32"),
     (problem(768, 768, 65536, "tn", fusion=Fusion(reduction="sum")), "ldmatrix.sync"),
     (fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=FP32), "m64n72k16"),
     (problem(4096, 4096, 4096, "nn", FP32), "k16.f32.bf16.bf16"),
     (problem(4096, 4096, 4096, "tn", FP32, tf32=True), "k8.f32.tf32.tf32"),
+    *(
+        (request_for(Shape(m, 4096, 4096, batch, dtype, layout, op=op)).problem, instruction)
+        for m, batch, dtype, layout, op, instruction in [
+            (4096, 1, E4M3, "nt", "scaled_row_bias", "k32.f32.e4m3.e4m3"),
+            (4096, 1, E4M3, "nt", "scaled_block", "cp.async.bulk.shared"),
+            (64, 1, E4M3, "nt", "scaled_1x128_accumulate", "k32.f32.e4m3.e4m3"),
+            (4096, 1, "int8", "nt", "", "s32.s8.s8"),
+            (4096, 1, "bfloat16", "nt", "bias_residual", "ldmatrix.sync"),
+            (8192, 8, "bfloat16", "nt", "grouped", "vote.sync.ballot"),
+            (8192, 8, E4M3, "nt", "grouped_scaled_block", "cp.async.ca.shared"),
+            (4096, 8, "bfloat16", "tn", "grouped_k", "vote.sync.ballot"),
+        ]
+    ),
 ]
 
 
@@ -79,7 +94,7 @@ def test_compiles_to_wgmma_and_tma_without_spills(config):
 
 
 @pytest.mark.parametrize(("fused", "instruction"), FUSED, ids=str)
-def test_fused_and_float32_kernels_compile_without_spills(fused, instruction):
+def test_the_other_kernels_compile_without_spills(fused, instruction):
     built = build(make_plan(fused, ARCHS["sm_90"], Options()).config, "sm_90a")
     assert instruction in built.ptx
     assert local_memory_bytes(built.cubin) == 0
