@@ -18,9 +18,10 @@ from ..groups import GroupWorklist
 from ..predicated import load_if
 from ..scheduler import Work, Worklist, select
 from ..spec import WARP_THREADS
-from .config import SCALE_LOADERS, ScaleRing, Sm90Config
+from .config import ScaleRing, Sm90Config
 from .pipeline import StageBarriers
 from .placement import Placement
+from .tiling import SCALE_LOADERS
 
 SCALE_BYTES = 4
 

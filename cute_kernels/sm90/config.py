@@ -1,4 +1,4 @@
-"""The Hopper kernel's compile-time choices, what follows from them, and their limits."""
+"""One Hopper kernel: what follows from a spec and a tiling."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,24 +8,20 @@ from typing import ClassVar, Literal, NamedTuple
 from ..spec import (
     ELEMENT_BYTES,
     FP8_TYPES,
-    MAX_CLUSTER_CTAS,
-    MAX_TMA_BOX,
     MBARRIER_BYTES,
     SCALE_BLOCK,
-    SWIZZLE_ALIGNMENT,
     WARP_THREADS,
     WARPGROUP_THREADS,
     GemmSpec,
     Term,
     TileRing,
-    require,
 )
+from . import rules
+from .tiling import SMEM_PER_CTA, WGMMA_M, Tiling
 
-WGMMA_M = 64
-SMEM_PER_CTA = 227 * 1024
 MAX_REGISTERS = 255
 MAX_STAGES = 16
-SCALE_LOADERS = 3  # the warps that the producer's warpgroup has to spare
+STAGING_DEPTH = 2
 FEWEST_GOOD_STAGES = 4  # fewer do not cover the latency of a load
 WORKING_REGISTERS = 32  # addresses, counters and the subtile on its way out
 ARITHMETIC_REGISTERS = 24  # for an activation or scales
@@ -65,61 +61,6 @@ class ScaleRing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """The choices that trade one kind of shape against another."""
-
-    tile_m: int
-    tile_n: int
-    tile_k: int = 64  # in 16-bit values
-    consumers: int = 2
-    pingpong: bool = False  # consumers take alternate tiles, instead of a slab of each
-    cluster_m: int = 1
-    cluster_n: int = 1
-    stages: int | None = None  # None: as many as fit
-    prefetch: int = 0  # K steps fetched into L2 while the previous kernel ends
-    staging: int = 2  # buffers in each consumer's ring for the output
-    # Starts only on an empty GPU, where blocks fill one GPC after another. Neighbouring tiles then
-    # share a GPC, which makes one request to L2 for what several of its SMs read.
-    in_order: bool = False
-    streams_a: bool = False  # L2 drops A first, and so keeps the B that every CTA reads
-
-    @property
-    def consumers_per_tile(self) -> int:
-        return 1 if self.pingpong else self.consumers
-
-    @property
-    def consumer_rows(self) -> int:
-        return self.tile_m // self.consumers_per_tile
-
-    @property
-    def accumulator_registers(self) -> int:
-        return self.consumer_rows * self.tile_n // WARPGROUP_THREADS
-
-    @property
-    def step_bytes(self) -> int:
-        """Of each operand row, in one stage."""
-        return 2 * self.tile_k
-
-    @cached_property
-    def cluster_ctas(self) -> int:
-        return self.cluster_m * self.cluster_n
-
-    @cached_property
-    def worker_tile(self) -> tuple[int, int, int]:
-        return self.tile_m * self.cluster_m, self.tile_n * self.cluster_n, self.tile_k
-
-    def __str__(self) -> str:
-        schedule = "pingpong" if self.pingpong else f"coop{self.consumers}"
-        cluster = f" cluster{self.cluster_m}x{self.cluster_n}" if self.cluster_ctas > 1 else ""
-        traits = (
-            f" stages{self.stages}" * bool(self.stages)
-            + " in order" * self.in_order
-            + " streaming" * self.streams_a
-        )
-        return f"{self.tile_m}x{self.tile_n}x{self.tile_k} {schedule}{cluster}{traits}"
-
-
-@dataclass(frozen=True)
 class Sm90Config:
     """One Hopper kernel. Building one that cannot run raises `ConfigError`."""
 
@@ -129,9 +70,7 @@ class Sm90Config:
     tiling: Tiling
 
     def __post_init__(self) -> None:
-        self._check_shape()
-        self._check_operands()
-        self._check_resources()
+        rules.check(self)
 
     def __str__(self) -> str:
         return f"{self.spec} {replace(self.tiling, stages=self.stages)}"
@@ -220,12 +159,12 @@ class Sm90Config:
         widest = line_bytes // ELEMENT_BYTES[dtype]
         widths = (64, 32, 16, 8) if self.spec.out_n_major else (64, 48, 32, 16, 8)
         cols = next(w for w in widths if w <= widest and self.out_block[1] % w == 0)
-        return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, self.tiling.staging)
+        return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, STAGING_DEPTH)
 
     @property
     def staging_ring(self) -> TileRing:
         """Every consumer's staging buffers, one after another."""
-        return replace(self.out_ring, depth=self.tiling.staging * self.tiling.consumers)
+        return replace(self.out_ring, depth=STAGING_DEPTH * self.tiling.consumers)
 
     @property
     def a_ring(self) -> TileRing:
@@ -305,7 +244,7 @@ class Sm90Config:
         spec, index = self.spec, "mn".index(mode)
         if (
             mode in (spec.ragged, spec.gated)
-            or (spec.block_scales and spec.block_scales[index] > 1)
+            or (spec.block_scales and spec.block_scales[:2][index] > 1)
             or spec.split == "serial"  # stream-K would cut the two tiles' sums in different places
             or not all(term.is_vector for term in spec.terms)  # a matrix may be the output itself
         ):
@@ -365,12 +304,9 @@ class Sm90Config:
         is_one_slab = not tiling.pingpong and tiling.consumer_rows == WGMMA_M
         fits_b = tiling.tile_k == 64 and tiling.tile_n % 64 == 0 and spec.out_n_major
         suited = (t.suits_tma and ELEMENT_BYTES[t.dtype] == 2 for t in self.terms)
-        first = next((index for index, suits in enumerate(suited) if suits), None)
-        return (
-            first
-            if is_plain and is_one_slab and fits_b and self.stages > tiling.consumers
-            else None
-        )
+        if not (is_plain and is_one_slab and fits_b and self.stages > tiling.consumers):
+            return None
+        return next((index for index, suits in enumerate(suited) if suits), None)
 
     @property
     def term_ring(self) -> TileRing:
@@ -418,105 +354,3 @@ class Sm90Config:
         room -= ACCESS_REGISTERS * by_thread + ARITHMETIC_REGISTERS * computes * spec.halves
         registers_each = self.out_ring.tile_bytes // 4 // WARPGROUP_THREADS
         return min(self.subtiles, max(room, 0) // registers_each)
-
-    def _check_shape(self) -> None:
-        tiling, spec = self.tiling, self.spec
-        require(
-            tiling.consumers in ((2,) if tiling.pingpong else (1, 2, 3)),
-            f"a CTA has 1 to 3 consumers, and ping-pong has 2, not {tiling.consumers}",
-        )
-        slab = WGMMA_M * tiling.consumers_per_tile
-        require(
-            tiling.tile_m > 0 and tiling.tile_m % slab == 0,
-            f"tile_m must be a multiple of {slab} (64 rows per WGMMA), not {tiling.tile_m}",
-        )
-        require(
-            tiling.tile_n in range(8, 257, 8),
-            f"tile_n must be a multiple of 8 up to 256 (WGMMA's N), not {tiling.tile_n}",
-        )
-        require(
-            tiling.tile_k in (64, 128, 256),
-            f"tile_k must be 64, 128 or 256 (whole 128-byte swizzle rows), not {tiling.tile_k}",
-        )
-        require(
-            tiling.tile_m <= MAX_TMA_BOX,
-            f"tile_m must fit a TMA box of {MAX_TMA_BOX} rows, not {tiling.tile_m}",
-        )
-        require(
-            {tiling.cluster_m, tiling.cluster_n} <= {1, 2, 4}
-            and tiling.cluster_ctas <= MAX_CLUSTER_CTAS,
-            f"a cluster is 1, 2 or 4 CTAs each way and at most {MAX_CLUSTER_CTAS} in all, "
-            f"not {tiling.cluster_m}x{tiling.cluster_n}",
-        )
-        require(
-            not spec.b_k_major or tiling.tile_n % (8 * tiling.cluster_m) == 0,
-            f"multicast splits B into whole 8-row swizzle atoms, and tile_n = {tiling.tile_n} "
-            f"has none for each of {tiling.cluster_m} CTAs",
-        )
-        require(not (tiling.pingpong and spec.promote_every), "ping-pong does not promote its sums")
-        require(
-            not (tiling.pingpong and spec.split),
-            f"ping-pong finishes whole tiles, which a {spec.split} split does not give",
-        )
-
-    def _check_operands(self) -> None:
-        tiling, spec = self.tiling, self.spec
-        require(
-            spec.dtype in ("float16", "bfloat16", "tfloat32", "int8", *FP8_TYPES),
-            f"WGMMA operands must be 8-bit, float16, bfloat16 or tfloat32, not {spec.dtype}",
-        )
-        require(
-            ELEMENT_BYTES[spec.dtype] == 2 or (spec.a_k_major and spec.b_k_major),
-            f"WGMMA cannot transpose {spec.dtype}, so both operands must be K-major",
-        )
-        require(
-            spec.dtype != "int8" or tiling.tile_n <= 32 or tiling.tile_n % 16 == 0,
-            f"above 32, int8's N must be a multiple of 16, not {tiling.tile_n}",
-        )
-        require(
-            not self.promotes_blocks or spec.promote_every == SCALE_BLOCK,
-            f"FP8 is promoted after every {SCALE_BLOCK} of K, not {spec.promote_every}",
-        )
-        require(
-            tiling.tile_k == 64 or not (spec.dtype == "tfloat32" or spec.gated or spec.products),
-            f"TF32, gates and parts need a step of one swizzle row, not tile_k = {tiling.tile_k}",
-        )
-        require(
-            spec.gated != "m" or tiling.tile_m == tiling.consumer_rows == 2 * WGMMA_M,
-            "a gated A needs one consumer for a slab of gate and a slab of up, so tile_m = 128",
-        )
-        require(
-            spec.gated != "n" or tiling.tile_n % (16 * tiling.cluster_m) == 0,
-            f"each half of a gated B needs whole swizzle atoms, and tile_n = {tiling.tile_n}",
-        )
-        require(not (tiling.pingpong and spec.reduction), "ping-pong does not reduce A")
-
-    def _check_resources(self) -> None:
-        tiling = self.tiling
-        require(
-            self.spare_registers >= 0,
-            f"{self.tiling.accumulator_registers} accumulator registers per thread are "
-            f"{-self.spare_registers} too many",
-        )
-        require(
-            tiling.consumers < 3 or tiling.tile_n <= 192,
-            f"512 threads start with 128 registers, too few for a WGMMA of N = {tiling.tile_n}",
-        )
-        # A scale loader that skipped more than a lap could not tell the phases apart.
-        fewest = SCALE_LOADERS if self.spec.block_scales else self.stages_per_step + 1
-        require(
-            self.stages >= fewest, f"the pipeline needs at least {fewest} stages, not {self.stages}"
-        )
-        require(tiling.staging >= 2, f"the output needs at least 2 buffers, not {tiling.staging}")
-        require(
-            self.smem_bytes <= SMEM_PER_CTA,
-            f"{self.stages} stages need {self.smem_bytes} bytes of shared memory, "
-            f"and a CTA has {SMEM_PER_CTA}",
-        )
-        partial_bytes = self.parked_registers * self.consumer_warps * WARP_THREADS * 4
-        require(
-            self.spec.split != "cluster" or partial_bytes <= self.stages * self.stage_bytes,
-            f"a cluster split parks {partial_bytes} bytes of partial sums in the stages, "
-            f"which hold {self.stages * self.stage_bytes}",
-        )
-        assert self.b_ring.tile_bytes % SWIZZLE_ALIGNMENT == 0  # so the rings pack without gaps

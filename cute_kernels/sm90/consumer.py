@@ -16,7 +16,7 @@ from ..scheduler import Work, Worklist
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
 from ..split_k import VECTOR, ClusterExchange, Relay
 from ..tma import view_ring
-from .config import WGMMA_M, Sm90Config
+from .config import Sm90Config
 from .mainloop import Mainloop
 from .pipeline import (
     STAGES_IDLE_BARRIER,
@@ -28,6 +28,7 @@ from .pipeline import (
 from .placement import Placement
 from .promotion import multiply_promoted
 from .tile_terms import TileTerms
+from .tiling import WGMMA_M
 from .writeback import Writeback
 
 
@@ -236,16 +237,15 @@ class Consumer:
 
     def total_row_sums(self, exchange: ClusterExchange, slices: Int32) -> None:
         if self.mainloop.row_sums is not None:
-            sums, total = (
-                self.mainloop.row_sums.sums,
-                exchange.total(VECTOR, self._row_sums_index, slices),
-            )
+            sums = self.mainloop.row_sums.sums
+            total = exchange.total(VECTOR, self._row_sums_index, slices)
             fill(sums, [total[i] for i in range(cute.size(sums))])
 
     @property
     def _row_sums_index(self) -> int:
         """They are parked as one more vector, after the accumulators."""
-        return self.config.tiling.accumulator_registers // VECTOR
+        accumulators: int = self.config.tiling.accumulator_registers
+        return accumulators // VECTOR
 
     def store_row_sums(self, worklist: Worklist, work: Work) -> None:
         if self.mainloop.row_sums is not None:

@@ -113,4 +113,4 @@ def hopper_gemm(
 def connect_term(
     config: Sm90Config, term: TmaMatrix | None, smem_b: cute.Tensor
 ) -> TmaChannel | None:
-    return term and term.connect(view_ring(smem_b, config.term_ring))
+    return None if term is None else term.connect(view_ring(smem_b, config.term_ring))

@@ -12,9 +12,10 @@ from ..scheduler import Work
 from ..spec import WARPGROUP_THREADS
 from ..tma import require_affine
 from .block_scales import StagedScales
-from .config import WGMMA_M, Sm90Config
+from .config import Sm90Config
 from .masking import mask_stage
 from .pipeline import Cursor, StageBarriers
+from .tiling import WGMMA_M
 from .wgmma import INSTRUCTION_BYTES, DslWgmma, Product, Tf32Wgmma, fragment_layout
 
 

@@ -6,7 +6,8 @@ import cutlass
 from cutlass import Boolean, Int16, Int32, Int64, cute
 
 from ..scheduler import Work, select
-from .config import Sm90Config, Tiling
+from .config import Sm90Config
+from .tiling import Tiling
 
 # Named barriers. Number 0 is `sync_threads`; the first two here have one per consumer.
 STAGING_BARRIER = 1

@@ -33,7 +33,8 @@ class Placement:
         return self.seat.tile(work)[mode] * self._extent(mode)
 
     def _extent(self, mode: int) -> int:
-        return self.config.tiling.tile_n if mode else self.config.tiling.tile_m
+        extent: int = self.config.tiling.tile_n if mode else self.config.tiling.tile_m
+        return extent
 
     def _inward(self, work: Work, mode: int) -> Int32 | int:
         """TMA fills zeros past an edge far more slowly than it loads, so a last tile moves inward.

@@ -14,9 +14,9 @@ from cutlass.cute.nvgpu import warpgroup
 from ..fragments import constant_steps
 from ..scheduler import Work
 from ..spec import SCALE_BLOCK
-from .config import WGMMA_M
 from .mainloop import Mainloop, make_accumulators
 from .pipeline import Cursor
+from .tiling import WGMMA_M
 from .wgmma import Product, fragment_places
 
 

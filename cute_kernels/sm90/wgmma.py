@@ -10,7 +10,8 @@ from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from ..call import DTYPES
 from ..spec import ELEMENT_BYTES, SWIZZLE_ALIGNMENT, WARPGROUP_THREADS, GemmSpec
-from .config import WGMMA_M, Sm90Config
+from .config import Sm90Config
+from .tiling import WGMMA_M
 
 INSTRUCTION_BYTES = 32  # of K
 SWIZZLE_BYTES = 128

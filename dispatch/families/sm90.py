@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Iterator
 
-from ...cute_kernels.sm90.config import Sm90Config, Tiling
+from ...cute_kernels.sm90.config import Sm90Config
+from ...cute_kernels.sm90.tiling import Tiling
 from ...cute_kernels.spec import MAX_CLUSTER_CTAS, GemmSpec
 from .. import parts
 from ..arch import Arch

@@ -6,7 +6,8 @@
 import math
 from typing import NamedTuple
 
-from ...cute_kernels.sm90.config import MAX_STAGES, WGMMA_M, Tiling
+from ...cute_kernels.sm90.config import MAX_STAGES
+from ...cute_kernels.sm90.tiling import WGMMA_M, Tiling
 from ...cute_kernels.spec import MAX_CLUSTER_CTAS
 from ..plan import Choice
 from ..workspace import PARTIAL_BYTES
@@ -105,7 +106,8 @@ def estimate_us(
     rates: Rates = Rates(),  # noqa: B008 (immutable)
 ) -> float:
     """`work` is already swapped, if the choice swaps it."""
-    tiling, grid = choice.tiling, _grid(work, choice, sm_count)
+    tiling: Tiling = choice.tiling
+    grid = _grid(work, choice, sm_count)
     stage_bytes = (tiling.tile_m + tiling.tile_n) * tiling.tile_k * ELEMENT_BYTES
     stages = tiling.stages or min(STAGE_BYTES // stage_bytes, MAX_STAGES)
     step_us = _step_us(work, tiling, stage_bytes, stages, rates)

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...cute_kernels.sm90.config import WGMMA_M, Tiling
+from ...cute_kernels.sm90.tiling import WGMMA_M, Tiling
 from ..plan import Split
 from ..problem import SCALE_BLOCK, Fusion, Problem, Ragged
 from .accuracy import promotion_run
@@ -154,6 +154,7 @@ class Demands(NamedTuple):
             self._registers(tiling, swapped) > (128 if tiling.consumers == 3 else 200)
             or (self.fusion.saves_slopes and tiling.tile_n > 192)  # it would spill
             or (self.is_promoted and tiling.pingpong)
+            or (swapped and self.has_block_scales and tiling.tile_n > 32)  # a scale for each column
             or (self.has_short_steps and tiling.tile_k > 64)
             or (self.in_parts and tiling.tile_m + tiling.tile_n > 256)  # two blocks need six stages
             # An N-major B moves in boxes as wide as its swizzle, and many thin ones are slow.
@@ -200,6 +201,12 @@ def worth_costing(problem: Problem, sm_count: int) -> list[MenuEntry]:
         # Not a tile that is half padding, nor a narrow one that would read B over and over.
         if rows >= 2 * m or (rows < WGMMA_M and m > 16 * rows):
             return False
+        if (
+            tiling.pingpong
+            and rows > WGMMA_M
+            and problem.most_tiles(rows, tiling.tile_n) <= sm_count
+        ):
+            return False  # its second consumer would have no tile
         if fills_gpu:
             return tiling.tile_m * tiling.tile_n >= LARGE_TILE
         if tiling.pingpong and tiling.tile_n == WGMMA_M:

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from hybrid.cute_kernels.sm90.config import Tiling
+from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.dispatch.families import cute
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.plan import Choice

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hybrid.cute_kernels.scheduler import Schedule
-from hybrid.cute_kernels.sm90.config import Tiling
+from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.cute_kernels.spec import Partition, Sizes
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES

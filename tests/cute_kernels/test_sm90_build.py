@@ -9,8 +9,9 @@ import torch
 from cutlass import cute
 
 from hybrid.cute_kernels.build import build
-from hybrid.cute_kernels.sm90.config import Sm90Config, Tiling
+from hybrid.cute_kernels.sm90.config import Sm90Config
 from hybrid.cute_kernels.sm90.mainloop import Mainloop
+from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.cute_kernels.sm90.wgmma import K_MAJOR_DESCRIPTOR
 from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec
 from hybrid.cute_kernels.tma import ring_layout
