@@ -128,13 +128,23 @@ def _step(
     if REDUCTION is not None:
         values = widen(a, SOFT_BFLOAT16)
         terms += values * values if REDUCTION == "sumsq" else values
-        if not SOFT_BFLOAT16:
-            # This changes no value, but feeds the dot from registers. Triton would refill a tile
-            # in shared memory that registers also read while an asynchronous WGMMA still needs it.
-            a = tl.where(values == values, a, float("nan")).to(a.dtype)
     if a.dtype != b.dtype and b.dtype == tl.float32:
         a = widen(a, SOFT_BFLOAT16)
-    return multiply_add(a, b, acc, FORM, SOFT_BFLOAT16), terms
+    acc = multiply_add(a, b, acc, FORM, SOFT_BFLOAT16)
+    if REDUCTION is not None:
+        acc = _awaited(acc)
+    return acc, terms
+
+
+@triton.jit
+def _awaited(acc: tl.tensor) -> tl.tensor:
+    """The same values, by an operation that outlives Triton's pipeliner and that LLVM removes.
+
+    A dot whose result is used ends within its step. Where registers also read A, Triton would
+    otherwise overwrite that tile, in shared memory or in registers, under a running WGMMA.
+    """
+    minus_zero = tl.full((), 0x80000000, tl.uint32).to(tl.float32, bitcast=True)
+    return tl.fma(acc, 1.0, minus_zero)
 
 
 @triton.jit

@@ -29,3 +29,12 @@ def overlaps_wgmmas(cubin):
     listing = cuobjdump(cubin, "-sass")
     events = re.findall(r"[HIQ](GMMA)|DEPBAR.LE gsb0, 0x0", listing)
     return any(map(all, itertools.pairwise(events)))
+
+
+def loops_of(cubin):
+    """The text of each loop's instructions."""
+    found = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", cuobjdump(cubin, "-sass"))
+    code = [(int(address, 16), text) for address, text in found]
+    for end, text in code:
+        if (branch := re.search(r"BRA\S* (?:\S+, )?(0x\w+)", text)) and int(branch[1], 16) < end:
+            yield "\n".join(text for at, text in code if int(branch[1], 16) <= at <= end)

@@ -17,6 +17,7 @@ from hybrid.dispatch.problem import Fusion
 from hybrid.dispatch.request import Request
 from hybrid.dispatch.scaled import scaled_request
 from hybrid.harness.compiling import kernels_of
+from tests.cute_kernels.binaries import loops_of
 from tests.dispatch.problems import fused_problem, meta, problem
 from tests.support import output_of
 
@@ -181,3 +182,26 @@ def test_hoppers_wgmmas_overlap():
             files = FAMILIES["triton"].compile(plan.config, plan.arch)
             assert overlaps_wgmmas(files["portable_gemm.cubin"]), plan.config
     """)
+
+
+def inspect_shared_operands():
+    """For Hopper's loops whose threads read A too: how many WGMMAs each step leaves running."""
+    for some in [
+        fused_problem(1024, 1024, 8192, Fusion(reduction="sum")),
+        fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=torch.float32),
+        problem(256, 256, 4096, "nt", torch.float32, tf32=True),
+    ]:
+        plan = planner.make_plan(some, ARCHS["sm_90"], Options("triton"))
+        cubin = FAMILIES["triton"].compile(plan.config, plan.arch)["portable_gemm.cubin"]
+        loops = [loop for loop in loops_of(cubin) if re.search(r"LDSM?\S* R\d", loop)]
+        yield [re.findall(r"DEPBAR.LE gsb0, (\w+)", loop)[-1] for loop in loops if "GMMA" in loop]
+
+
+def test_a_step_whose_threads_read_a_waits_for_its_wgmmas():
+    """Triton would otherwise overwrite the operand, in registers or in shared memory."""
+    printed = output_of("""
+        import json
+        from tests.triton_kernels.test_targets import inspect_shared_operands
+        print(json.dumps(list(inspect_shared_operands())))
+    """)
+    assert [set(waits) for waits in json.loads(printed.splitlines()[-1])] == [{"0x0"}] * 3
