@@ -55,8 +55,8 @@ def test_the_scaling_follows_from_the_shapes(k, scales, words):
 
 def test_scales_keep_their_strides():
     problem = request(scale_a=meta(8, 600)[:, ::2].T, scale_b=meta(2).expand(8, 2)).problem
-    assert problem.scales.a == Matrix(FP32, 300, 8, 2, 600, (), 4)
-    assert problem.scales.b == Matrix(FP32, 8, 2, 0, 1, (), 4)
+    assert problem.scales.a == Matrix(FP32, 300, 8, 2, 600, (), 16)
+    assert problem.scales.b == Matrix(FP32, 8, 2, 0, 1, (), 16)
     assert problem.traffic_bytes == 1001 * (300 + 203) + 2 * 300 * 203 + 4 * 8 * (300 + 2)
 
 
