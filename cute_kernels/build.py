@@ -64,7 +64,11 @@ def build(config: KernelConfig, target: str) -> Build:
     extras = Extras(*[Int64(0)] * len(Extras._fields)) if config.spec.has_extras else None
     with tempfile.TemporaryDirectory() as scratch:
         options = f"{OPTIONS} --gpu-arch {target} --dump-dir={scratch}"
-        compiled = cute.compile(entry, *placeholders, stream, extras, options=options)
+        # Only the object file is used. Making an engine would also parse the user's command line,
+        # and end a program that was given "-h".
+        compiled = cute.compile(
+            entry, *placeholders, stream, extras, options=options, no_jit_engine=True
+        )
         path = Path(scratch, "kernel.o")
         compiled.export_to_c(object_file_path=str(path), function_name=SYMBOL)
         return Build(path.read_bytes(), compiled.__ptx__, compiled.__cubin__)

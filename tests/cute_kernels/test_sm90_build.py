@@ -7,6 +7,7 @@ import cutlass
 import pytest
 import torch
 from cutlass import cute
+from cutlass.cutlass_dsl import CuTeDSL
 
 from hybrid.cute_kernels.build import build
 from hybrid.cute_kernels.sm90.config import Sm90Config
@@ -154,3 +155,10 @@ def test_a_composed_swizzle_layout_never_reaches_wgmma():
 
     with pytest.raises(ConfigError, match=r"a: .* affine layout with the swizzle on the pointer"):
         cute.compile(trace, options="--gpu-arch sm_90a")
+
+
+def test_compiling_ignores_the_programs_arguments(monkeypatch, capfd):
+    monkeypatch.setattr("sys.argv", ["train.py", "-h", "768", "-d", "data"])
+    monkeypatch.setattr(CuTeDSL, "_runtime_can_run_compiled", lambda *_: True)  # as beside a GPU
+    assert "wgmma" in build(Sm90Config(PLAIN, Tiling(64, 8, consumers=1)), "sm_90a").ptx
+    assert capfd.readouterr() == ("", "")
