@@ -143,7 +143,9 @@ def measured_to_win(plan: Plan) -> bool:
     problem = plan.problem
     if problem.is_quantised or problem.ragged:
         return True
-    # In between these, cuBLAS is ahead as often as we are.
+    if problem.tf32 and [repair.operand for repair in plan.repairs] == ["b"]:
+        return False  # the copy costs more than our kernel gains
+    # In between these, our lead is within the difference between two runs.
     is_unaligned = bool(plan.repairs) or not tma_can_store(problem.out)
     is_large = min(problem.m, problem.n) >= 1024 and (plan.estimate_us or 0) >= 100
     return problem.m <= 64 or problem.batch_count > 1 or is_unaligned or is_large

@@ -160,6 +160,8 @@ def test_an_unusable_file_warns_once_and_is_left_untouched(file, content, cause)
         (HOPPER, Shape(8192, 5120, 5120), {}, "cute"),
         (HOPPER, Shape(320, 5120, 2048), {}, "torch"),
         (HOPPER, replace(SHAPE, dtype="float32"), {}, "cute"),
+        (HOPPER, Shape(4096, 4096, 4096, dtype="tf32", layout="nn"), {}, "torch"),
+        (HOPPER, Shape(4096, 4096, 4096, dtype="tf32", layout="tn"), {}, "cute"),
         (AMPERE, SHAPE, {}, "torch"),
         (CARDS[3], SHAPE, {}, "torch"),
         (AMPERE, SHAPE, {"backend": "triton"}, "triton"),
