@@ -34,7 +34,7 @@ def scaled_gemm(
     """
     choices = out_dtype, accumulate, fast_accum, backend, only_faster
     run = run_for(_request, (a, b, scale_a, scale_b, bias, out), choices)
-    addend, residual = _terms(bias, out, accumulate)
+    addend, residual = addend_and_residual(bias, out, accumulate)
     return run(a, b, addend, 1.0, 1.0, out, Extras(residual, None, None, scale_a, scale_b))
 
 
@@ -71,7 +71,8 @@ def scaled_request(
     if out is not None and dtype == torch.bfloat16:
         dtype = out.dtype
     result = result_layout(out, dtype, shape)
-    addend, residual = (None if x is None else Layout.of(x) for x in _terms(bias, out, accumulate))
+    terms = addend_and_residual(bias, out, accumulate)
+    addend, residual = (None if x is None else Layout.of(x) for x in terms)
     problem = lower(Layout.of(a), Layout.of(b), result, addend, residual=residual)
     problem = problem._replace(scales=lower_scales(a, b, scale_a, scale_b, fast_accum))
     return Request(problem, result, a.device, options, out is not None, only_faster)
@@ -83,10 +84,10 @@ def _request(*arguments: Any) -> Request:
     return scaled_request(a, b, scale_a, scale_b, bias, out_dtype, out, *flags)
 
 
-def _terms(
+def addend_and_residual(
     bias: Tensor | None, out: Tensor | None, accumulate: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The addend and the residual."""
+    """Accumulating reads `out` as the addend, unless a bias has taken that place."""
     if not accumulate:
         return bias, None
     return (out, None) if bias is None else (bias, out)

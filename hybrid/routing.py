@@ -17,7 +17,7 @@ from . import autocast, derivatives
 from .dispatch.gemm import gemm
 from .dispatch.lowering import result_shape
 from .dispatch.options import check_backend, in_torchs_turn, scoped_options
-from .dispatch.request import HALF_TYPES
+from .dispatch.validation import FLOAT_TYPES
 from .eager import PLAIN
 from .forms import GENERAL, Form, broadcasts, store
 from .internals import is_jit_tracing, never_compiled
@@ -25,7 +25,6 @@ from .ops import gemm_op
 from .scope import options
 from .subclasses import takes_our_operators
 
-DTYPES = *HALF_TYPES, torch.float32
 _DEVICE_TYPES = "cuda", "cpu", "meta"
 
 never_compiled(gemm)
@@ -167,7 +166,7 @@ def _has_product(
 ) -> bool:
     """Whether the arguments are right, and of a dtype that our kernels multiply."""
     dtype = a.dtype if out_dtype is None else out_dtype
-    is_float = a.dtype in DTYPES and dtype in (a.dtype, torch.float32)
+    is_float = a.dtype in FLOAT_TYPES and dtype in (a.dtype, torch.float32)
     is_integer = (a.dtype, dtype) == (torch.int8, torch.int32) and addend is None
     if b.dtype != a.dtype or not (is_float or is_integer):
         return False

@@ -27,3 +27,13 @@ def promotion_run(problem: Problem) -> int | None:
         return FP8_RUN if problem.scales.blocked or not problem.scales.fast_accum else None
     widens = problem.out.dtype == torch.float32 and problem.b.dtype != torch.float32
     return PROMOTED_RUN if widens and problem.k > LONGEST_PLAIN_K else None
+
+
+def tcgen05_run(problem: Problem) -> int | None:
+    """The same for Blackwell's tensor cores, which sum FP8 as finely as they do 16-bit values."""
+    if problem.scales is None:
+        return promotion_run(problem)
+    if problem.scales.fast_accum:
+        return None
+    a, b = (operand._replace(dtype=torch.bfloat16) for operand in (problem.a, problem.b))
+    return promotion_run(problem._replace(a=a, b=b, scales=None))

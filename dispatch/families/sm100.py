@@ -15,8 +15,8 @@ from ..plan import Choice, Plan, Split
 from ..problem import Fusion, Problem
 from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError, tma_can_store
 from ..workspace import PARTIAL_BYTES
+from .accuracy import tcgen05_run
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry, half_depth, usable_splits
-from .sm100_accuracy import tcgen05_run
 from .splits import split_choices
 
 SPLITS: tuple[Split, ...] = "parallel", "serial"

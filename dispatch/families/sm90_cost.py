@@ -59,9 +59,7 @@ class Rates(NamedTuple):
     shared_miss: float = 0.172  # what a miss costs more when many SMs wait for it
     short_lines: float = 0.027  # and when a step reads only 128 bytes of each row
     few_sms: float = 0.00227  # and for each idle SM that a working one stands in for
-    streamed_miss: float = (
-        0.0135  # under stream-K, tiles that read the same rows do so at other times
-    )
+    streamed_miss: float = 0.0135  # and under stream-K, whose tiles read shared rows at other times
     cold_share: float = 0.177  # of the memory time, lost if nothing was fetched ahead
     cold_start: float = 0.399  # the most that is lost so
     shared_sm: float = 0.0938  # of the time, lost by leaving room for the next kernel

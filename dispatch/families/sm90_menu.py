@@ -63,14 +63,13 @@ GATED_MENU = (
 )
 # The consumers reduce the rows that they multiply, so these are never swapped.
 REDUCING_MENU = (
-    MenuEntry(Tiling(128, 256, cluster_m=2), splits=("parallel", "serial")),
+    MenuEntry(Tiling(128, 256, cluster_m=2), splits=WORKSPACE),
     MenuEntry(Tiling(192, 192, consumers=3, prefetch=4), splits=CLUSTER),
     MenuEntry(Tiling(128, 192, prefetch=4), splits=FEW_SLICES),
     MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=ANY_SLICES),
     MenuEntry(Tiling(128, 96, prefetch=4), splits=ANY_SLICES),
-    MenuEntry(
-        replace(_narrow(72), streams_a=True), splits=CLUSTER
-    ),  # for the three parts of a narrow float32 b
+    # For the three parts of a narrow float32 b
+    MenuEntry(replace(_narrow(72), streams_a=True), splits=CLUSTER),
     MenuEntry(Tiling(64, 64, consumers=1, prefetch=6), splits=ANY_SLICES),
 )
 # FP8 is promoted a slab at a time, so these fit, and they load the least for each product.

@@ -63,9 +63,8 @@ class TritonFamily(Family):
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
         ways = super().ways(problem, arch, options)
         if options.batch_invariant and problem.dtype in FP8_DTYPES:
-            return ways[
-                -1:
-            ]  # the order of a step's sums may follow the layout, which M must not sway
+            # The order of a step's sums may follow the layout, which M must not sway.
+            return ways[-1:]
         # What float32's forms gain depends on the GPU's rates, which only the table has.
         is_rated = arch.known and arch.has_tensor_core_code
         return [way for way in ways if way.form in (None, "k_major") or is_rated]

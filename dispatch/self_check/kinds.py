@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..families.sm100_accuracy import tcgen05_run
+from ..families.accuracy import tcgen05_run
 from ..plan import Choice, Split
 from ..problem import NO_FUSION, Fusion, Problem
 from ..validation import FP8_DTYPES, tma_can_store

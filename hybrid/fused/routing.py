@@ -11,10 +11,11 @@ from .. import autocast
 from ..dispatch.gemm import fused_gemm
 from ..dispatch.options import check_backend
 from ..dispatch.problem import REDUCTIONS, Fusion
+from ..dispatch.validation import FLOAT_TYPES
 from ..eager import is_eager
 from ..forms import GENERAL, LINEAR, MATMUL
 from ..internals import any_requires_grad, never_compiled
-from ..routing import DTYPES, is_dense, multiply, route
+from ..routing import is_dense, multiply, route
 from ..subclasses import is_distributed
 from . import checks, unfused
 from .derivatives import needs_slopes, record_epilogue, record_reduction
@@ -118,4 +119,4 @@ def _suits_operator(tensors: list[Tensor], dtype: torch.dtype, backend: str | No
     if backend is not None:
         check_backend("backend", backend)
     # A shard of K has only part of the sum that an activation needs.
-    return dtype in DTYPES and not any(is_distributed(type(tensor)) for tensor in tensors)
+    return dtype in FLOAT_TYPES and not any(is_distributed(type(tensor)) for tensor in tensors)

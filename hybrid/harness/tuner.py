@@ -16,6 +16,7 @@ from ..dispatch.plan import Plan
 from ..dispatch.planner import make_plan, realise
 from ..dispatch.request import Request
 from ..dispatch.samples import Arguments
+from ..dispatch.scaled import addend_and_residual
 from ..dispatch.shape import Shape
 from ..dispatch.validation import UnusableError
 from .contest import Contender, Outcome, compare, repack_for
@@ -76,7 +77,7 @@ def contender(plan: Plan, shape: Shape, request: Request) -> Contender:
 
     def scaled_or_grouped(*operands: Tensor) -> Result:
         a, b, bias, out, *further = Arguments(*operands)
-        addend, residual = (out, None) if bias is None else (bias, out)
+        addend, residual = addend_and_residual(bias, out, accumulate=out is not None)
         return bound()(a, b, addend, 1.0, 1.0, out, executor.Extras(residual, None, None, *further))
 
     chosen: Call = scaled_or_grouped if shape.work.scaling or shape.work.ragged else call

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..dispatch.problem import VECTOR_BYTES
 from ..forms import suits_cublas
 from ..grouped import fallback as grouped
 from .factors import dequantize, factors
@@ -52,9 +53,9 @@ def _suits_torchs_kernel(
 ) -> bool:
     """The calls that `torch._scaled_mm` takes on every GPU with FP8 units."""
     others = [x for x in (scale_a, scale_b, bias) if x is not None]
-    if not (
-        suits_cublas(a, b) and all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in others)
-    ):
+    if not suits_cublas(a, b):
+        return False
+    if not all(x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0 for x in others):
         return False
     (m, _), (_, n) = a.shape, b.shape
     by_rows = (scale_a.shape, scale_b.shape, out_dtype) == ((m, 1), (1, n), torch.bfloat16)
