@@ -57,6 +57,11 @@ def admits_torch(options: Options) -> bool:
     )
 
 
+def torch_may_win(shape: Shape) -> bool:
+    """Not with scales or groups. Its kernels refuse many such calls, which then take a slow way."""
+    return not (shape.work.scaling or shape.work.ragged)
+
+
 def tuned_plan(
     problem: Problem, arch: Arch, options: Options, allow_copies: bool = True
 ) -> Plan | None:
@@ -65,11 +70,12 @@ def tuned_plan(
     # Winners differ from one M to the next, and so would a row's bits.
     if not entries or options.batch_invariant:
         return None
-    if (entry := entries.get(str(Shape.of(problem)))) is None:
+    if (entry := entries.get(str(shape := Shape.of(problem)))) is None:
         return None
     winner, reason = entry["winner"], "`hybrid tune` measured it fastest on this GPU"
     if winner == "torch":
-        return torch_plan(normalise(problem), arch, reason) if admits_torch(options) else None
+        is_free = admits_torch(options) and torch_may_win(shape)
+        return torch_plan(normalise(problem), arch, reason) if is_free else None
     for candidate in all_candidates(problem, arch, options, allow_copies):
         # The first test only spares us from realising every candidate.
         if str(candidate.choice) in winner and (plan := realise(candidate, arch)).label == winner:

@@ -42,7 +42,7 @@ def tune(
             for outcome in outcomes:
                 if outcome.failed:
                     note(f"warning: {shape}: {outcome.kernel} was left out, as {outcome.fault}")
-            if winner := tuner.winner(outcomes):
+            if winner := tuner.winner(shape, outcomes):
                 rows.append((str(shape), *_figures(outcomes, winner), winner.kernel))
             else:
                 rows.append((str(shape), "-", "-", "-", "-", "none: no plan of ours was timed"))

@@ -42,7 +42,7 @@ def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outc
     """Time torch and the plans, store the fastest that is right, and return every outcome."""
     request = request_for(shape, device)
     outcomes = compare(shape, [contender(plan, shape, request) for plan in plans], device)
-    if best := winner(outcomes):
+    if best := winner(shape, outcomes):
         arch = request.arch()
         assert arch is not None
         times = {"us": best.us, "torch_us": outcomes[0].us}
@@ -52,10 +52,11 @@ def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outc
     return outcomes
 
 
-def winner(outcomes: Sequence[Outcome]) -> Outcome | None:
+def winner(shape: Shape, outcomes: Sequence[Outcome]) -> Outcome | None:
     """torch wins only by being faster on the call as given, and not because our plans failed."""
     ours = [outcome for outcome in outcomes[1:] if outcome.us]
-    torchs = [outcome for outcome in outcomes[:1] if outcome.us and outcome.kernel == AS_GIVEN]
+    rivals = outcomes[:1] if tuning.torch_may_win(shape) else ()
+    torchs = [outcome for outcome in rivals if outcome.us and outcome.kernel == AS_GIVEN]
     return min(torchs + ours, key=attrgetter("us")) if ours else None
 
 

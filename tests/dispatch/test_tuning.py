@@ -83,6 +83,14 @@ def test_each_scaling_and_grouping_has_its_own_winner():
         assert plan(shape).label == winner
 
 
+@pytest.mark.parametrize(
+    "changes", [{"dtype": "float8_e4m3fn", "op": "scaled_block"}, {"batch": 4, "op": "grouped"}]
+)
+def test_scaled_and_grouped_calls_are_never_tuned_to_torch(changes):
+    store("torch", shape := replace(SHAPE, **changes))
+    assert plan(shape).backend == "cute"
+
+
 def test_a_winner_holds_only_for_its_shape_and_card():
     store("torch")
     assert plan().backend == "torch"

@@ -158,9 +158,18 @@ def test_a_call_that_torch_refuses_is_still_judged_and_timed(monkeypatch):
     assert (right.us, right.speedup_over(torchs), wrong.failed) == (5, None, True)
 
 
-@pytest.mark.parametrize(("label", "winner"), [(AS_GIVEN, "torch"), (PADDED, "cute")])
-def test_torch_wins_a_tuning_only_on_the_call_as_given(label, winner):
-    assert tuner.winner([Outcome("torch", label, 1), Outcome("cute", "k", 2)]).name == winner
+@pytest.mark.parametrize(
+    ("shape", "label", "winner"),
+    [
+        (Shape(64, 64, 64, dtype="int8"), AS_GIVEN, "torch"),
+        (Shape(64, 64, 64, dtype="int8"), PADDED, "cute"),
+        (Shape(64, 64, 64, dtype="int8", op="scaled_row"), AS_GIVEN, "cute"),
+        (Shape(64, 64, 64, 4, op="grouped"), AS_GIVEN, "cute"),
+    ],
+    ids=str,
+)
+def test_torch_wins_a_tuning_only_where_it_would_run_what_was_timed(shape, label, winner):
+    assert tuner.winner(shape, [Outcome("torch", label, 1), Outcome("cute", "k", 2)]).name == winner
 
 
 @pytest.mark.parametrize(
