@@ -105,6 +105,7 @@ def _with_repairs(execute: Execute, plan: Plan, result: Layout, device: torch.de
     assert plan.arch is not None
     index, (allocate, stream_of) = device.index or 0, _device_functions(device)
     copies = {repair.operand: repairs.bind(repair, plan.arch, index) for repair in plan.repairs}
+    inputs = [name for name in copies if name != "out"]
     with health.blaming("triton"):
         standby = plan.standby and _bind_launch(plan.standby, device)
     descaling = parts.descaling(plan.problem) if standby else 1.0
@@ -126,18 +127,15 @@ def _with_repairs(execute: Execute, plan: Plan, result: Layout, device: torch.de
             raise RepairMemoryError(str(error)) from error
         flag_buffer = parts.new_flag(plan.problem, alpha, device) if standby else None
         stream, flag = stream_of(index), _address(flag_buffer)
-
-        def repaired(name: str, tensor: Tensor | None) -> Tensor | None:
-            if tensor is None or name not in copies:
-                return tensor
-            copies[name](tensor, buffers[name], stream, flag)
-            return buffers[name]
-
-        inputs = repaired("a", a), repaired("b", b), repaired("addend", addend)
-        fused = extras and extras._replace(residual=repaired("residual", extras.residual))
-        execute(*inputs, alpha * descaling, beta, buffers.get("out", out), fused)
+        given = {"a": a, "b": b, "addend": addend, **(extras._asdict() if extras else {})}
+        for turn, name in enumerate(inputs):
+            copies[name](given[name], buffers[name], stream, flag, turn > 0)
+        given |= buffers
+        operands = given["a"], given["b"], given["addend"]
+        further = extras and Extras(*map(given.get, Extras._fields))
+        execute(*operands, alpha * descaling, beta, buffers.get("out", out), further)
         if "out" in copies:
-            copies["out"](out, buffers["out"], stream, flag)
+            copies["out"](out, buffers["out"], stream, flag, False)
         if standby:
             bias = _address(addend)
             standby(*map(_address, (a, b, out)), bias, 0, flag, alpha, beta, stream, extras)

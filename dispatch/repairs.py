@@ -15,8 +15,9 @@ from .validation import KERNEL_BATCH_DIMS, needs_wide_offsets
 LONG_ROW = 256
 OVERREAD = 20  # bytes: how far past a line's end a copy in words may read
 
-# (the user's tensor, buffer, stream, the address of the flag that `parts` describes)
-Copy = Callable[[torch.Tensor, torch.Tensor, int, int], None]
+# (the user's tensor, buffer, stream, the address of the flag that `parts` describes, whether it
+# comes straight after another input's copy)
+Copy = Callable[[torch.Tensor, torch.Tensor, int, int, bool], None]
 
 
 def allocate(repair: Repair, device: torch.device) -> torch.Tensor:
@@ -59,7 +60,7 @@ def bind(repair: Repair, arch: Arch, device: int) -> Copy:
         except Exception as error:
             health.drop("triton", error)
 
-    def copy(tensor: torch.Tensor, buffer: torch.Tensor, _stream: int, _flag: int) -> None:
+    def copy(tensor: torch.Tensor, buffer: torch.Tensor, *_launch: int) -> None:
         users, ours = _view(tensor, repair, repair.source), _view(buffer, repair, repair.packed)
         users.copy_(ours) if repair.operand == "out" else ours.copy_(users)
 
@@ -74,8 +75,10 @@ def _bind_triton(repair: Repair, config: CopyConfig, arch: Arch, device: int) ->
     shape = source.rows, source.cols, *two_level(repair.batch, 1)
     launch = bind_copy(config, shape, triton.strides(source), packed.row_stride, kernel)
 
-    def copy(tensor: torch.Tensor, buffer: torch.Tensor, stream: int, flag: int) -> None:
-        launch(stream, tensor.data_ptr(), buffer.data_ptr(), flag)
+    def copy(
+        tensor: torch.Tensor, buffer: torch.Tensor, stream: int, flag: int, follows: bool
+    ) -> None:
+        launch(stream, tensor.data_ptr(), buffer.data_ptr(), flag, int(follows))
 
     return copy
 

@@ -30,7 +30,7 @@ NO_EXTRAS = 0, 0, 0, 0, 0, 0
 # (a, b, out, addend, partials, flags, alpha, beta, stream, extras), where the extras are None or
 # (residual, slopes, row sums, scale_a, scale_b, offsets)
 GemmLaunch = Callable[..., None]
-CopyLaunch = Callable[[int, int, int, int], None]  # (stream, source, packed, flag)
+CopyLaunch = Callable[[int, int, int, int, int], None]  # (stream, source, packed, flag, follows)
 
 
 def specialise(config: GemmConfig | CopyConfig, target: Target) -> list[Specialisation]:
@@ -213,6 +213,8 @@ def _strip_rows(config: GemmConfig) -> int:
 def _copy_block(config: CopyConfig) -> tuple[int, int]:
     if config.parts:
         return config.parts.block
+    if config.action == "join":  # its matrices are narrow, and it waits only for its loads
+        return 8, 32
     if config.in_words:  # enough for each thread to outweigh finding the block
         return (16, 512) if config.long_rows else (128, 128)
     # Long runs waste the least on the partial sectors at their ends; a transpose needs a square.

@@ -6,13 +6,14 @@ They raise a flag when they meet a value that the parts cannot carry.
 import triton
 import triton.language as tl
 
-from .repack import enter_block
+from .repack import enter_block, leave_block
 
 
 # fmt: off
 @triton.jit
 def split(
-    source: tl.tensor, packed: tl.tensor, flag: tl.tensor, m: int, n: int, inners: int, pitch: int,
+    source: tl.tensor, packed: tl.tensor, flag: tl.tensor, follows: int,
+    m: int, n: int, inners: int, pitch: int,
     source_row: int, source_col: int, source_inner: int, source_outer: int,
     ROWS: tl.constexpr, COLS: tl.constexpr, OWN_ROWS: tl.constexpr,
     SCALE: tl.constexpr, LIMIT: tl.constexpr, INDEX: tl.constexpr, PDL: tl.constexpr,
@@ -22,7 +23,7 @@ def split(
 
     With OWN_ROWS, each row becomes three rows instead, and zeros fill up the last block of ROWS.
     """
-    batch, rows, cols = enter_block(m, n, ROWS, COLS, INDEX, PDL)
+    batch, rows, cols = enter_block(follows, m, n, ROWS, COLS, INDEX, PDL)
     source += batch % inners * source_inner + batch // inners * source_outer
     inside = (rows < m) & (cols < n)
     values = tl.load(source + rows * source_row + cols * source_col, inside, other=0.0)
@@ -43,24 +44,27 @@ def split(
         bits = rest.to(tl.uint32, bitcast=True) >> 16
         tl.store(packed + part * step, bits.to(tl.uint16).to(tl.bfloat16, bitcast=True), stored)
         rest -= (bits << 16).to(tl.float32, bitcast=True)
+    leave_block(PDL)
 
 
 # fmt: off
 @triton.jit
 def join(
-    source: tl.tensor, packed: tl.tensor, flag: tl.tensor, m: int, n: int, inners: int, pitch: int,
+    source: tl.tensor, packed: tl.tensor, flag: tl.tensor, follows: int,
+    m: int, n: int, inners: int, pitch: int,
     source_row: int, source_col: int, source_inner: int, source_outer: int,
     ROWS: tl.constexpr, COLS: tl.constexpr, INDEX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """The other way: each element of `source` becomes the sum of three neighbours in `packed`."""
-    batch, rows, cols = enter_block(m, n, ROWS, COLS, INDEX, PDL)
+    batch, rows, cols = enter_block(follows, m, n, ROWS, COLS, INDEX, PDL)
     inside, high = (rows < m) & (cols < n), packed + (batch * m + rows) * pitch + 3 * cols
     total = tl.load(high + 2, inside, other=0.0) + tl.load(high + 1, inside, other=0.0)
     total += tl.load(high, inside, other=0.0)
     _raise_unless(tl.abs(total) < float("inf"), flag)
     source += batch % inners * source_inner + batch // inners * source_outer
     tl.store(source + rows * source_row + cols * source_col, total, inside)
+    leave_block(PDL)
 
 
 @triton.jit

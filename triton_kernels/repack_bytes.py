@@ -7,20 +7,21 @@ instructions cannot keep up with the memory.
 import triton
 import triton.language as tl
 
-from .repack import block_origin
+from .repack import block_origin, leave_block
 
 
 # fmt: off
 @triton.jit
 def repack_bytes(
-    source: tl.tensor, packed: tl.tensor, flag: None, m: int, n: int, inners: int, pitch: int,
+    source: tl.tensor, packed: tl.tensor, flag: None, follows: int,
+    m: int, n: int, inners: int, pitch: int,
     source_row: int, source_col: int, source_inner: int, source_outer: int,
     ROWS: tl.constexpr, COLS: tl.constexpr, TRANSPOSES: tl.constexpr,
     INDEX: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """As `repack`, from contiguous rows or, with TRANSPOSES, columns. `packed` points to words."""
-    batch, row, col = block_origin(m, n, ROWS, COLS, INDEX, PDL)
+    batch, row, col = block_origin(follows, m, n, ROWS, COLS, INDEX, PDL)
     source += batch % inners * source_inner + batch // inners * source_outer
     if TRANSPOSES:
         # Four words from neighbouring columns are a 4 x 4 block, which is turned in registers.
@@ -42,6 +43,7 @@ def repack_bytes(
     pitch = pitch // 16 * 4  # in words, and still known to be whole vectors
     places = packed + (batch * m + rows)[:, None] * pitch + words[None, :]
     tl.store(places, values, (rows < m)[:, None] & (words < pitch)[None, :])
+    leave_block(PDL)
 
 
 @triton.jit

@@ -193,16 +193,28 @@ def test_streams_give_the_same_bits_as_a_serial_run(backend, mode):
     assert all(map(torch.equal, results, itertools.cycle(expected)))
 
 
+def chained(call, x, times):
+    """In a graph, where nothing lies between one call's kernels and the next's."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(times):
+            x = call(x)
+    graph.replay()
+    return x
+
+
 @gpu
 def test_each_call_sees_the_one_before(backend):
     """Dependent launch lets a kernel start early, but not read or write early."""
     x, shift = ints(16, 4096), torch.eye(4096, dtype=BF16, device=DEVICE).roll(1, 1)
-    graph, y = torch.cuda.CUDAGraph(), x
-    with torch.cuda.graph(graph):
-        for _ in range(200):
-            y = hybrid.matmul(y, shift)
-    graph.replay()
-    assert torch.equal(y, x.roll(200, 1))
+    assert torch.equal(chained(lambda y: hybrid.matmul(y, shift), x, 200), x.roll(200, 1))
+
+
+@gpu
+def test_a_second_repair_sees_the_call_before(backend):
+    """It runs beside the first repair, and does not itself wait before it reads."""
+    shift, x = torch.eye(2049, dtype=BF16, device=DEVICE).roll(1, 0), ints(2049, 2051)
+    assert [repair.operand for repair in hybrid.explain(shift, x).repairs] == ["a", "b"]
+    assert torch.equal(chained(lambda y: hybrid.matmul(shift, y), x, 100), x.roll(100, 0))
 
 
 @gpu

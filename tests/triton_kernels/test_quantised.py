@@ -107,6 +107,6 @@ def test_repairs_copy_every_byte_and_read_no_other(shape, layout, pad, offset):
     stream = torch.cuda.current_stream().cuda_stream if support.HAS_GPU else 0
     copy = repairs.bind(repair, support.ARCH if support.HAS_GPU else INTERPRETER, 0)
     with support.reading_only(source):
-        copy(source, buffer, stream, 0)
+        copy(source, buffer, stream, 0, False)
     assert torch.equal(buffer.view(*shape[:-1], -1)[..., : shape[-1]], source)
     support.assert_guards_intact(buffer)
