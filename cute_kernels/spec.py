@@ -77,7 +77,7 @@ class BlockScales(NamedTuple):
 
     a_rows: int
     b_rows: int
-    # For each operand, whether one block's scales for all rows are whole, adjacent 16-byte vectors.
+    # For each operand, whether one block's scales for all rows are adjacent, and 16-byte aligned.
     are_packed: tuple[bool, bool] = False, False
 
 

@@ -101,7 +101,7 @@ def _with_alias_check(run: Run, request: Request, plan: Plan) -> Run:
     problem = request.problem
     matrices = problem.matrices
     if problem.scales:
-        matrices |= {"scale_a": problem.scales.a, "scale_b": problem.scales.b}
+        matrices |= problem.scales.matrices
     spans = {name: x.span(problem.batch) * x.dtype.itemsize for name, x in matrices.items()}
     a_span, b_span, out_span = spans["a"], spans["b"], spans["out"]
     addend_span = spans.get("addend", 0)

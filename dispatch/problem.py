@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -94,6 +94,10 @@ class Scales(NamedTuple):
     @property
     def T(self) -> "Scales":
         return self._replace(a=self.b.T, b=self.a.T, a_rows=self.b_cols, b_cols=self.a_rows)
+
+    @property
+    def matrices(self) -> dict[str, Matrix]:
+        return {"scale_a": self.a, "scale_b": self.b}
 
     def __str__(self) -> str:
         if self.blocked:
@@ -241,7 +245,12 @@ class Problem(NamedTuple):
         return "tn"[self.a.row_major] + "tn"[self.b.row_major]
 
     def with_matrices(self, matrices: dict[str, Matrix]) -> "Problem":
-        return self._replace(**matrices)  # type: ignore[arg-type]
+        """The names are those of `matrices`, and of the scales' own."""
+        fields: dict[str, Any] = dict(matrices)
+        if scales := self.scales:
+            a, b = (fields.pop(name, old) for name, old in scales.matrices.items())
+            fields["scales"] = scales._replace(a=a, b=b)
+        return self._replace(**fields)
 
     def __str__(self) -> str:
         batch = "" if self.ragged else "".join(f"{n} x " for n in self.batch)

@@ -45,7 +45,7 @@ def require_one_device(a: Tensor, **others: Tensor | None) -> None:
 def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+            raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ class Requirements(NamedTuple):
     # "k_major": both operands run along K. "rounded": they are also TF32 values already.
     # "parts": float32 comes as the bfloat16 parts that `parts` describes.
     form: Literal["k_major", "rounded", "parts"] | None = None
+    packed_scales: bool = False  # see `are_packed`
 
 
 class Validated(NamedTuple):
@@ -68,6 +69,8 @@ def validate(problem: Problem, requirements: Requirements) -> Validated:
     repairs = tuple(
         filter(None, (_repair(name, problem, requirements) for name in problem.matrices))
     )
+    if requirements.packed_scales:
+        repairs += tuple(_pack_scales(name, problem) for name in unpacked_scales(problem))
     if repairs:
         problem = _repaired(problem, repairs)
         if len(problem.batch) > 1:
@@ -100,6 +103,21 @@ def tma_can_store(matrix: Matrix) -> bool:
     """TMA clips a store only to whole 16-byte vectors, so a line must end on one too."""
     line = matrix.cols if matrix.row_major else matrix.rows
     return line * matrix.dtype.itemsize % VECTOR_BYTES == 0 and tma_fault(matrix) is None
+
+
+def are_packed(scales: Matrix, sharing: int) -> bool:
+    """Whether one bulk copy can fetch a block's scales. They are (rows, blocks of K)."""
+    lines = scales._replace(col_stride=scales.col_stride or scales.rows)
+    return sharing == 1 and scales.row_stride == 1 and tma_fault(lines) is None
+
+
+def unpacked_scales(problem: Problem) -> list[str]:
+    """The block scales that a copy would pack. It would not help groups, which start anywhere."""
+    scales = problem.scales
+    if scales is None or not scales.blocked or problem.ragged:
+        return []
+    sides = {"scale_a": (scales.a, scales.a_rows), "scale_b": (scales.b.T, scales.b_cols)}
+    return [name for name, side in sides.items() if side[1] == 1 and not are_packed(*side)]
 
 
 def vector_width(matrix: Matrix) -> int:
@@ -139,6 +157,13 @@ def _repair(name: str, problem: Problem, requirements: Requirements) -> Repair |
         return None
     expand = too_many_batches and any(matrix.batch_strides)
     return Repair.of(name, reason, batch, matrix, packing, action, expand)
+
+
+def _pack_scales(name: str, problem: Problem) -> Repair:
+    assert problem.scales is not None
+    reason = "a block's scales load fastest when they are adjacent and 16-byte aligned"
+    packing = transposed(by_rows) if name == "scale_a" else by_rows
+    return Repair.of(name, reason, problem.batch, problem.scales.matrices[name], packing)
 
 
 def _repaired(problem: Problem, repairs: tuple[Repair, ...]) -> Problem:

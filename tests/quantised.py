@@ -91,9 +91,9 @@ INTEGER = [
 
 
 def factors(shape, layout="n"):
-    """Quarters, so that results stay exact. Unless "packed", they have gaps and are unaligned."""
-    is_packed = layout == "packed"
-    scale = embedded(shape, FP32, "t" if is_packed else layout, *(0, 0) if is_packed else (1, 1))
+    """Quarters, so that results stay exact. Unless "packed", their lines are unaligned."""
+    placing = ("t", -shape[-2] % 4, 0) if layout == "packed" else (layout, 1, 1)
+    scale = embedded(shape, FP32, *placing)
     return scale.copy_(torch.randint(1, 9, shape, device=DEVICE) / 4)
 
 

@@ -87,6 +87,7 @@ class StagedScales:
         """For each block of a step. There are none past the edge of the rows or of K."""
         ring, (rows, blocks, *_) = self.ring, self.source.shape
         size = cutlass.max(cutlass.min(rows - first_row, ring.rows), 0) * SCALE_BYTES
+        size = (size + VECTOR_BYTES - 1) & -VECTOR_BYTES  # the last vector may end in padding
         return [select(k_step * ring.blocks + i < blocks, size, 0) for i in range(ring.blocks)]
 
     def copy_bulk(
@@ -159,7 +160,7 @@ class ScaleLoader:
         """The part of a step that one lane does."""
         for (side, _), values in zip(self._sides(work, "shared"), fetched, strict=True):
             side.put_shared(values, stage)
-        barrier, packed = self.barriers.scales_full + stage, self._sides(work, "packed")
+        barrier, packed = self.barriers.stage_full + stage, self._sides(work, "packed")
         expected = sum((sum(side.bulk_bytes(first, k_step)) for side, first in packed), Int32(0))
         cute.arch.mbarrier_arrive_and_expect_tx(barrier, expected)
         for side, first in packed:
@@ -169,7 +170,7 @@ class ScaleLoader:
         if sides := self._sides(work, "strided"):
             for side, first in sides:
                 side.copy_values(first, work, k_step, stage)
-            cute.arch.cp_async_mbarrier_arrive_noinc(self.barriers.scales_full + stage)
+            cute.arch.cp_async_mbarrier_arrive_noinc(self.barriers.stage_full + stage)
 
     def _sides(self, work: Work, kind: str) -> list[tuple[StagedScales, Int32]]:
         """Each operand whose scales are of this kind, with its tile's first row."""

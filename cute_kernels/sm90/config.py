@@ -21,7 +21,6 @@ from .tiling import SMEM_PER_CTA, WGMMA_M, Tiling
 
 MAX_REGISTERS = 255
 MAX_STAGES = 16
-STAGING_DEPTH = 2
 FEWEST_GOOD_STAGES = 4  # fewer do not cover the latency of a load
 WORKING_REGISTERS = 32  # addresses, counters and the subtile on its way out
 ARITHMETIC_REGISTERS = 24  # for an activation or scales
@@ -91,6 +90,14 @@ class Sm90Config:
         return self.spec.dtype in FP8_TYPES and self.spec.promote_every is not None
 
     @property
+    def unrolled_steps(self) -> int:
+        """Of a mainloop that promotes blocks. ptxas hides each next step's wait in a promotion.
+
+        A lone consumer waits for memory anyway, and masking a ragged K is too much code to repeat.
+        """
+        return 8 if self.tiling.consumers > 1 and self.spec.ragged != "k" else 1
+
+    @property
     def relay_warps(self) -> int:
         return self.tiling.cluster_ctas * self.consumer_warps
 
@@ -149,9 +156,8 @@ class Sm90Config:
         """One consumer's staging buffers. Their tile is the epilogue's subtile."""
         wide = self._out_ring(128)
         # Ping-pong's epilogue is hidden, so its memory is always better spent on a stage.
-        is_roomy = (
-            not self.tiling.pingpong and self._smem_bytes(FEWEST_GOOD_STAGES, wide) <= SMEM_PER_CTA
-        )
+        stages = min(self.tiling.stages or FEWEST_GOOD_STAGES, FEWEST_GOOD_STAGES)
+        is_roomy = not self.tiling.pingpong and self._smem_bytes(stages, wide) <= SMEM_PER_CTA
         return wide if is_roomy else self._out_ring(64)
 
     def _out_ring(self, line_bytes: int) -> TileRing:
@@ -159,12 +165,12 @@ class Sm90Config:
         widest = line_bytes // ELEMENT_BYTES[dtype]
         widths = (64, 32, 16, 8) if self.spec.out_n_major else (64, 48, 32, 16, 8)
         cols = next(w for w in widths if w <= widest and self.out_block[1] % w == 0)
-        return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, STAGING_DEPTH)
+        return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, self.tiling.staging)
 
     @property
     def staging_ring(self) -> TileRing:
         """Every consumer's staging buffers, one after another."""
-        return replace(self.out_ring, depth=STAGING_DEPTH * self.tiling.consumers)
+        return replace(self.out_ring, depth=self.tiling.staging * self.tiling.consumers)
 
     @property
     def a_ring(self) -> TileRing:
@@ -200,15 +206,14 @@ class Sm90Config:
 
     @property
     def stage_bytes(self) -> int:
-        """What one stage's full barrier expects. Multicast and clipped tiles count in full."""
+        """Of both operands. A full barrier counts multicast and clipped tiles in full."""
         tiling = self.tiling
         return (tiling.tile_m + tiling.tile_n) * tiling.step_bytes
 
     def _smem_bytes(self, stages: int, out_ring: TileRing) -> int:
         staging = out_ring.bytes * self.tiling.consumers
         scales = sum(ring.bytes for ring in self._scale_rings(stages))
-        barriers = (3 if scales else 2) * MBARRIER_BYTES
-        return stages * (self.stage_bytes + barriers) + staging + scales
+        return stages * (self.stage_bytes + 2 * MBARRIER_BYTES) + staging + scales
 
     @property
     def smem_bytes(self) -> int:
@@ -228,9 +233,10 @@ class Sm90Config:
     # Barriers
 
     @property
-    def scale_arrivals(self) -> int:
-        """The lane that leads a step, and every lane if they copy single scales."""
-        return 1 + WARP_THREADS * any(ring.kind == "strided" for ring in self.scale_rings)
+    def stage_arrivals(self) -> int:
+        """The producer, a scale loader's leading lane, and all lanes that copy single scales."""
+        kinds = [ring.kind for ring in self.scale_rings]
+        return 1 + bool(kinds) + WARP_THREADS * ("strided" in kinds)
 
     @property
     def stage_releases(self) -> int:

@@ -28,7 +28,6 @@ from .pipeline import (
 from .placement import Placement
 from .promotion import multiply_promoted
 from .tile_terms import TileTerms
-from .tiling import WGMMA_M
 from .writeback import Writeback
 
 
@@ -151,22 +150,19 @@ class Consumer:
             # Taking turns also keeps a consumer within one lap of the ring, as phases require.
             if step > 0:
                 cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=both)
-            if self.has_rows(work, WGMMA_M):
-                cursor = self.mainloop.steps(cursor, work)
-            else:
-                cursor = self.mainloop.first_slab().steps(cursor, work)
+            cursor = self.mainloop.steps(cursor, work)
             if step + 1 < worklist.length:
                 partner = TURN_BARRIER + 1 - self.group
                 cute.arch.barrier_arrive(barrier_id=partner, number_of_threads=both)
             self.mainloop.drain(cursor)
             self.writeback.write_tile(corner, terms)
 
-    def has_rows(self, work: Work, start: int = 0) -> Boolean | bool:
-        """False if this consumer's rows from `start` on all lie past the end of their group."""
-        if self.config.spec.ragged != "m" or start >= self.config.tiling.consumer_rows:
+    def has_rows(self, work: Work) -> Boolean | bool:
+        """False if this consumer's rows all lie past the end of their group."""
+        if self.config.spec.ragged != "m":
             return True
         assert work.span is not None
-        return self.first_row(work) + start < work.span.end
+        return self.first_row(work) < work.span.end
 
     def first_row(self, work: Work) -> Int32:
         return self.placement.first(work, 0) + self.mainloop.first_row

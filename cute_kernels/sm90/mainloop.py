@@ -1,6 +1,6 @@
 """One warpgroup's WGMMAs over the stages of a tile."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import cutlass
 from cutlass import Boolean, Int32, cute
@@ -15,7 +15,6 @@ from .block_scales import StagedScales
 from .config import Sm90Config
 from .masking import mask_stage
 from .pipeline import Cursor, StageBarriers
-from .tiling import WGMMA_M
 from .wgmma import INSTRUCTION_BYTES, DslWgmma, Product, Tf32Wgmma, fragment_layout
 
 
@@ -85,13 +84,6 @@ class Mainloop:
         for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
             cursor = self.step(cursor, work, k, k > work.k_begin)
         return cursor
-
-    def first_slab(self) -> "Mainloop":
-        """The same for only the first 64 rows."""
-        return replace(
-            self,
-            acc=cute.make_tensor(self.acc.iterator, make_accumulators(self.config, WGMMA_M).layout),
-        )
 
     def _start_stage(self, stage: Int32, accumulate: Boolean) -> int:
         """Returns how many groups of WGMMAs that took."""

@@ -89,7 +89,6 @@ class StageBarriers:
     config: cutlass.Constexpr[Sm90Config]
     stage_full: cute.Pointer
     stage_empty: cute.Pointer
-    scales_full: cute.Pointer | None  # flips when a stage's scales have landed
     # Each lane of a consumer warp releases stages to at most one CTA.
     lane_releases: Boolean
     lane_peer: Int32 | None
@@ -105,7 +104,6 @@ class StageBarriers:
             config,
             stage_full=smem.allocate_array(Int64, config.stages),
             stage_empty=smem.allocate_array(Int64, config.stages),
-            scales_full=smem.allocate_array(Int64, config.stages) if config.scale_rings else None,
             lane_releases=loads_for_us,
             lane_peer=seat.rank(m, n) if tiling.cluster_ctas > 1 else None,
         )
@@ -115,10 +113,8 @@ class StageBarriers:
         """Called by every thread. No barrier is used, here or by a peer, before it returns."""
         if cute.arch.thread_idx()[0] == 0:
             for stage in cutlass.range_constexpr(self.config.stages):
-                cute.arch.mbarrier_init(self.stage_full + stage, 1)
+                cute.arch.mbarrier_init(self.stage_full + stage, self.config.stage_arrivals)
                 cute.arch.mbarrier_init(self.stage_empty + stage, self.config.stage_releases)
-                if cutlass.const_expr(self.scales_full is not None):
-                    cute.arch.mbarrier_init(self.scales_full + stage, self.config.scale_arrivals)
         cute.arch.mbarrier_init_fence()
         if cutlass.const_expr(self.config.tiling.cluster_ctas > 1):
             cute.arch.cluster_arrive_relaxed()
@@ -156,14 +152,9 @@ class StageBarriers:
     def wait_full(self, cursor: Cursor) -> None:
         cute.arch.mbarrier_wait(self.stage_full + cursor.stage, cursor.phase)
 
-    def wait_scales(self, cursor: Cursor) -> None:
-        if self.scales_full is not None:
-            cute.arch.mbarrier_wait(self.scales_full + cursor.stage, cursor.phase)
-
     def let_pass(self, cursor: Cursor) -> None:
         """Release a stage unread."""
         self.wait_full(cursor)
-        self.wait_scales(cursor)
         cute.arch.sync_warp()  # a lane that lagged by a lap would miss the phase
         self.release(cursor.stage)
 

@@ -8,7 +8,7 @@ import itertools
 from dataclasses import replace
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from ..fragments import constant_steps
@@ -27,9 +27,10 @@ def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
     run = make_accumulators(config, config.run_rows)
     total.fill(0.0)
     if cutlass.const_expr(config.promotes_blocks):
-        for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
+        row = _own_row(mainloop)
+        for k in cutlass.range(work.k_begin, work.k_end, unroll=config.unrolled_steps):
             mainloop.receive(cursor, work, k)
-            _add_blocks(mainloop, run, cursor, k)
+            _add_blocks(mainloop, run, row, cursor.stage, k)
             cursor = cursor.next()
     elif cutlass.const_expr(config.spec.products):
         for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
@@ -50,41 +51,36 @@ def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
     return cursor
 
 
-def _add_blocks(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor, k_step: Int32) -> None:
+def _own_row(mainloop: Mainloop) -> Int32:
+    """This thread's first, in the tile. The shuffle stops ptxas from deriving it in every step."""
+    row = mainloop.first_row + fragment_places(WGMMA_M, mainloop.config.tiling.tile_n)[0][0]
+    return Int32(cute.arch.shuffle_sync(row, cute.arch.lane_idx()))
+
+
+def _add_blocks(
+    mainloop: Mainloop, run: cute.Tensor, row: Int32, stage: Int32, k_step: Int32
+) -> None:
     """One stage of FP8. A run is one block of one slab, which leaves registers for two slabs."""
-    slabs, blocks = cute.size(mainloop.acc, [1]), mainloop.config.tiling.step_bytes // SCALE_BLOCK
-    stage = cursor.stage
+    tiling, slabs = mainloop.config.tiling, cute.size(mainloop.acc, [1])
+    places, blocks = fragment_places(WGMMA_M, tiling.tile_n), tiling.step_bytes // SCALE_BLOCK
+    downs, acrosses = zip(*constant_steps(places), strict=True)
     for block, slab in itertools.product(range(blocks), range(slabs)):
+        # Shared loads are slow beside WGMMAs, so these are under way before the run starts.
+        if mainloop.scales:
+            rows = [slab * WGMMA_M + down for down in downs]
+            of_rows = mainloop.scales[0].read(row, rows, block, stage, k_step)
+            if slab == 0:
+                of_cols = mainloop.scales[1].read(places[0][1], acrosses, block, stage, k_step)
         k_bytes = range(block * SCALE_BLOCK, (block + 1) * SCALE_BLOCK)
         mainloop.start(run, Product(stage, stage, slab, k_bytes), accumulate=False)
-        if block == slab == 0:
-            # Only now, or ptxas would wait for the scales between two WGMMAs.
-            mainloop.barriers.wait_scales(cursor)
-        if slab == 0:
-            scales = [_scales(mainloop, stage, k_step, block, each) for each in range(slabs)]
         warpgroup.wait_group(0)
         if (block + 1, slab + 1) == (blocks, slabs):
             mainloop.barriers.release(stage)
-        total, mine = mainloop.acc[None, slab, 0], scales[slab]
-        for i in range(cute.size(run)):
-            total[i] += run[i] * (mine[0][i] * mine[1][i]) if mine else run[i]
+        total = mainloop.acc[None, slab, 0]
+        for i in range(cute.size(run)):  # the compiler merges the repeated products of scales
+            total[i] += run[i] * (of_rows[i] * of_cols[i]) if mainloop.scales else run[i]
             # Left to sink below the next run's WGMMAs, these would need a copy of this one.
             cute.arch.inline_ptx("// keep {$r0} here", read_only_args=[total[i]])
-
-
-def _scales(
-    mainloop: Mainloop, stage: Int32, k_step: Int32, block: int, slab: int
-) -> list[list[Float32]]:
-    """A's and B's for each of a slab's accumulators, or none. The compiler merges the repeats."""
-    if not mainloop.scales:
-        return []
-    places, (of_a, of_b) = fragment_places(WGMMA_M, mainloop.config.tiling.tile_n), mainloop.scales
-    downs, acrosses = zip(*constant_steps(places), strict=True)
-    rows = [slab * WGMMA_M + down for down in downs]
-    return [
-        of_a.read(mainloop.first_row + places[0][0], rows, block, stage, k_step),
-        of_b.read(places[0][1], acrosses, block, stage, k_step),
-    ]
 
 
 def _multiply_parts(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor) -> Cursor:

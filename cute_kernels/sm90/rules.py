@@ -114,6 +114,7 @@ def _check_resources(config: "Sm90Config") -> None:
     require(
         config.stages >= fewest, f"the pipeline needs at least {fewest} stages, not {config.stages}"
     )
+    require(tiling.staging >= 2, f"a store needs at least 2 staging buffers, not {tiling.staging}")
     require(
         config.smem_bytes <= SMEM_PER_CTA,
         f"{config.stages} stages need {config.smem_bytes} bytes of shared memory, "

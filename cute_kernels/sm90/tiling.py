@@ -22,6 +22,7 @@ class Tiling:
     cluster_m: int = 1
     cluster_n: int = 1
     stages: int | None = None  # None: as many as fit
+    staging: int = 2  # buffers of each consumer, for subtiles on their way out
     prefetch: int = 0  # K steps fetched into L2 while the previous kernel ends
     # Starts only on an empty GPU, where blocks fill one GPC after another. Neighbouring tiles then
     # share a GPC, which makes one request to L2 for what several of its SMs read.

@@ -28,7 +28,14 @@ from ..options import Options
 from ..packing import padded
 from ..plan import Choice, Plan, Split
 from ..problem import Fusion, Matrix, Problem, Scales, dtype_name, kernel_strides, two_level
-from ..validation import Requirements, UnusableError, tma_can_store, tma_fault, vector_width
+from ..validation import (
+    Requirements,
+    UnusableError,
+    are_packed,
+    tma_can_store,
+    tma_fault,
+    vector_width,
+)
 from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
 from .base import Family, Kernel
@@ -108,8 +115,12 @@ class CuteFamily(Family):
             whole = (tiles // slots - 1) * slots
             return Partition(slots, band, whole, tiles - whole, slots)
         if choice.slices == 1:
-            return Partition(min(tiles, slots), band, tiles)
+            return Partition(self.workers(problem, choice.tiling, tiles, slots), band, tiles)
         return Partition(tiles * choice.slices, band, 0, 1, choice.slices)
+
+    def workers(self, problem: Problem, tiling: Any, tiles: int, slots: int) -> int:
+        """Among how many the tiles are dealt, if none is cut."""
+        return min(tiles, slots)
 
     def band(self, tiling: Any, tiles: int, slots: int) -> int:
         """The tiles in flight read the least when they form a square."""
@@ -190,15 +201,7 @@ def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSp
 
 
 def _block_scales(scales: Scales) -> BlockScales:
-    def is_packed(matrix: Matrix, sharing: int) -> bool:
-        """In blocks of K, as a column-major matrix that TMA could store is."""
-        return (
-            sharing == 1
-            and matrix.row_stride == 1
-            and tma_can_store(matrix._replace(col_stride=matrix.col_stride or matrix.rows))
-        )
-
-    packed = is_packed(scales.a, scales.a_rows), is_packed(scales.b.T, scales.b_cols)
+    packed = are_packed(scales.a, scales.a_rows), are_packed(scales.b.T, scales.b_cols)
     return BlockScales(scales.a_rows, scales.b_cols, packed)
 
 

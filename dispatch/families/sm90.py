@@ -1,6 +1,7 @@
 """The adapter of the Hopper kernel."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 from ...cute_kernels.sm90.config import Sm90Config
@@ -12,7 +13,7 @@ from ..options import Options
 from ..packing import PADDED_PITCH
 from ..plan import Choice
 from ..problem import Fusion, Problem, round_up
-from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError
+from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError, unpacked_scales
 from ..workspace import PARTIAL_BYTES
 from .accuracy import promotion_run
 from .cute import MAX_EXTENT, CuteFamily, MenuEntry
@@ -50,7 +51,16 @@ class HopperFamily(CuteFamily):
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
         if problem.dtype == "int8" and promotion_run(problem):
             raise UnusableError(f"K: int32 sums could overflow over {problem.k} products")
-        return super().ways(problem, arch, options)
+        ways = super().ways(problem, arch, options)
+        if unpacked_scales(problem):
+            ways += [way._replace(packed_scales=True) for way in ways]
+        return ways
+
+    def workers(self, problem: Problem, tiling: Tiling, tiles: int, slots: int) -> int:
+        """Clusters are limited by power, and run faster in even waves than in full ones."""
+        if tiling.cluster_ctas == 1 or problem.ragged:  # only the GPU can count the groups' tiles
+            return super().workers(problem, tiling, tiles, slots)
+        return math.ceil(tiles / math.ceil(tiles / slots))
 
     def band(self, tiling: Tiling, tiles: int, slots: int) -> int:
         return (

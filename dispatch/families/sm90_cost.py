@@ -17,7 +17,9 @@ ELEMENT_BYTES = 2
 PEAK_FLOPS_PER_SM = 4096 * 1980  # per microsecond, at the highest clock
 STAGE_BYTES = 210 * 1024  # about what the output's staging leaves of shared memory
 # Of FP8, by the consumers that take turns and the rows of the tile. These are not fitted.
-PROMOTION_SLOWDOWN = {(1, 64): 2.6, (2, 128): 1.18, (2, 256): 1.09, (3, 192): 1.07}
+PROMOTION_SLOWDOWN = {(1, 64): 2.6, (2, 128): 1.18, (2, 256): 1.06, (3, 192): 1.07}
+STRIDED_SCALES_SLOWDOWN = 1.1
+UNSHARED_ADRIFT = 0.45  # as `Rates.unshared`, where tiles fall out of step. Not fitted
 SOFTNESS = 3  # the norm that stands for a maximum: things that overlap never do so perfectly
 # How many SMs of a full card clusters of each size can use. Pairs fit anywhere, but larger ones
 # must fit a GPC. These GPCs reproduce the CTA counts at which an H200 needs a second wave.
@@ -149,6 +151,8 @@ def _step_us(work: Workload, tiling: Tiling, stage_bytes: int, stages: int, rate
     multiply = 2 * tile_m * width * tile_k / PEAK_FLOPS_PER_SM * rates.multiply
     if work.promotes_blocks:
         multiply *= PROMOTION_SLOWDOWN[tiling.consumers, tile_m]
+    if work.has_strided_scales:
+        multiply *= STRIDED_SCALES_SLOWDOWN
     b_line = STEP_K if work.n.k_major else math.gcd(tile_n, STEP_K)
     lines = (tile_m / STEP_K + tile_n / b_line) * tile_k
     waiting = rates.latency / (stages - 1)
@@ -167,7 +171,8 @@ def _sm_us(work: Workload, choice: Choice, grid: Grid, step_us: float, rates: Ra
     else:
         # Only consumers of one slab have registers in which to hold their results.
         holds = tiling.consumer_rows == WGMMA_M and choice.split != "cluster"
-        exposed = rates.exposed_store if holds and not work.promotes_blocks else 1
+        is_buffered = (holds and not work.promotes_blocks) or tiling.staging > 2
+        exposed = rates.exposed_store if is_buffered else 1
         # An activation also takes the registers of some of those results.
         each = 2 * finish + max(mainloop + store * exposed, store)
     return mainloop + finish + store + (grid.waves - 1) * each
@@ -187,7 +192,8 @@ def _l2_us(work: Workload, choice: Choice, grid: Grid, rates: Rates) -> float:
         across = min(GPC_BLOCKS / min(band(tiling, grid.waves > 1), rows), columns)
         down = min(GPC_BLOCKS / across, rows)
         apart = rates.unshared_in_order if tiling.in_order else rates.unshared
-        apart = rates.unshared_in_waves if grid.waves > 1 else apart
+        if grid.waves > 1:
+            apart = UNSHARED_ADRIFT if work.drifts else rates.unshared_in_waves
         read = apart * (a_rows + b_rows) + (1 - apart) * (a_rows / across + b_rows / down)
     # TMA zero-fills rows past the edge far more slowly than it loads real ones. A tile that has a
     # neighbour moves inward instead.

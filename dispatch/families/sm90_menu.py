@@ -69,24 +69,29 @@ REDUCING_MENU = (
     MenuEntry(Tiling(128, 128, cluster_m=2, prefetch=4), splits=ANY_SLICES),
     MenuEntry(Tiling(128, 96, prefetch=4), splits=ANY_SLICES),
     # For the three parts of a narrow float32 b
+    MenuEntry(Tiling(128, 72, 128, prefetch=4, streams_a=True), splits=CLUSTER),
     MenuEntry(replace(_narrow(72), streams_a=True), splits=CLUSTER),
     MenuEntry(Tiling(64, 64, consumers=1, prefetch=6), splits=ANY_SLICES),
 )
+# With no registers left to hold results, a whole tile of staging is worth more than a fourth stage.
+_TWO_SLABS = Tiling(256, 128, stages=3, staging=4, prefetch=4)
 # FP8 is promoted a slab at a time, so these fit, and they load the least for each product.
 PROMOTED_FP8_MENU = (
-    MenuEntry(Tiling(256, 128, cluster_n=2, prefetch=4)),
-    MenuEntry(Tiling(256, 128, prefetch=4)),
+    MenuEntry(replace(_TWO_SLABS, cluster_n=2)),
+    MenuEntry(replace(_TWO_SLABS, cluster_m=2)),
     MenuEntry(Tiling(192, 128, consumers=3, cluster_n=2, prefetch=4)),
 )
-# For a ragged M. A cluster along it would leave more of each group's last tiles empty.
+# For a ragged M. A cluster leaves more of each group's last tiles empty, so it needs long groups.
 GROUPED_MENU = (
-    MenuEntry(Tiling(128, 192, pingpong=True)),
+    MenuEntry(Tiling(128, 256, cluster_m=2)),
+    MenuEntry(Tiling(128, 256)),
     MenuEntry(Tiling(64, 128, pingpong=True)),
     MenuEntry(Tiling(128, 128)),
     MenuEntry(Tiling(64, 64, consumers=1)),
     MenuEntry(Tiling(64, 32, 128, consumers=1), swapped=True),
     MenuEntry(Tiling(64, 16, 128, consumers=1), swapped=True),
 )
+GROUPED_FP8_MENU = (MenuEntry(_TWO_SLABS),)
 RAGGED_MENUS: dict[Ragged, tuple[MenuEntry, ...]] = {
     "m": GROUPED_MENU,
     "n": tuple(entry._replace(swapped=not entry.swapped) for entry in GROUPED_MENU),
@@ -139,9 +144,12 @@ class Demands(NamedTuple):
 
     @property
     def menu(self) -> tuple[MenuEntry, ...]:
+        promotes_blocks = self.is_fp8 and self.is_promoted
         if self.ragged:
-            return RAGGED_MENUS[self.ragged]
-        return menu_for(self.fusion) + PROMOTED_FP8_MENU * (self.is_fp8 and self.is_promoted)
+            # With block scales, their loaders would run out of registers.
+            fits = promotes_blocks and self.ragged == "m" and not self.has_block_scales
+            return RAGGED_MENUS[self.ragged] + GROUPED_FP8_MENU * fits
+        return menu_for(self.fusion) + PROMOTED_FP8_MENU * promotes_blocks
 
     @property
     def fewest_rows(self) -> int:
@@ -174,11 +182,12 @@ class Demands(NamedTuple):
 
 
 def _has_light_epilogue(problem: Problem) -> bool:
-    """Whether it reads only vectors, and has one result, which TMA stores."""
+    """Whether it reads only vectors, and has one result, which TMA stores unless it is bare."""
     terms = (term for term in (problem.addend, problem.residual) if term is not None)
     reads_matrix = any(term.row_stride and term.col_stride for term in terms)
     is_busy = problem.fusion.saves_slopes or (problem.ragged and problem.scales)
-    return stores_by_tma(problem) and not (reads_matrix or is_busy)
+    is_bare = not (problem.addend or problem.has_extras)
+    return is_bare or (stores_by_tma(problem) and not (reads_matrix or is_busy))
 
 
 def worth_costing(problem: Problem, sm_count: int) -> list[MenuEntry]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..arch import Arch
 from ..problem import Problem
+from ..validation import unpacked_scales
 from .accuracy import promotion_run
 from .cute import half_depth, stores_by_tma
 
@@ -37,6 +38,8 @@ class Workload(NamedTuple):
     store_bytes: float  # what storing one element costs, as so many bytes through TMA
     finish_us: float  # for each element, before it can be stored or held
     promotes_blocks: bool
+    has_strided_scales: bool
+    drifts: bool  # tiles take unequal times, so neighbours fall out of step
 
     @staticmethod
     def of(problem: Problem, arch: Arch) -> "Workload":
@@ -61,6 +64,8 @@ class Workload(NamedTuple):
             store_bytes=problem.out.dtype.itemsize * slowdown * outputs,
             finish_us=_finish_us(problem) if problem.is_fused else 0.0,
             promotes_blocks=problem.is_quantised and promotion_run(problem) is not None,
+            has_strided_scales=bool(unpacked_scales(problem)),
+            drifts=bool(ragged) or slowdown > 1,
         )
 
     @property

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..dispatch.lowering import result_shape
 from ..dispatch.problem import ACTIVATIONS, REDUCTIONS, Fusion
-from ..dispatch.request import HALF_TYPES, result_dtype
+from ..dispatch.request import HALF_TYPES, require_tensors, result_dtype
 from ..forms import broadcasts
 
 
@@ -23,9 +23,7 @@ def check_activation(activation: Any, gated: bool) -> None:
 
 
 def check_tensors(required: dict[str, Any], optional: dict[str, Any]) -> None:
-    for name, value in {**required, **optional}.items():
-        if not isinstance(value, Tensor) and (value is not None or name in required):
-            raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")
+    require_tensors(**required, **{name: x for name, x in optional.items() if x is not None})
 
 
 def admit_linear(

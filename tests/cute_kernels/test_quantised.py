@@ -6,7 +6,12 @@ import pytest
 import torch
 
 from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm90_menu import MENU, PROMOTED_FP8_MENU, RAGGED_MENUS
+from hybrid.dispatch.families.sm90_menu import (
+    GROUPED_FP8_MENU,
+    MENU,
+    PROMOTED_FP8_MENU,
+    RAGGED_MENUS,
+)
 from hybrid.dispatch.plan import Choice
 from tests import groups, quantised, support
 from tests.quantised import E4M3, E5M2, FP32, INT8, Case, name_of
@@ -74,6 +79,24 @@ def test_every_promoted_tiling(choice, case):
     quantised.check(FAMILY, case, choice, sm_count=FEW_SMS)
 
 
+@on_hopper
+def test_packed_scales_may_end_within_a_vector():
+    case = Case((299, 136, 1296), "block", scale_layout="packed")
+    plan = quantised.check(FAMILY, case, choices(PROMOTED_FP8_MENU)[0], sm_count=FEW_SMS)
+    assert plan.config.scale_rings[0].kind == "packed"
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("scaling", "layout", "packed"),
+    [("block", "n", ["scale_a"]), ("line", "t", ["scale_a", "scale_b"])],
+)
+def test_scales_are_packed_by_a_repair(scaling, layout, packed):
+    case = Case((1025, 521, 2064), scaling, scale_layout=layout)
+    plan = quantised.check(FAMILY, case, sm_count=2)
+    assert [repair.operand for repair in plan.repairs] == packed
+
+
 UNPROMOTED = [
     Case(SIZES, None, (INT8, INT8), out_dtype=torch.int32),
     Case(SIZES, "row", (INT8, INT8)),
@@ -112,7 +135,8 @@ def test_the_planners_choice_for_groups(case):
         for case in (*groups.PLAIN, groups.SCALED[1], groups.SCALED[5])
         for choice in choices(RAGGED_MENUS[case.ragged])
         if not case.scaling or promotes(choice.tiling)
-    ],
+    ]
+    + [(groups.SCALED[0], choice) for choice in choices(GROUPED_FP8_MENU)],
     ids=ids,
 )
 def test_every_grouped_tiling(case, choice):

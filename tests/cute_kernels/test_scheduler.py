@@ -18,6 +18,7 @@ from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.lowering import Layout, lower
 from hybrid.dispatch.plan import Choice
+from tests.dispatch.problems import problem
 
 TILING = Tiling(128, 64)
 CAPACITY = 20_000
@@ -47,9 +48,9 @@ def write(items, index, worker, work):
 
 def schedule_of(m, n, k, batch, sm_count, split=None, slices=1):
     layouts = [Layout.contiguous(torch.float16, (*batch, *s)) for s in ((m, k), (k, n), (m, n))]
-    problem = lower(*layouts)._replace(batch=batch)  # keep both batch levels
+    lowered = lower(*layouts)._replace(batch=batch)  # keep both batch levels
     arch = dataclasses.replace(ARCHS["sm_90"], sm_count=sm_count)
-    partition = FAMILIES["sm90"].partition(problem, arch, Choice(TILING, False, split, slices))
+    partition = FAMILIES["sm90"].partition(lowered, arch, Choice(TILING, False, split, slices))
     items = np.full((CAPACITY, len(Item._fields)), -1, np.int32)
     sizes = Sizes(*map(Int32, (m, n, k, *reversed(batch))))
     compiled("serial" if split == "stream" else split)(
@@ -126,3 +127,10 @@ def test_a_wave_reads_a_compact_block_of_the_operands(m, n):
     rows, cols = ({getattr(i, axis) for i in first_wave.values()} for axis in ("row", "col"))
     square = 2 * (132 * 128 * 64) ** 0.5
     assert len(rows) * 128 + len(cols) * 64 < 1.1 * square
+
+
+@pytest.mark.parametrize(("cluster_m", "workers"), [(1, 132), (2, 64)])
+def test_clusters_run_in_even_waves(cluster_m, workers):
+    choice = Choice(Tiling(128, 256, cluster_m=cluster_m))
+    partition = FAMILIES["sm90"].partition(problem(4096, 4096, 64), ARCHS["sm_90"], choice)
+    assert partition.workers == workers

@@ -44,6 +44,7 @@ VARIANTS = [
 GATE = {"epilogue": EpilogueSpec(activation="silu")}
 # What the planner picks for each of these is compiled too, and has this instruction.
 FUSED = [
+    (problem(4096, 50257, 768, "nt"), "m64n192k16"),
     (fused_problem(16384, 3072, 768, Fusion("gelu"), bias=True), "ex2.approx"),
     (fused_problem(4096, 4096, 8192, Fusion("gelu_tanh", saves_slopes=True)), "rcp.approx"),
     (fused_problem(4096, 4096, 8192, Fusion("silu", gated=True)), "ex2.approx"),
@@ -62,6 +63,7 @@ FUSED = [
             (4096, 1, "int8", "nt", "", "s32.s8.s8"),
             (4096, 1, "bfloat16", "nt", "bias_residual", "ldmatrix.sync"),
             (8192, 8, "bfloat16", "nt", "grouped", "vote.sync.ballot"),
+            (8192, 8, E4M3, "nt", "grouped_scaled_row", "k32.f32.e4m3.e4m3"),
             (8192, 8, E4M3, "nt", "grouped_scaled_block", "cp.async.ca.shared"),
             (4096, 8, "bfloat16", "tn", "grouped_k", "vote.sync.ballot"),
         ]
@@ -114,6 +116,7 @@ def test_tf32_describes_its_tiles_as_the_dsl_describes_16_bit_ones():
         ({}, Tiling(128, 256, stages=5), r"5 stages need \d+ bytes of shared memory"),
         ({}, Tiling(256, 192, 256), "bytes of shared memory"),
         ({}, Tiling(128, 128, stages=1), "at least 2 stages"),
+        ({}, Tiling(128, 128, staging=1), "at least 2 staging buffers"),
         ({}, Tiling(256, 256), "256 accumulator registers"),
         ({}, Tiling(192, 256, consumers=3), "128 registers"),
         ({}, Tiling(96, 128), "tile_m must be a multiple of 128"),

@@ -46,6 +46,11 @@ elif sys.argv[1] == "bytes":
         with hybrid.options(batch_invariant=True):  # which always repairs
             result = hybrid.scaled_mm(a.cuda(), b.cuda(), *scales).cpu()
         assert torch.equal(result, (a.float() @ b.float()).bfloat16())
+    a, b = integers(1025, 2064, "n", FP8), integers(2064, 521, "t", FP8)
+    with hybrid.options(sm_count=2):  # so that it pays to pack the scales
+        scales = torch.ones(1025, 17).cuda(), torch.ones(17, 5).cuda()
+        result = hybrid.scaled_mm(a.cuda(), b.cuda(), *scales).cpu()
+    assert torch.equal(result, (a.float() @ b.float()).bfloat16())
 elif sys.argv[1] == "offsets":
     from tests.groups import OFFSETS, TOTAL, expected
 

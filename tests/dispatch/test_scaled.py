@@ -90,7 +90,7 @@ def test_a_mistake_is_named(changes, message):
 
 def test_a_number_is_not_a_scale():
     (a, b, _, scale_b), _ = inputs(4, 4, 4)
-    with pytest.raises(TypeError, match="scale_a must be a tensor, not float"):
+    with pytest.raises(TypeError, match="scale_a must be a Tensor, not float"):
         scaled_gemm(a, b, 1.0, scale_b)
 
 
@@ -106,6 +106,23 @@ def test_a_number_is_not_a_scale():
 def test_a_plan_shows_the_repairs_of_a_large_product(sizes, layout, words, arch):
     shown = str(plan_on(arch, request(*sizes, layout=layout)))
     assert re.findall(r"(\w: \w+) copy of", shown) == words
+
+
+@pytest.mark.parametrize(
+    ("m", "scale_a", "scale_b", "words"),
+    [
+        (4096, meta(32, 4096).T, meta(32, 32), []),
+        (4095, meta(32, 4096).T[:4095], meta(32, 32).T, []),
+        (4095, meta(32, 4095).T, meta(32, 32), ["scale_a: padded"]),
+        (4096, meta(4096, 32), meta(32, 4096), ["scale_a: transposed"]),
+        (4096, meta(4096, 32), meta(4096, 32).T, ["scale_a: transposed", "scale_b: transposed"]),
+        (64, meta(64, 32), meta(32, 32), []),
+    ],
+)
+def test_block_scales_are_packed_where_that_pays(m, scale_a, scale_b, words):
+    plan = plan_on("sm_90", request(m, 4096, 4096, scale_a=scale_a, scale_b=scale_b))
+    assert re.findall(r"(\w+: \w+) copy of", str(plan)) == words
+    assert plan.config.spec.block_scales.are_packed[0] == (m > 64)
 
 
 @pytest.mark.parametrize(
