@@ -209,6 +209,10 @@ class Problem(NamedTuple):
         return self.a.dtype.itemsize == 1
 
     @property
+    def is_fp8(self) -> bool:
+        return self.is_quantised and self.a.dtype.is_floating_point
+
+    @property
     def is_mixed(self) -> bool:
         """Whether `a` has 16 bits and `b` has 32."""
         return self.a.dtype.itemsize != self.b.dtype.itemsize

@@ -64,7 +64,6 @@ def join(
     _raise_unless(tl.abs(total) < float("inf"), flag)
     source += batch % inners * source_inner + batch // inners * source_outer
     tl.store(source + rows * source_row + cols * source_col, total, inside)
-    leave_block(PDL)
 
 
 @triton.jit

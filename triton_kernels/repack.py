@@ -23,7 +23,7 @@ def repack(
     values = tl.load(source + rows * source_row + cols * source_col, (rows < m) & (cols < n))
     if TF32:
         values = round_to_tf32(values)
-    # Writing the padding too keeps the stores whole vectors. Nothing reads it.
+    # Writing the padding too keeps the stores whole vectors. No result depends on it.
     tl.store(packed + (batch * m + rows) * pitch + cols, values, (rows < m) & (cols < pitch))
     leave_block(PDL)
 

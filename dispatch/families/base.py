@@ -69,3 +69,18 @@ class Family(ABC):
     @abstractmethod
     def bind(self, plan: Plan, device: int) -> Kernel:
         """Load the plan's kernel on a device, which is current, and fix its integer arguments."""
+
+
+def with_operands_swapped(kernel: Callable[..., None], problem: Problem) -> Kernel:
+    """From the kernel of `problem.T`. Each operand's scales go with it."""
+
+    def launch_scaled(a: int, b: int, *arguments: Any) -> None:
+        *rest, (*fused, scale_a, scale_b, offsets) = arguments
+        kernel(b, a, *rest, (*fused, scale_b, scale_a, offsets))
+
+    return launch_scaled if problem.scales else lambda a, b, *rest: kernel(b, a, *rest)
+
+
+def likely_tiles(dense_tiles: int, groups: int) -> int:
+    """Along a mode that is cut into groups. On average, each leaves half a tile empty."""
+    return max(dense_tiles + groups // 2, groups)

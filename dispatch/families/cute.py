@@ -12,7 +12,6 @@ import torch
 from ...cute_kernels.spec import (
     BlockScales,
     EpilogueSpec,
-    Extras,
     GemmSpec,
     Geometry,
     KernelConfig,
@@ -38,7 +37,7 @@ from ..validation import (
 )
 from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
-from .base import Family, Kernel
+from .base import Family, Kernel, with_operands_swapped
 from .splits import require_cuttable
 
 if TYPE_CHECKING:
@@ -144,11 +143,8 @@ class CuteFamily(Family):
         slopes = plan.problem.slopes
         slopes = slopes.T if slopes and plan.choice.swapped else slopes
         geometry = pack(_geometry(problem, slopes, partition, plan.choice.slices))
-        if plan.choice.swapped and problem.scales:
-            return lambda a, b, *rest: entry(geometry, b, a, *rest[:-1], _swap_scales(*rest[-1]))
-        if plan.choice.swapped:
-            return lambda a, b, *rest: entry(geometry, b, a, *rest)
-        return functools.partial(entry, geometry)
+        kernel = functools.partial(entry, geometry)
+        return with_operands_swapped(kernel, problem) if plan.choice.swapped else kernel
 
 
 def stores_by_tma(problem: Problem) -> bool:
@@ -166,11 +162,6 @@ def half_depth(problem: Problem) -> int:
 def usable_splits(fusion: Fusion, modes: tuple[Split, ...]) -> tuple[Split, ...]:
     """A parallel split's reduction does not pair a gate with its up."""
     return tuple(mode for mode in modes if mode != "parallel") if fusion.gated else modes
-
-
-def _swap_scales(*addresses: int) -> Extras:
-    extras = Extras(*addresses)
-    return extras._replace(scale_a=extras.scale_b, scale_b=extras.scale_a)
 
 
 def _require_suited(problem: Problem, choice: Choice) -> None:

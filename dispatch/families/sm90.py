@@ -57,7 +57,7 @@ class HopperFamily(CuteFamily):
         return ways
 
     def workers(self, problem: Problem, tiling: Tiling, tiles: int, slots: int) -> int:
-        """Clusters are limited by power, and run faster in even waves than in full ones."""
+        """Clusters run slightly faster in even waves than in full ones."""
         if tiling.cluster_ctas == 1 or problem.ragged:  # only the GPU can count the groups' tiles
             return super().workers(problem, tiling, tiles, slots)
         return math.ceil(tiles / math.ceil(tiles / slots))

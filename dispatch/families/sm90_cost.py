@@ -11,6 +11,7 @@ from ...cute_kernels.sm90.tiling import WGMMA_M, Tiling
 from ...cute_kernels.spec import MAX_CLUSTER_CTAS
 from ..plan import Choice
 from ..workspace import PARTIAL_BYTES
+from .base import likely_tiles
 from .sm90_workload import STEP_K, Workload
 
 ELEMENT_BYTES = 2
@@ -134,8 +135,8 @@ def _grid(work: Workload, choice: Choice, sm_count: int) -> Grid:
     tiling, _, split, slices = choice
     block_m, block_n, tile_k = tiling.worker_tile
     rows, columns = -(-m // block_m), -(-n // block_n)
-    if m_groups or n_groups:  # on average, a group leaves half a tile empty
-        rows, columns = max(rows + m_groups // 2, m_groups), max(columns + n_groups // 2, n_groups)
+    if m_groups or n_groups:
+        rows, columns = likely_tiles(rows, m_groups), likely_tiles(columns, n_groups)
     ctas = rows * columns * batch * tiling.cluster_ctas * slices
     cluster = tiling.cluster_ctas * (slices if split == "cluster" else 1)
     usable = (sm_count * CLUSTER_REACH[cluster] // (CARD_SMS * cluster) or 1) * cluster

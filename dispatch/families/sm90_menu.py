@@ -132,7 +132,7 @@ class Demands(NamedTuple):
             problem.fusion,
             problem.ragged,
             is_promoted=promotion_run(problem) is not None,
-            is_fp8=problem.is_quantised and problem.a.dtype.is_floating_point,
+            is_fp8=problem.is_fp8,
             in_parts=problem.in_parts,
             has_short_steps=problem.tf32 or problem.in_parts,
             has_block_scales=is_blocked,

@@ -63,7 +63,7 @@ class Workload(NamedTuple):
             large_share=max(a_bytes, b_bytes) / (a_bytes + b_bytes + out_bytes),
             store_bytes=problem.out.dtype.itemsize * slowdown * outputs,
             finish_us=_finish_us(problem) if problem.is_fused else 0.0,
-            promotes_blocks=problem.is_quantised and promotion_run(problem) is not None,
+            promotes_blocks=problem.is_fp8 and promotion_run(problem) is not None,
             has_strided_scales=bool(unpacked_scales(problem)),
             drifts=bool(ragged) or slowdown > 1,
         )

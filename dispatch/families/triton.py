@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Literal, cast
 
 from ...triton_kernels.config import (
     ELEMENT_BYTES,
@@ -32,7 +32,7 @@ from ..problem import (
 )
 from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, needs_wide_offsets, vector_width
 from ..workspace import Workspace, row_sums_of
-from .base import Family, Kernel
+from .base import Family, Kernel, likely_tiles, with_operands_swapped
 from .splits import require_cuttable, split_choices
 from .triton_tilings import decodes, depth, estimator, run_on, tilings_for
 
@@ -62,7 +62,7 @@ class TritonFamily(Family):
 
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
         ways = super().ways(problem, arch, options)
-        if options.batch_invariant and problem.dtype in FP8_DTYPES:
+        if options.batch_invariant and problem.is_fp8:
             # The order of a step's sums may follow the layout, which M must not sway.
             return ways[-1:]
         # What float32's forms gain depends on the GPU's rates, which only the table has.
@@ -107,7 +107,7 @@ class TritonFamily(Family):
             part_block=parts.BLOCK if problem.in_parts else None,
             # A masked step is summed apart from runs of several, so beside those it always is.
             masks_last_step=problem.k % tiling.tile_k != 0
-            or (run is not None and problem.dtype not in FP8_DTYPES)
+            or (run is not None and not problem.is_fp8)
             or problem.ragged == "k"
             or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
             wide_offsets=needs_wide_offsets(problem.batch, *matrices),
@@ -145,7 +145,7 @@ class TritonFamily(Family):
             *map(strides, _factors(problem)),
         )
         kernel = bind_gemm(plan.config, geometry, load(plan.config, target_of(plan.arch), device))
-        return _swapped(kernel) if plan.problem.ragged == "n" else kernel
+        return with_operands_swapped(kernel, problem) if plan.problem.ragged == "n" else kernel
 
 
 def access(matrix: Matrix) -> Access:
@@ -158,14 +158,6 @@ def access(matrix: Matrix) -> Access:
 def _oriented(problem: Problem) -> Problem:
     """The kernel has groups of M, and computes groups of N as their transpose."""
     return problem.T if problem.ragged == "n" else problem
-
-
-def _swapped(kernel: Kernel) -> Kernel:
-    def launch(a: int, b: int, *arguments: Any) -> None:
-        *rest, (*fused, scale_a, scale_b, offsets) = arguments
-        kernel(b, a, *rest, (*fused, scale_b, scale_a, offsets))  # type: ignore[call-arg]
-
-    return launch
 
 
 def _scaling(problem: Problem) -> Scaling | None:
@@ -228,9 +220,9 @@ def _compile(config: GemmConfig | CopyConfig, target: Target) -> list[Files]:
 
 
 def _likely_tiles(problem: Problem, tiling: Tiling) -> int:
-    """Only the GPU knows the groups of M. On average each leaves half a tile empty."""
+    """Only the GPU knows the groups of M."""
     if problem.ragged != "m":
         return problem.most_tiles(tiling.tile_m, tiling.tile_n)
     groups = min(problem.batch_count, problem.m)
-    tile_rows = max(-(-problem.m // tiling.tile_m) + groups // 2, groups)
+    tile_rows = likely_tiles(-(-problem.m // tiling.tile_m), groups)
     return tile_rows * -(-problem.n // tiling.tile_n)

@@ -5,8 +5,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-
 from ...triton_kernels.config import Tiling
 from .. import parts
 from ..arch import Arch
@@ -66,13 +64,13 @@ def tilings_for(problem: Problem, arch: Arch, batch_invariant: bool) -> tuple[Ti
 
 def decodes(problem: Problem, arch: Arch) -> bool:
     """Whether the operands are FP8, on a GPU that multiplies them as float16."""
-    return problem.is_quantised and problem.a.dtype != torch.int8 and not arch.has_fp8
+    return problem.is_fp8 and not arch.has_fp8
 
 
 def run_on(problem: Problem, arch: Arch) -> int | None:
     """`promotion_run`, less what only the short FP8 accumulators of some GPUs need."""
     scales = problem.scales
-    is_plain_fp8 = scales is not None and not scales.blocked and problem.a.dtype != torch.int8
+    is_plain_fp8 = scales is not None and not scales.blocked and problem.is_fp8
     return None if is_plain_fp8 and (arch.has_tmem or not arch.has_fp8) else promotion_run(problem)
 
 

@@ -8,7 +8,7 @@ import torch
 from ..families.accuracy import tcgen05_run
 from ..plan import Choice, Split
 from ..problem import NO_FUSION, Fusion, Problem
-from ..validation import FP8_DTYPES, tma_can_store
+from ..validation import tma_can_store
 
 # For a feature that a split handles with code of its own.
 EVERY_SPLIT: tuple[Split | None, ...] = None, "parallel", "serial"
@@ -82,7 +82,7 @@ KINDS = {
         splits=EVERY_SPLIT,
     ),
     "FP8": Kind(
-        lambda problem, _: problem.dtype in FP8_DTYPES,
+        lambda problem, _: problem.is_fp8,
         dtypes=(E4M3, E5M2),
         b_dtypes=(E4M3, E5M2, E5M2, E4M3),
         out_dtype=torch.bfloat16,
