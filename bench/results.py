@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from hybrid.dispatch.compile_cache import write_atomically
+from hybrid.dispatch.files import write_atomically
 from hybrid.harness.contest import Outcome
 
 RESULTS_FILE = Path(__file__).with_name("results.json")

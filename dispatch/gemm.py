@@ -57,7 +57,7 @@ def gemm(
         key: Hashable = (
             a.shape, a.stride(), dtype, a.device, a_address & 15 if a_address else None,
             b.shape, b.stride(), b.dtype, b.device, b_address & 15 if b_address else None,
-            out_dtype, backend, only_faster, admit, options, sm_carveout(),
+            a_address == b_address, out_dtype, backend, only_faster, admit, options, sm_carveout(),
             dtype is float32 and tf32_allowed(),
         )
         # fmt: on

@@ -103,6 +103,21 @@ def lower(
     return _fold_batch_into_rows(merge_batches(problem))
 
 
+def with_symmetry(problem: Problem, a: torch.Tensor, b: torch.Tensor) -> Problem:
+    """Mark the bare product of a matrix with its own transpose."""
+    if problem.m != problem.n or problem.m == 1 or problem.addend is not None or problem.is_fused:
+        return problem
+    if a.is_meta:
+        is_same = a.untyped_storage() is b.untyped_storage()
+        is_same &= bool(a.storage_offset() == b.storage_offset())
+    else:
+        is_same = a.data_ptr() == b.data_ptr()
+    left, right = problem.a, problem.b.T
+    if problem.k == 1:  # the stride along K means nothing
+        right = right._replace(col_stride=left.col_stride)
+    return problem._replace(symmetric=is_same and left == right)
+
+
 def merge_batches(problem: Problem) -> Problem:
     """Drop batch dimensions of size 1, and join neighbours that every matrix walks as one."""
     if not problem.batch:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from . import health
 from .arch import Arch
 from .families.base import Family
-from .families.registry import FAMILIES
+from .families.registry import FAMILIES, families_of
 from .options import Options
 from .plan import Choice, Plan
 from .problem import Problem
@@ -34,7 +34,7 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
 
     rejected: dict[str, str] = {}
     finalists: list[Candidate] = []
-    for family in _families(arch, options, rejected):
+    for family in _families(problem, arch, options, rejected):
         # A first choice that needs no repair stands. So does any that must not depend on M.
         if finalists and (not finalists[0].validated.repairs or options.batch_invariant):
             rejected[family.name] = f"{finalists[0].family.name} comes first on {arch.name}"
@@ -112,6 +112,16 @@ def realise(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None = 
     )
 
 
+def stand_in(plan: Plan) -> Plan | None:
+    """The plan on a general kernel that gives the same bits, if its family has one."""
+    assert plan.arch is not None
+    family = FAMILIES[plan.kernel]
+    if (choice := family.general(plan)) is None:
+        return None
+    config, workspace = family.configure(plan.problem, plan.arch, choice)
+    return replace(plan, choice=choice, config=config, workspace=workspace)
+
+
 def torch_plan(
     problem: Problem, arch: Arch | None, reason: str, rejected: dict[str, str] | None = None
 ) -> Plan:
@@ -153,13 +163,16 @@ def _why_torch(problem: Problem, arch: Arch, options: Options) -> str | None:
     return None
 
 
-def _families(arch: Arch, options: Options, rejected: dict[str, str]) -> Iterator[Family]:
-    for name in arch.families:
-        family = FAMILIES[name]
+def _families(
+    problem: Problem, arch: Arch, options: Options, rejected: dict[str, str]
+) -> Iterator[Family]:
+    for family in families_of(arch):
+        if not family.claims(problem, arch, options):
+            continue
         if options.backend is not None:
             if family.backend == options.backend:
                 yield family
         elif failure := health.failure(family.backend):
-            rejected[name] = failure
+            rejected[family.name] = failure
         else:
             yield family

@@ -133,6 +133,7 @@ class Problem(NamedTuple):
     whole: "Problem | None" = None  # the problem whose float32 values repairs have cut into parts
     scales: Scales | None = None
     ragged: Ragged | None = None
+    symmetric: bool = False  # `b` is the transpose of `a`, and the result must equal its own
 
     @property
     def m(self) -> int:

@@ -7,6 +7,7 @@ import torch
 from ..triton_kernels.config import Access, CopyConfig, Parts
 from . import health, parts
 from .arch import Arch
+from .compiler.triton import load, target_of
 from .families import triton
 from .packing import Repair
 from .problem import Matrix, two_level
@@ -70,7 +71,7 @@ def bind(repair: Repair, arch: Arch, device: int) -> Copy:
 def _bind_triton(repair: Repair, config: CopyConfig, arch: Arch, device: int) -> Copy:
     from ..triton_kernels.launch import bind_copy
 
-    (kernel,) = triton.load(config, triton.target_of(arch), device)
+    (kernel,) = load(config, target_of(arch), device)
     source, packed = _by_rows(repair)
     shape = source.rows, source.cols, *two_level(repair.batch, 1)
     launch = bind_copy(config, shape, triton.strides(source), packed.row_stride, kernel)

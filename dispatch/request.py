@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import tuning
 from .arch import INTERPRETER, Arch, arch_named, arch_of_device, emulate
-from .lowering import Layout, lower, result_shape
+from .lowering import Layout, lower, result_shape, with_symmetry
 from .options import Options, changed
 from .plan import Plan
 from .planner import make_plan, torch_plan
@@ -95,6 +95,7 @@ class Request:
             residual=None if residual is None else Layout.of(residual),
             fusion=fusion,
         )
+        problem = with_symmetry(problem, a, b)
         return Request(problem, result, a.device, options, out is not None, only_faster)
 
     def arch(self) -> Arch | None:

@@ -14,8 +14,8 @@ import platformdirs
 
 from . import health
 from .arch import Arch
-from .compile_cache import locked, write_atomically
-from .families.registry import FAMILIES
+from .families.registry import families_of
+from .files import locked, write_atomically
 from .options import Options
 from .plan import Plan
 from .planner import Candidate, candidates, realise, torch_plan
@@ -87,7 +87,7 @@ def all_candidates(
     problem: Problem, arch: Arch, options: Options, allow_copies: bool = True
 ) -> Iterator[Candidate]:
     """The candidates of every family that works here and that the options allow."""
-    for family in (FAMILIES[name] for name in arch.families):
+    for family in families_of(arch):
         if options.backend in (None, family.backend) and not health.failure(family.backend):
             with contextlib.suppress(UnusableError):
                 yield from candidates(family, normalise(problem), arch, options, allow_copies)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from .dispatch.compile_cache import locked, write_atomically
+from .dispatch.files import locked, write_atomically
 from .dispatch.op import ROW, SQUARE, STRIP, TENSOR, Op, Scaling
 from .dispatch.problem import VECTOR_BYTES
 from .dispatch.shape import DTYPES, LAYOUTS, Shape

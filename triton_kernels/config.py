@@ -1,38 +1,13 @@
 """What a Triton kernel is compiled for and what it is told at launch. Free of Triton."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 ELEMENT_BYTES = {
     **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8"), 1),
     **dict.fromkeys(("float16", "bfloat16"), 2),
     **dict.fromkeys(("float32", "int32"), 4),
 }
-
-
-@dataclass(frozen=True)
-class Target:
-    """The GPU that runs the code, and the one whose instructions it uses."""
-
-    platform: Literal["cuda", "hip", "interpreter"]
-    device: int | str = 0  # 90 for sm_90, or a name such as "gfx942"
-    instructions: int | str = 0
-    warp_size: int = 32
-
-    @property
-    def has_bfloat16(self) -> bool:
-        return self.platform == "hip" or self._at_least(80)
-
-    @property
-    def has_int8(self) -> bool:
-        return self.platform != "cuda" or self._at_least(80)
-
-    @property
-    def has_dependent_launch(self) -> bool:
-        return self._at_least(90)
-
-    def _at_least(self, capability: int) -> bool:
-        return self.platform == "cuda" and int(self.instructions) >= capability
 
 
 @dataclass(frozen=True)
@@ -81,6 +56,8 @@ class Scaling:
 
 @dataclass(frozen=True)
 class GemmConfig:
+    module: ClassVar[str] = "launch"
+
     tiling: Tiling
     a: Access
     b: Access
@@ -160,6 +137,8 @@ class Parts:
 @dataclass(frozen=True)
 class CopyConfig:
     """A copy into rows that start on 16-byte boundaries or, to join parts, back from them."""
+
+    module: ClassVar[str] = "launch"
 
     source: Access
     long_rows: bool  # the source's rows are contiguous, and long enough to copy a few at a time

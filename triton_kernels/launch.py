@@ -15,13 +15,13 @@ from .config import (
     Geometry,
     Scaling,
     Strides,
-    Target,
 )
 from .gemm import portable_gemm, reduce_slices
 from .grouped import grouped_gemm
 from .repack import repack
 from .repack_bytes import repack_bytes
 from .runtime import Launcher, Specialisation
+from .target import Target
 
 VECTOR_BYTES = 16
 STRIP_ELEMENTS = 512  # what one program of the reduction sums

@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from .config import ELEMENT_BYTES, Access, Strides, Target
+from .config import ELEMENT_BYTES, Access, Strides
+from .target import KernelConfig, Target
 
 INTERPRETING = bool(triton.knobs.runtime.interpret)
 POINTER_TYPES = {
@@ -93,6 +95,11 @@ class Specialisation:
     def trailing_constants(self) -> tuple[Any, ...]:
         """Values for the `tl.constexpr` parameters, which are upper-case and come last."""
         return tuple(self.constants[name] for name in self.kernel.arg_names if name.isupper())
+
+
+def specialise(config: KernelConfig, target: Target) -> list[Specialisation]:
+    """The kernels that a config runs, in order."""
+    return list(import_module(f"{__package__}.{config.module}").specialise(config, target))
 
 
 class _UncachedSource(ASTSource):

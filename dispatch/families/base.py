@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..arch import Arch
-from ..compile_cache import Files
+from ..compiler.cache import Files
 from ..options import Options
 from ..plan import Choice, Plan
 from ..problem import Problem
@@ -28,6 +28,10 @@ class Family(ABC):
     @abstractmethod
     def describe(self, arch: Arch) -> str:
         """What the kernel is, for `explain`."""
+
+    def claims(self, problem: Problem, arch: Arch, options: Options) -> bool:
+        """Whether the planner is to consider it at all. A specialist declines most problems."""
+        return True
 
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
         """The requirements that are worth trying. Raises `UnusableError` if none is."""
@@ -57,6 +61,10 @@ class Family(ABC):
     @abstractmethod
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
         """The kernel's own frozen config, and the workspace that a launch needs."""
+
+    def general(self, plan: Plan) -> Choice | None:
+        """A choice with the plan's bits, whose kernel does not depend on the problem's sizes."""
+        return None
 
     @abstractmethod
     def compile(self, config: Any, arch: Arch) -> Files:

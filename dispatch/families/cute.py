@@ -2,10 +2,8 @@
 
 import functools
 import math
-import platform
 from abc import abstractmethod
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,9 +18,10 @@ from ...cute_kernels.spec import (
     Strides,
     Term,
 )
-from .. import compile_cache, parts
+from .. import parts
 from ..arch import Arch
-from ..compile_cache import Files
+from ..compiler import cute as compiler
+from ..compiler.cache import Files
 from ..options import Options
 from ..packing import padded
 from ..plan import Choice, Plan, Split
@@ -39,9 +38,6 @@ from ..workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
 from .base import Family, Kernel, with_operands_swapped
 from .splits import require_cuttable
-
-if TYPE_CHECKING:
-    from ...cute_kernels.build import Entry
 
 # Keeps the scheduler's 32-bit products of K steps and workers in range.
 MAX_EXTENT = 2**28
@@ -130,14 +126,14 @@ class CuteFamily(Family):
         return promotion_run(problem)
 
     def compile(self, config: KernelConfig, arch: Arch) -> Files:
-        return _compile(config, self.target(arch))
+        return compiler.compiled(config, self.target(arch))
 
     def bind(self, plan: Plan, device: int) -> Kernel:
         from ...cute_kernels.build import pack
 
         assert plan.arch is not None
         assert plan.choice is not None
-        entry = _load(plan.config, self.target(plan.arch))
+        entry = compiler.load(plan.config, self.target(plan.arch))
         problem = plan.problem.T if plan.choice.swapped else plan.problem
         partition = self.partition(problem, plan.arch, plan.choice)
         slopes = plan.problem.slopes
@@ -235,41 +231,3 @@ def _geometry(
     scales = (problem.scales.a, problem.scales.b.T) if problem.scales else (None, None)
     others = map(_strides, (problem.residual, slopes, *scales, _partials(problem, slices)))
     return Geometry._make([sizes, a, b, out, addend, *others, partition])
-
-
-def _compile(config: KernelConfig, target: str) -> Files:
-    from ...cute_kernels.build import build
-
-    def files() -> Files:
-        built = build(config, target)
-        return {
-            "kernel.o": built.object_code,
-            "kernel.ptx": built.ptx.encode(),
-            "kernel.cubin": built.cubin,
-        }
-
-    return compile_cache.fetch((_toolchain(), target, config), files)
-
-
-@functools.cache
-def _load(config: KernelConfig, target: str) -> "Entry":
-    from ...cute_kernels.build import load
-
-    return load(_compile(config, target)["kernel.o"])
-
-
-@functools.cache
-def _toolchain() -> tuple[str, ...]:
-    """Everything besides the config that the object code depends on."""
-    cutlass, tvm_ffi = import_module("cutlass"), import_module("tvm_ffi")
-    versions = cutlass.__version__, str(cutlass.CUDA_VERSION), tvm_ffi.__version__
-    return compile_cache.source_hash("cute_kernels"), *versions, _host_cpu()
-
-
-def _host_cpu() -> str:
-    """The launch code is built for this CPU's instruction set, and a cache may be shared."""
-    try:
-        with open("/proc/cpuinfo") as info:
-            return next(line for line in info if line.startswith(("flags", "Features")))
-    except (OSError, StopIteration):
-        return platform.node()

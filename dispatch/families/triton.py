@@ -1,9 +1,7 @@
 """The adapter of the portable Triton kernels."""
 
-import functools
 from collections.abc import Iterator
-from importlib import import_module
-from typing import TYPE_CHECKING, Literal, cast
+from typing import Literal, cast
 
 from ...triton_kernels.config import (
     ELEMENT_BYTES,
@@ -13,12 +11,12 @@ from ...triton_kernels.config import (
     Geometry,
     Scaling,
     Strides,
-    Target,
     Tiling,
 )
-from .. import compile_cache, parts
+from .. import parts
 from ..arch import Arch
-from ..compile_cache import Files
+from ..compiler.cache import Files
+from ..compiler.triton import compiled, load, target_of
 from ..options import Options
 from ..plan import Choice, Plan, Split
 from ..problem import (
@@ -35,9 +33,6 @@ from ..workspace import Workspace, row_sums_of
 from .base import Family, Kernel, likely_tiles, with_operands_swapped
 from .splits import require_cuttable, split_choices
 from .triton_tilings import decodes, depth, estimator, run_on, tilings_for
-
-if TYPE_CHECKING:
-    from ...triton_kernels.runtime import Launcher
 
 MIXED = "bfloat16 by float32", "float16 by float32"
 BYTE_DTYPES = FP8_DTYPES | {"int8"}
@@ -125,8 +120,8 @@ class TritonFamily(Family):
         return config, Workspace(0, elements * choice.slices if choice.split else 0, row_sums)
 
     def compile(self, config: GemmConfig | CopyConfig, arch: Arch) -> Files:
-        compiled = _compile(config, target_of(arch))
-        return {name: data for files in compiled for name, data in files.items()}
+        kernels = compiled(config, target_of(arch))
+        return {name: data for files in kernels for name, data in files.items()}
 
     def bind(self, plan: Plan, device: int) -> Kernel:
         from ...triton_kernels.launch import bind_gemm
@@ -186,37 +181,6 @@ def _addend(addend: Matrix, problem: Problem) -> Access:
 
 def strides(matrix: Matrix | None) -> Strides:
     return Strides(*kernel_strides(matrix))
-
-
-def target_of(arch: Arch) -> Target:
-    if arch.platform == "cuda":
-        return Target("cuda", arch.device_capability or arch.capability, arch.capability)
-    return Target(arch.platform, arch.name, arch.name, arch.warp_size)
-
-
-@functools.cache
-def load(config: GemmConfig | CopyConfig, target: Target, _device: int) -> "list[Launcher]":
-    """A config's kernels, loaded once on each device."""
-    from ...triton_kernels import launch, runtime
-
-    kernels = launch.specialise(config, target)
-    if target.platform == "interpreter":
-        return [runtime.interpret(kernel) for kernel in kernels]
-    return list(map(runtime.load, kernels, _compile(config, target)))
-
-
-def _compile(config: GemmConfig | CopyConfig, target: Target) -> list[Files]:
-    from ...triton_kernels import launch, runtime
-
-    if runtime.INTERPRETING:
-        raise RuntimeError("Triton cannot compile in a process that has TRITON_INTERPRET set")
-    toolchain = compile_cache.source_hash("triton_kernels"), import_module("triton").__version__
-    return [
-        compile_cache.fetch(
-            (toolchain, target, config, index), functools.partial(runtime.build, kernel, target)
-        )
-        for index, kernel in enumerate(launch.specialise(config, target))
-    ]
 
 
 def _likely_tiles(problem: Problem, tiling: Tiling) -> int:

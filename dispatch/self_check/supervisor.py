@@ -15,7 +15,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import compile_cache, health
+from .. import health
+from ..compiler import cache
+from ..files import write_atomically
 
 CHILD = "-m", f"{__package__}.child"
 STARTED, OUTCOME, LOG = "started", "outcome.json", "log"
@@ -43,7 +45,7 @@ class Outcome(NamedTuple):
         return Outcome(f"could not run: {why}", conclusive=False)
 
     def write(self, folder: Path) -> None:
-        compile_cache.write_atomically(folder / OUTCOME, json.dumps(self).encode())
+        write_atomically(folder / OUTCOME, json.dumps(self).encode())
 
 
 def run_check(family: str, kind: str, device: int, model: str) -> Outcome:
@@ -109,5 +111,5 @@ def _environment() -> dict[str, str]:
     }
     return inherited | {
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "HYBRID_CACHE_DIR": str(compile_cache.cache_dir().absolute()),
+        "HYBRID_CACHE_DIR": str(cache.cache_dir().absolute()),
     }

@@ -10,8 +10,9 @@ import threading
 from importlib import metadata
 from pathlib import Path
 
-from .. import compile_cache
 from ..arch import Arch
+from ..compiler import cache
+from ..files import locked, write_atomically
 from . import supervisor
 from .kinds import KINDS
 
@@ -25,7 +26,7 @@ class Verdicts:
         self._family, self._model = family, model
         key = repr((family, model, driver_version(), software_version()))
         digest = hashlib.sha256(key.encode()).hexdigest()
-        self._folder = compile_cache.cache_dir() / "self-check" / digest
+        self._folder = cache.cache_dir() / "self-check" / digest
         self._known: dict[str, str | None] = {}
         self._lock = threading.Lock()
         for kind in KINDS:
@@ -38,7 +39,7 @@ class Verdicts:
     def earn(self, kind: str, device: int, afresh: bool = False) -> str | None:
         """A kind's verdict. Of the threads and processes that lack it, one runs the check."""
         if afresh or kind not in self._known:
-            with self._lock, compile_cache.locked(self._path(kind)):
+            with self._lock, locked(self._path(kind)):
                 if afresh or not (kind in self._known or self._load(kind)):
                     self._check(kind, device)
         return self._known[kind]
@@ -55,7 +56,7 @@ class Verdicts:
         if outcome.conclusive:
             with contextlib.suppress(OSError):
                 record = json.dumps({"fault": outcome.fault})
-                compile_cache.write_atomically(self._path(kind), record.encode())
+                write_atomically(self._path(kind), record.encode())
 
     def _load(self, kind: str) -> bool:
         try:
@@ -97,7 +98,7 @@ def driver_version() -> tuple[str, int]:
 @functools.cache
 def software_version() -> tuple[str, ...]:
     """The kernels, the code that launches them, and their compiler, which is not imported."""
-    versions = [compile_cache.source_hash("cute_kernels"), compile_cache.source_hash("dispatch")]
+    versions = [cache.source_hash("cute_kernels"), cache.source_hash("dispatch")]
     for package in "nvidia-cutlass-dsl", "apache-tvm-ffi":
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(metadata.version(package))

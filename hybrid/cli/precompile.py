@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from .. import shapes
-from ..dispatch.compile_cache import cache_dir
+from ..dispatch.compiler.cache import cache_dir
 from ..dispatch.options import using
 from ..dispatch.shape import Shape
 from ..harness.compiling import Compiled, Kernel, start_compiling, workers

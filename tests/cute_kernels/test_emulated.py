@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hybrid.cute_kernels.sm90.tiling import Tiling
-from hybrid.dispatch.families import cute
+from hybrid.dispatch.compiler import cute
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.problem import Fusion
@@ -131,12 +131,12 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_broken_kernel_fails(fault, monkeypatch):
-    (edit, (error, message)), compile_sound = FAULTS[fault], cute._compile
+    (edit, (error, message)), compile_sound = FAULTS[fault], cute.compiled
 
     def compile_broken(config, target):
         files = compile_sound(config, target)
         return {**files, "kernel.ptx": re.sub(*edit, files["kernel.ptx"].decode()).encode()}
 
-    monkeypatch.setattr(cute, "_compile", compile_broken)
+    monkeypatch.setattr(cute, "compiled", compile_broken)
     with pytest.raises(error, match=message):
         check(CLUSTERED, sizes=(152, 72, 1000))

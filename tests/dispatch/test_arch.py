@@ -8,8 +8,8 @@ import torch
 import hybrid
 from hybrid.dispatch import executor, gemm
 from hybrid.dispatch.arch import ARCHS, arch_named
+from hybrid.dispatch.compiler.triton import target_of
 from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.triton import target_of
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.planner import make_plan
 from tests.dispatch import mock_gpus

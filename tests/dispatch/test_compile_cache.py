@@ -6,7 +6,7 @@ import time
 import pytest
 
 import hybrid
-from hybrid.dispatch import compile_cache
+from hybrid.dispatch.compiler import cache as compile_cache
 from tests import support
 
 FILES = {"kernel.o": bytes(range(256)) * 9}

@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 
 from hybrid.dispatch.arch import ARCHS, Arch
-from hybrid.dispatch.families import cute
+from hybrid.dispatch.compiler import cute
+from hybrid.dispatch.families.cute import CuteFamily
 from hybrid.dispatch.gemm import forget_plans
 from hybrid.dispatch.request import Request
 
@@ -21,7 +22,7 @@ emulated: Arch | None = None  # inside `emulating`
 def emulating(name: str) -> Iterator[None]:
     """A test that binds a product of more than `MAX_MULTIPLICATIONS` inside is skipped."""
     arch = replace(ARCHS[name], platform="interpreter")  # for the Triton kernels of its plans
-    arch_of_request, bind = Request.arch, cute.CuteFamily.bind
+    arch_of_request, bind = Request.arch, CuteFamily.bind
 
     def arch_of(request):
         if (request.device.type, request.options.backend) != ("cpu", "cute"):
@@ -37,8 +38,8 @@ def emulating(name: str) -> Iterator[None]:
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(f"{__name__}.emulated", arch)
         patch.setattr(Request, "arch", arch_of)
-        patch.setattr(cute.CuteFamily, "bind", bind_if_small)
-        patch.setattr(cute, "_load", _load)
+        patch.setattr(CuteFamily, "bind", bind_if_small)
+        patch.setattr(cute, "load", _load)
         try:
             yield
         finally:
@@ -46,7 +47,7 @@ def emulating(name: str) -> Iterator[None]:
 
 
 def _load(config, target):
-    files = cute._compile(config, target)
+    files = cute.compiled(config, target)
     return _entry(files["kernel.o"], files["kernel.ptx"])
 
 

@@ -5,19 +5,17 @@ import functools
 import hashlib
 import io
 import os
-import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-import filelock
 import platformdirs
 
-from .stats import COMPILES
+from ..files import locked, write_atomically
+from ..stats import COMPILES
 
 Files = dict[str, bytes]
 
-LOCK_TIMEOUT_S = 300  # after which a process compiles for itself
 DIGEST_BYTES = 32
 
 
@@ -29,7 +27,7 @@ def cache_dir() -> Path:
 @functools.cache
 def source_hash(package: str) -> str:
     """A digest of one kernel package's source, so that an edit or an upgrade recompiles."""
-    root = Path(__file__).parent.parent / package
+    root = Path(__file__).parents[2] / package
     digest = hashlib.sha256()
     for path in sorted(root.rglob("*.py")):
         digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
@@ -48,25 +46,6 @@ def fetch(key: object, build: Callable[[], Files]) -> Files:
             with contextlib.suppress(OSError):
                 write_atomically(path, _pack(files))
     return files
-
-
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Hold the lock that goes with a cache file, if the folder lets us have one."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            # Entries are executable code, so nobody else may write to their folder.
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT_S))
-        yield
-
-
-def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the whole new one, never a part."""
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f".{path.name}.") as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(data)
-        draft.replace(path)
 
 
 def _pack(files: Files) -> bytes:

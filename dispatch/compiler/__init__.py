@@ -1,0 +1,1 @@
+"""Turning a kernel's config into code that this process can launch."""
