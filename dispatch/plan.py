@@ -18,6 +18,7 @@ class Choice(NamedTuple):
     swapped: bool = False  # computes b.T @ a.T, so that M lies along the tile's flexible side
     split: Split | None = None
     slices: int = 1
+    triangle: bool = False  # computes only the tiles that touch the lower triangle
 
     def __str__(self) -> str:
         traits = (
@@ -25,6 +26,7 @@ class Choice(NamedTuple):
             self.swapped and "swapped",
             self.split == "stream" and "stream-K",
             self.slices > 1 and f"{self.split} split-K x{self.slices}",
+            self.triangle and "triangle",
         )
         return ", ".join(trait for trait in traits if trait)
 
@@ -45,6 +47,7 @@ class Plan:
     estimate_us: float | None = None
     rejected: dict[str, str] = field(default_factory=dict)  # why each alternative lost
     standby: "Plan | None" = None  # runs after this one, if the values do not fit its parts
+    mirrors: bool = False  # a last kernel copies the result's lower triangle onto the upper
 
     @property
     def label(self) -> str:

@@ -81,10 +81,10 @@ def candidates(
         elif validated not in seen:
             seen.append(validated)
             repair_us = _repair_us(validated, arch)
-            found += (
-                Candidate(cost + repair_us, family, requirements, validated, choice)
-                for cost, choice in family.candidates(validated.problem, arch, options)
-            )
+            for cost, choice in family.candidates(validated.problem, arch, options):
+                if problem.symmetric and _mirrors(family, validated.problem, choice):
+                    cost += mirror_us(problem, arch)
+                found.append(Candidate(cost + repair_us, family, requirements, validated, choice))
     if not found:
         raise UnusableError(fault)
     return found
@@ -109,6 +109,7 @@ def realise(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None = 
         estimate_us,
         rejected or {},
         standby=problem.whole and _standby(problem.whole, arch),
+        mirrors=problem.symmetric and _mirrors(family, problem, choice),
     )
 
 
@@ -144,6 +145,16 @@ def _repair_us(validated: Validated, arch: Arch) -> float:
     launches = len(validated.repairs) + 2 * (validated.problem.whole is not None)
     traffic = 2 * sum(repair.bytes for repair in validated.repairs)
     return launches * REPAIR_LAUNCH_US + traffic / (REPAIR_EFFICIENCY * arch.memory_bandwidth)
+
+
+def mirror_us(problem: Problem, arch: Arch) -> float:
+    """Half of the result is read, and the other half written."""
+    traffic = problem.batch_count * problem.m * problem.n * problem.out.dtype.itemsize
+    return REPAIR_LAUNCH_US + traffic / (REPAIR_EFFICIENCY * arch.memory_bandwidth)
+
+
+def _mirrors(family: Family, problem: Problem, choice: Choice) -> bool:
+    return choice.triangle or family.is_asymmetric(problem, choice)
 
 
 def _standby(whole: Problem, arch: Arch) -> Plan:

@@ -62,6 +62,10 @@ class Family(ABC):
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
         """The kernel's own frozen config, and the workspace that a launch needs."""
 
+    def is_asymmetric(self, problem: Problem, choice: Choice) -> bool:
+        """Whether the two halves of a symmetric product would be rounded differently."""
+        return problem.in_parts
+
     def general(self, plan: Plan) -> Choice | None:
         """A choice with the plan's bits, whose kernel does not depend on the problem's sizes."""
         return None
