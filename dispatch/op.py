@@ -19,6 +19,8 @@ PLAIN = "", "matmul", "mm", "bmm", "gemm", "linear", "none"
 GATES = {"swiglu": "gated_silu", "geglu": "gated_gelu", "reglu": "gated_relu"}
 SHORTHANDS = {**GATES, "grouped": "ragged_m", "block": "1x128_128x128"}
 NARROW_TYPES = "bfloat16", "float16"
+SYMMETRIC = "symmetric"  # `b` is the transpose of `a`. The word stands alone
+SYMMETRIC_LAYOUTS = "nt", "tn"
 # The values of an operand that share a scale. A "row" of `b` is its column, which runs along K.
 GRAINS = TENSOR, ROW, STRIP, SQUARE = "tensor", "row", "1x128", "128x128"
 
@@ -70,6 +72,7 @@ class Op(NamedTuple):
     ragged: Ragged | None = None
     scaling: Scaling | None = None
     accumulate: bool = False  # a scaled product is added into `out`
+    symmetric: bool = False
 
     @staticmethod
     def of(problem: Problem) -> "Op":
@@ -77,7 +80,9 @@ class Op(NamedTuple):
         addend, has_residual = problem.addend, problem.residual is not None
         if problem.scales is None:
             a_dtype = dtype_name(problem.a.dtype) if problem.is_mixed else None
-            return Op(addend is not None, problem.fusion, has_residual, a_dtype, problem.ragged)
+            op = Op(addend is not None, problem.fusion, has_residual, a_dtype, problem.ragged)
+            is_listable = op == Op() and problem.layout in SYMMETRIC_LAYOUTS
+            return op._replace(symmetric=problem.symmetric and is_listable)
         # The old `out` is the addend, unless a bias has taken that place.
         bias = addend is not None and (has_residual or addend.row_stride == 0)
         accumulate = has_residual or (addend is not None and not bias)
@@ -91,6 +96,8 @@ class Op(NamedTuple):
         words = re.findall(r"[^\W_]+", text.lower().replace("\N{MULTIPLICATION SIGN}", "x"))
         if text.lower() in PLAIN:
             return Op()
+        if words == [SYMMETRIC]:
+            return Op(symmetric=True)
         found = _GRAMMAR.fullmatch("".join(f"{_MEANINGS.get(word, word)}_" for word in words))
         if not (words and found):
             raise ValueError(
@@ -99,7 +106,7 @@ class Op(NamedTuple):
                 f"fast, bias, gated, an activation ({', '.join((*ACTIVATIONS, *GATES))}), slopes, "
                 f"residual, accumulate, {' or '.join(f'reduce_{name}' for name in REDUCTIONS)}, "
                 f"and after a reduction {' or '.join(f'of_{name}' for name in NARROW_TYPES)}; "
-                f"not {text!r}"
+                f"or else {SYMMETRIC}; not {text!r}"
             )
         bias, gated, slopes, residual, fast, accumulate = map(
             bool, found.group("bias", "gated", "slopes", "residual", "fast", "accumulate")
@@ -115,6 +122,7 @@ class Op(NamedTuple):
 
     def __str__(self) -> str:
         words = (
+            self.symmetric and SYMMETRIC,
             self.ragged and ("grouped" if self.ragged == "m" else f"grouped_{self.ragged}"),
             self.scaling and str(self.scaling),
             self.bias and "bias",

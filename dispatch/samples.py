@@ -37,7 +37,10 @@ def operands(shape: "Shape", device: Device) -> Operands:
     """Normal values, quantised if they have 8 bits. Scales lie as `torch._scaled_mm` needs."""
     work, scaling = shape.work, shape.work.scaling
     a = _empty(shape.a_size, shape.a_type, device, shape.layout[0], shape.align_a)
-    b = _empty(shape.b_size, shape.operand_type, device, shape.layout[1], shape.align_b)
+    if work.symmetric:
+        b = a.mT
+    else:
+        b = _empty(shape.b_size, shape.operand_type, device, shape.layout[1], shape.align_b)
     bias_type = shape.result_type if scaling else shape.operand_type
     adds_matrix = work.residual or work.accumulate
     made = Arguments(

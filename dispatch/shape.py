@@ -1,7 +1,7 @@
 """A GEMM as people list it. Shapes files hold these, and tuning results are stored under them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -71,6 +71,11 @@ class Shape:
         return Op.parse(self.op)._replace(bias=self.bias)
 
     @property
+    def tuning_keys(self) -> tuple[str, ...]:
+        """Where a winner may be stored, best first. Symmetric calls can use a plain product's."""
+        return (str(self), str(replace(self, op=""))) if self.work.symmetric else (str(self),)
+
+    @property
     def has_kernel(self) -> bool:
         """Whether there is anything for our kernels to multiply."""
         if self.dtype in FLOAT_DTYPES or self.work.scaling:
@@ -128,7 +133,7 @@ class Shape:
     def input_bytes(self) -> int:
         """Without the bias, scales and offsets, which are small."""
         a = math.prod(self.a_size) * self.a_type.itemsize
-        b = math.prod(self.b_size) * self.operand_type.itemsize
+        b = 0 if self.work.symmetric else math.prod(self.b_size) * self.operand_type.itemsize
         added = math.prod(self.result_size) * (self.work.residual or self.work.accumulate)
         return a + b + added * self.result_type.itemsize
 

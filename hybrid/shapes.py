@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from .dispatch.files import locked, write_atomically
-from .dispatch.op import ROW, SQUARE, STRIP, TENSOR, Op, Scaling
+from .dispatch.op import ROW, SQUARE, STRIP, SYMMETRIC_LAYOUTS, TENSOR, Op, Scaling
 from .dispatch.problem import VECTOR_BYTES
 from .dispatch.shape import DTYPES, LAYOUTS, Shape
 from .dispatch.validation import FP8_DTYPES
@@ -76,15 +76,18 @@ def shape_in(sheet: Sheet, row: Row) -> Shape:
 def parse(m: str, n: str, k: str, **optional: str) -> Shape:
     """A shape from the text of its columns. An empty one takes its default."""
     dtype, work = _dtype(optional.get("dtype") or Shape.dtype), Op.parse(optional.get("op", ""))
+    if work.symmetric and dtype in FP8_DTYPES:
+        raise ValueError(f"a symmetric product takes no scales, which {dtype} needs")
     if dtype in FP8_DTYPES and not work.scaling:  # FP8 always has scales
         work = work._replace(scaling=Scaling(TENSOR, TENSOR))
+    layout = optional.get("layout") or (SYMMETRIC_LAYOUTS[0] if work.symmetric else Shape.layout)
     bare = Shape(
         _size("m", m),
         _size("n", n),
         _size("k", k),
         _size("batch", optional.get("batch") or "1"),
         dtype,
-        _word("layout", optional.get("layout") or Shape.layout, LAYOUTS),
+        _word("layout", layout, SYMMETRIC_LAYOUTS if work.symmetric else LAYOUTS),
         _word("bias", optional.get("bias") or "no", ("yes", "no")) == "yes",
         op=str(work),
     )
@@ -104,6 +107,10 @@ def _fault(shape: Shape) -> str | None:
     work, dtype, has_8_bits = shape.work, shape.dtype, shape.operand_type.itemsize == 1
     if work.fusion.gated and shape.n % 2:
         return f"n counts gate and up together, so for {work} it must be even, not {shape.n}"
+    if work.symmetric and shape.m != shape.n:
+        return f"a symmetric product is square, and m is {shape.m} while n is {shape.n}"
+    if work.symmetric and work.bias:
+        return "a symmetric product takes no bias"
     if work.a_dtype and dtype not in ("float32", "tf32"):
         return f"dtype is b's, so for {work} it must be float32 or tf32, not {dtype}"
     if work.is_fused and (has_8_bits or work.ragged):

@@ -18,10 +18,12 @@ def explain(
     n: Size,
     k: Size,
     dtype: Annotated[str, typer.Option(help="Such as bf16, fp32, tf32, fp8 or int8.")] = "bfloat16",
-    layout: Annotated[str, typer.Option(help="A then B: n is row-major, t transposed.")] = "nn",
+    layout: Annotated[
+        str, typer.Option(help="A then B: n is row-major, t transposed.", show_default="nn")
+    ] = "",
     batch: Annotated[str, typer.Option(help="How many matrices, or groups.")] = "1",
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias to each row.")] = False,
-    op: Annotated[str, typer.Option(help="Such as swiglu, scaled_row or grouped.")] = "matmul",
+    op: Annotated[str, typer.Option(help="Such as swiglu, grouped or symmetric.")] = "matmul",
     arch: ArchOption = None,
     backend: BackendOption = None,
     batch_invariant: BatchInvariantOption = False,

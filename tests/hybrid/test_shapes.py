@@ -80,6 +80,11 @@ REFUSED = {
     "m,n,k,dtype,op\n1,2,3,i8,grouped\n": "line 2: int8 needs a scaling",
     "m,n,k,dtype,op\n1,2,3,i8,scaled_block\n": "line 2: int8 and grouped_k take tensor or row",
     "m,n,k,dtype,op\n1,2,3,fp8,scaled_row_1x128\n": "line 2: block scales must be",
+    "m,n,k,op\n1,2,3,symmetric\n": "line 2: a symmetric product is square",
+    "m,n,k,op\n2,2,3,bias_symmetric\n": "or else symmetric; not 'bias_symmetric'",
+    "m,n,k,op,bias\n2,2,3,symmetric,yes\n": "line 2: a symmetric product takes no bias",
+    "m,n,k,op,dtype\n2,2,3,symmetric,fp8\n": "line 2: a symmetric product takes no scales",
+    "m,n,k,op,layout\n2,2,3,symmetric,nn\n": "line 2: layout must be one of nt, tn, not 'nn'",
     "PK\x03\x04": "save the sheet as CSV",
 }
 
@@ -211,6 +216,31 @@ def test_a_recorded_call_is_tuned_under_its_own_shape(tmp_path_factory, request_
     assert Shape.of(problem) == shape
     assert (problem.fusion, problem.dtype) == (request_.problem.fusion, request_.problem.dtype)
     assert problem.matrices.keys() == request_.problem.matrices.keys()
+
+
+@pytest.mark.parametrize(
+    ("size", "strides", "key"),
+    [
+        ((8, 24), (24, 1), "8x8x24 bfloat16 nt symmetric"),
+        ((8, 24), (1, 8), "8x8x24 bfloat16 tn symmetric"),
+        ((3, 8, 24), (192, 24, 1), "3*8x8x24 bfloat16 nt symmetric"),
+        ((8, 24), (25, 1), "8x8x24 bfloat16 nt symmetric align_a=2 align_b=2"),
+        ((8, 1), (1, 1), "8x8x1 bfloat16 tn symmetric"),
+    ],
+)
+def test_a_symmetric_call_is_recorded_and_tuned_as_one(path, size, strides, key):
+    x = torch.empty_strided(size, strides, dtype=torch.bfloat16, device="meta")
+    shapes.record(path, {Shape.of(Request.of(x, x.mT).problem): 1})
+    (listed,) = shapes.read(path)
+    assert Shape.of(request_for(listed).problem) == listed
+    assert listed.tuning_keys == (key, key.replace(" symmetric", ""))
+
+
+def test_a_square_product_is_not_symmetric_unless_its_op_says_so(path):
+    path.write_text("m,n,k,layout,symmetric\n8,8,24,nt,yes\n")
+    (listed,) = shapes.read(path)
+    assert listed.tuning_keys == ("8x8x24 bfloat16 nt",)
+    assert not request_for(listed).problem.symmetric
 
 
 def scaled_and_grouped(m, n, k):
