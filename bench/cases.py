@@ -27,6 +27,14 @@ ODD_FP8 = [
     Case("fp8_odd", Shape(4095, 4097, 4099, dtype="float8_e4m3fn", layout="nt", op=op), "all odd")
     for op in ("scaled_row", "scaled_block")
 ]
+SYMMETRIC = [
+    Case("symmetric", Shape(m, m, k, batch, dtype, layout, op="symmetric"), note)
+    for m, k, batch, dtype, layout, note in [
+        (4096, 14336, 1, "bfloat16", "nt", "Muon on Llama-3-8B down"),
+        (768, 3072, 12, "bfloat16", "nt", "Muon on GPT-2's twelve layers at once"),
+        (1024, 16384, 1, "float32", "tn", "covariance"),
+    ]
+]
 
 
 def load(path: Path = CASES_FILE, groups: Sequence[str] = ()) -> list[Case]:
@@ -37,7 +45,12 @@ def load(path: Path = CASES_FILE, groups: Sequence[str] = ()) -> list[Case]:
         for row in sheet.records()
     ]
     if groups or path == CASES_FILE:
-        cases += *ODD_FP8, *PRENORM
+        cases += *SYMMETRIC, *ODD_FP8, *PRENORM
+    return in_groups(cases, groups)
+
+
+def in_groups(cases: Sequence[Case], groups: Sequence[str]) -> list[Case]:
+    """With no group named, all of them."""
     known = list(dict.fromkeys(case.group for case in (*cases, SUSTAINED)))
     for group in groups:
         if group not in known:

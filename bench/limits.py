@@ -26,7 +26,8 @@ class Limits(NamedTuple):
         float32 = max(self.float32_tflops, self.half_tflops / products)  # by FMA, or in parts
         rates = {"tf32": self.tf32_tflops, "float32": float32, "int8": self.int8_tops}
         rates |= dict.fromkeys(FP8_DTYPES, self.fp8_tflops)
-        arithmetic = shape.flops / rates.get(shape.dtype, self.half_tflops)
+        flops = shape.flops / 2 if shape.work.symmetric else shape.flops  # one triangle will do
+        arithmetic = flops / rates.get(shape.dtype, self.half_tflops)
         traffic = (
             shape.input_bytes + shape.result_bytes - _unread_bytes(shape)
         ) / self.terabytes_per_s

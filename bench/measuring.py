@@ -19,21 +19,23 @@ from . import yardsticks
 from .cases import SUSTAINED, Case
 
 CASE_LIMIT_S = 90
-SUSTAINED_SCHEDULE = Schedule(rounds=2, turn_us=1.5e6)
+SUSTAINED_SCHEDULE = Schedule(rounds=2, turn_us=1.5e6, pause_s=0)
 
 
 class Timer(contextlib.ExitStack):
     """Its worker starts at once, and so is ready when the compiles are done."""
 
-    def __init__(self, variants: dict[str, Options], device: torch.device) -> None:
+    def __init__(
+        self, variants: dict[str, Options], device: torch.device, with_yardsticks: bool = True
+    ) -> None:
         super().__init__()
-        self._variants, self._device = variants, device
+        self._variants, self._device, self._with_yardsticks = variants, device, with_yardsticks
         self._worker = self._start()
 
     def measure(self, case: Case, rivals: Sequence[Contender]) -> list[Outcome]:
         """torch's outcome comes first."""
         try:
-            arguments = case, self._variants, rivals, self._device
+            arguments = case, self._variants, rivals, self._device, self._with_yardsticks
             outcomes = self._worker.submit(_measure, *arguments).result()
         except Exception as error:
             fault = f"the case was lost to {summary(error)}"
@@ -72,7 +74,11 @@ def _multiply(device: torch.device) -> None:
 
 
 def _measure(
-    case: Case, variants: dict[str, Options], rivals: Sequence[Contender], device: torch.device
+    case: Case,
+    variants: dict[str, Options],
+    rivals: Sequence[Contender],
+    device: torch.device,
+    with_yardsticks: bool,
 ) -> list[Outcome]:
     signal.alarm(CASE_LIMIT_S)  # ends the worker, and so a hang
     try:
@@ -81,7 +87,7 @@ def _measure(
         ours = [contest.ours(name, shape, device, options) for name, options in variants.items()]
         if case == SUSTAINED:
             return contest.compare(shape, ours[:1], device, SUSTAINED_SCHEDULE)
-        units = yardsticks.beside(shape, device, variants["hybrid"])
+        units = yardsticks.beside(shape, device, variants["hybrid"]) if with_yardsticks else ()
         return contest.compare(shape, [*ours, *units, *rivals], device)
     finally:
         signal.alarm(0)

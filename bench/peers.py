@@ -57,7 +57,8 @@ def _quack(shape: Shape) -> Iterator[Contender]:
     activation = None if shape.work.residual else QUACK_ACTIVATIONS.get(fusion)
     has_kernel = activation or (fusion == NO_FUSION and not shape.bias)
     is_dense = shape.dtype in ("bfloat16", "float16") and not shape.is_grouped
-    if not (has_kernel and is_dense and _is_aligned(shape)):
+    # Its symmetric kernel is not called here, and its general one would do it an injustice.
+    if shape.work.symmetric or not (has_kernel and is_dense and _is_aligned(shape)):
         return
     for config in QUACK_CONFIGS:
         tile_m, tile_n, cluster_m, cluster_n, pingpong = config

@@ -11,7 +11,7 @@ import typer
 from hybrid.cli.common import figure, print_table, run_alone
 from hybrid.harness.equivalents import AS_GIVEN
 
-from .results import RESULTS_FILE, CaseResult, Results
+from .results import ALL, LOSING, LOSING_BADLY, RESULTS_FILE, CaseResult, Results
 
 
 def report(results_file: Annotated[Path, typer.Argument()] = RESULTS_FILE) -> None:
@@ -22,7 +22,12 @@ def report(results_file: Annotated[Path, typer.Argument()] = RESULTS_FILE) -> No
 def show(results: Results) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     typer.echo(f"{results.card}, {results.date}: {versions}")
-    for names, cases in itertools.groupby(results.cases, lambda c: results.contenders_in(c.group)):
+    if results.seed is not None:
+        typer.echo(f"Shapes drawn from seed {results.seed}.")
+    if len(results.cases) < (results.planned or 0):
+        typer.echo(f"The run ended after {len(results.cases)} of its {results.planned} cases.")
+    for names, groups in itertools.groupby(results.groups, results.contenders_in):
+        cases = (case for group in groups for case in results.cases_in(group))
         print_table(
             (
                 "group",
@@ -43,14 +48,22 @@ def show(results: Results) -> None:
         if rows := list(_yardstick_rows(results, targets, measure)):
             typer.echo(f"Our {title} of a yardstick's")
             print_table(("shape", "yardstick", ">us", bound, *_right(results.ours)), rows)
-    typer.echo("Speed-up over torch: geometric mean (worst case)")
-    print_table(
-        ("group", *_right(results.contenders)),
-        (
-            (group, *(_summary_cell(results, group, name) for name in results.contenders))
-            for group in results.groups
-        ),
-    )
+    if len(results.contenders) > 1:
+        typer.echo("Speed-up over torch: geometric mean (worst case)")
+        print_table(
+            ("group", *_right(results.contenders)),
+            (
+                (group, *(_summary_cell(results, group, name) for name in results.contenders))
+                for group in results.groups
+            ),
+        )
+    for name in results.ours:
+        typer.echo(f"Speed-up of {name} over torch, in the cases that our own kernels ran")
+        bounds = (f"under {bound:.2f}" for bound in (LOSING, LOSING_BADLY))
+        print_table(
+            ("group", *_right(("cases", "counted", "mean", "worst", *bounds))),
+            (_losses_row(results, group, name) for group in (*results.groups, ALL)),
+        )
     for name, reason in results.left_out.items():
         typer.echo(f"Left out: {name}, as {reason}.")
     for case in results.cases:
@@ -95,6 +108,15 @@ def _summary_cell(results: Results, group: str, name: str) -> str:
         return "-" if name in results.contenders_in(group) else ""
     part = f", {summary.timed} of {summary.cases}" if summary.timed < summary.cases else ""
     return f"{summary.mean:.3f} ({summary.worst:.3f}){part}"
+
+
+def _losses_row(results: Results, group: str, name: str) -> tuple[str, ...]:
+    cases = str(len(results.cases_in(group)))
+    if (summary := results.summary(group, name)) is None:
+        return group, cases, "0", "-", "-", "-", "-"
+    losses = (summary.under(bound) for bound in (LOSING, LOSING_BADLY))
+    shares = (f"{count} ({count / summary.timed:.0%})" for count in losses)
+    return group, cases, str(summary.timed), f"{summary.mean:.3f}", f"{summary.worst:.3f}", *shares
 
 
 def _show_faults(results: Results) -> None:

@@ -9,7 +9,11 @@ from typing import NamedTuple
 from hybrid.dispatch.files import write_atomically
 from hybrid.harness.contest import Outcome
 
+from .draw import GROUPS
+
 RESULTS_FILE = Path(__file__).with_name("results.json")
+ALL = "all"  # stands for every group
+LOSING, LOSING_BADLY = 0.97, 0.90  # speed-ups
 
 
 @dataclass
@@ -43,10 +47,25 @@ class CaseResult:
 
 
 class Summary(NamedTuple):
-    mean: float  # geometric
-    worst: float
-    timed: int
+    """Of the cases that a contender itself ran. One that it left to torch is not among them."""
+
+    speedups: list[float]
     cases: int
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.speedups)
+
+    @property
+    def worst(self) -> float:
+        return min(self.speedups)
+
+    @property
+    def timed(self) -> int:
+        return len(self.speedups)
+
+    def under(self, bound: float) -> int:
+        return sum(speedup < bound for speedup in self.speedups)
 
 
 @dataclass
@@ -60,6 +79,8 @@ class Results:
     cases: list[CaseResult] = field(default_factory=list)
     targets: dict[str, float] = field(default_factory=dict)  # the most `ratio`, by yardstick
     rate_targets: dict[str, float] = field(default_factory=dict)  # the least `share`
+    seed: int | None = None  # of a draw
+    planned: int | None = None  # how many cases the run set out to time
 
     @staticmethod
     def read(path: Path) -> "Results":
@@ -76,23 +97,36 @@ class Results:
     def write(self, path: Path) -> None:
         write_atomically(path, json.dumps(asdict(self), indent=1).encode() + b"\n")
 
+    def carry_on_from(self, earlier: "Results") -> None:
+        """Take over the cases of a run that was cut short."""
+        for name in "card", "versions", "ours", "peers", "seed":
+            if (then := getattr(earlier, name)) != (now := getattr(self, name)):
+                raise ValueError(f"--resume needs the same {name}: {then} then, and {now} now")
+        self.cases = earlier.cases
+
     @property
     def contenders(self) -> list[str]:
         return [*self.ours, *self.peers]
 
     @property
     def groups(self) -> list[str]:
-        return list(dict.fromkeys(case.group for case in self.cases))
+        """In the order of their first cases, or for a draw in that of its table."""
+        groups = list(dict.fromkeys(case.group for case in self.cases))
+        places = {} if self.seed is None else {name: place for place, name in enumerate(GROUPS)}
+        return sorted(groups, key=lambda group: places.get(group, len(places)))
+
+    def cases_in(self, group: str) -> list[CaseResult]:
+        return [case for case in self.cases if group in (case.group, ALL)]
 
     def contenders_in(self, group: str) -> list[str]:
-        entered = {o.name for case in self.cases if case.group == group for o in case.outcomes}
+        entered = {o.name for case in self.cases_in(group) for o in case.outcomes}
         return [name for name in self.contenders if name in entered]
 
     def speedups(self, group: str, name: str) -> list[float | None]:
-        return [case.speedup(name) for case in self.cases if case.group == group]
+        return [case.speedup(name) for case in self.cases_in(group)]
 
     def summary(self, group: str, name: str) -> Summary | None:
         speedups = self.speedups(group, name)
         if not (timed := [speedup for speedup in speedups if speedup]):
             return None
-        return Summary(statistics.geometric_mean(timed), min(timed), len(timed), len(speedups))
+        return Summary(timed, len(speedups))

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import random
 import time
 from collections.abc import Sequence
 from concurrent.futures import wait
@@ -23,14 +24,20 @@ from hybrid.harness.planning import plans_for
 
 from . import cases, peers, report, yardsticks
 from .cases import SUSTAINED, Case
+from .draw import draw
 from .limits import Limits, limits_of
 from .measuring import Timer
 from .results import RESULTS_FILE, CaseResult, Results
 
 DISTRIBUTIONS = "triton", "nvidia-cutlass-dsl", "quack-kernels", "sgl-deep-gemm"
+NEW_SEEDS = 10**6
 
 
 def run(
+    count: Annotated[
+        int | None, typer.Option("--draw", min=1, help="Draw this many shapes as the cases.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Of the draw. By default, a new one.")] = None,
     group: Annotated[
         list[str] | None, typer.Option(help="Only this group. May be repeated.")
     ] = None,
@@ -43,13 +50,34 @@ def run(
     sustained: Annotated[
         bool, typer.Option("--sustained", help="Add seconds of continuous load at 8192^3.")
     ] = False,
-    with_peers: Annotated[bool, typer.Option("--peers/--no-peers")] = True,
+    with_peers: Annotated[
+        bool | None, typer.Option("--peers/--no-peers", help="By default, on except for a draw.")
+    ] = None,
     peer: Annotated[list[str] | None, typer.Option(help="Only this peer. May be repeated.")] = None,
     cases_file: Annotated[Path, typer.Option("--cases")] = cases.CASES_FILE,
-    out: Annotated[Path, typer.Option(help="Saved after every case.")] = RESULTS_FILE,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Saved after every case. By default, results.json or draw-SEED.json."),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Time only the cases that the saved run lacks.")
+    ] = False,
 ) -> None:
     """Time hybrid, untuned, beside torch and the installed peers. Exits with 1 if ours fails."""
-    chosen = cases.load(cases_file, group or ())
+    if count is None:
+        if seed is not None:
+            raise ValueError("--seed needs --draw COUNT")
+        chosen, out = cases.load(cases_file, group or ()), out or RESULTS_FILE
+    else:
+        if cases_file != cases.CASES_FILE:
+            raise ValueError("--draw and --cases both choose the cases: give one")
+        if resume and seed is None:
+            raise ValueError("--resume needs the draw's --seed")
+        seed = random.randrange(NEW_SEEDS) if seed is None else seed
+        chosen = cases.in_groups(draw(count, seed), group or ())
+        out = out or RESULTS_FILE.with_name(f"draw-{seed}.json")
+    if with_peers is None:
+        with_peers = count is None or bool(peer)
     if sustained or SUSTAINED.group in (group or ()):
         chosen.append(SUSTAINED)
     variants = our_variants(backend or (), batch_invariant)
@@ -64,13 +92,21 @@ def run(
     today = datetime.date.today().isoformat()
     results = Results(str(arch.device_name), today, _versions(), list(variants), present, absent)
     results.targets, results.rate_targets = yardsticks.TARGETS, yardsticks.RATE_TARGETS
+    results.seed, results.planned = seed, len(chosen)
+    if resume and out.exists():
+        results.carry_on_from(Results.read(out))
+        timed = {(case.group, case.shape) for case in results.cases}
+        chosen = [case for case in chosen if (case.group, str(case.shape)) not in timed]
+        results.planned = len(timed) + len(chosen)
 
-    with Timer(variants, device) as timer:
-        rehearsals = _prepare(chosen, list(variants.values()), present, device)
+    with_yardsticks = count is None  # in a draw they would cost compiles, and have no target
+    with Timer(variants, device, with_yardsticks) as timer:
+        rehearsals = _prepare(chosen, list(variants.values()), present, device, with_yardsticks)
         for case in progress(chosen, "Timing"):
             results.cases.append(_measure(case, timer, rehearsals, limits_of(arch)))
             results.write(out)
     report.show(results)
+    note(f"The results are in {out}.")
     if any(o.failed for case in results.cases for o in case.outcomes if o.name in variants):
         raise typer.Exit(1)
 
@@ -83,11 +119,15 @@ def our_variants(backends: Sequence[str], batch_invariant: bool) -> dict[str, Op
 
 
 def _prepare(
-    chosen: Sequence[Case], variants: Sequence[Options], names: Sequence[str], device: torch.device
+    chosen: Sequence[Case],
+    variants: Sequence[Options],
+    names: Sequence[str],
+    device: torch.device,
+    with_yardsticks: bool,
 ) -> list[peers.Rehearsal]:
     """Compile everything on all cores, so that no compile disturbs a timing."""
     start = time.monotonic()
-    products = yardsticks.bare_product, yardsticks.aligned_product
+    products = (yardsticks.bare_product, yardsticks.aligned_product) if with_yardsticks else ()
     easier = filter(None, (product(case.shape) for case in chosen for product in products))
     plans = [*plans_for([case.shape for case in chosen], device, variants)]
     plans += plans_for(easier, device, variants[:1])

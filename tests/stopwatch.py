@@ -9,6 +9,14 @@ import torch
 from hybrid.dispatch import options
 from hybrid.harness import compiling, timing
 
+EAGER_HOST_US = 10
+
+
+def _race_eagerly(times, entries, _schedule):
+    for call, sets in entries:
+        call(*sets[0])
+    return [us + EAGER_HOST_US for us in times[: len(entries)]]
+
 
 @contextlib.contextmanager
 def interpreted_timing(monkeypatch, command_module, times):
@@ -21,5 +29,6 @@ def interpreted_timing(monkeypatch, command_module, times):
     monkeypatch.setattr(timing, "input_sets", functools.partial(timing.input_sets, most=2))
     monkeypatch.setattr(timing, "record", lambda call, *_: call)
     monkeypatch.setattr(timing, "race", lambda recordings, _: list(times[: len(recordings)]))
+    monkeypatch.setattr(timing, "race_eagerly", functools.partial(_race_eagerly, times))
     with options.using(options.changed(backend="triton")):
         yield

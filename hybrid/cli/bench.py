@@ -24,8 +24,8 @@ from .common import (
     the_gpu,
 )
 
-# One of each kind: square, training, prefill, decoding, deep K, batched, unaligned, fused,
-# FP8, int8 and grouped.
+# One of each kind: square, training, prefill, decoding, deep K, batched, unaligned, symmetric,
+# fused, FP8, int8 and grouped.
 SAMPLES = (
     Shape(4096, 4096, 4096),
     Shape(8192, 8192, 2048, layout="nt"),
@@ -35,6 +35,7 @@ SAMPLES = (
     Shape(512, 512, 32768, layout="tn"),
     Shape(512, 512, 64, batch=128, layout="nt"),
     Shape(2048, 30522, 1024, layout="nt"),
+    Shape(2048, 2048, 8192, layout="nt", op="symmetric"),
     Shape(4096, 11008, 2048, layout="nt", op="swiglu"),
     Shape(2048, 5120, 5120, dtype="float8_e4m3fn", layout="nt", op="scaled_row"),
     Shape(2048, 5120, 5120, dtype="int8", layout="nt"),
@@ -49,13 +50,13 @@ def bench(
     backend: BackendOption = None,
     batch_invariant: BatchInvariantOption = False,
 ) -> None:
-    """Time some shapes beside torch on this GPU. Exits with 1 if one of ours fails."""
+    """Time some shapes beside torch, on the GPU and as eager calls. Exits with 1 if ours fails."""
     listed = shapes.read(shapes_file) if shapes_file else SAMPLES
     options = changed(backend=backend, batch_invariant=batch_invariant or None)
     device = the_gpu()
     compile_ahead(plans_for(listed, device, [options]))
 
-    rows, speedups, failed = [], [], False
+    rows, speedups, eager_speedups, failed = [], [], [], False
     for shape in progress(listed, "Timing"):
         contender = contest.ours("hybrid", shape, device, options)
         torchs, ours = contest.compare(shape, [contender], device)
@@ -67,14 +68,24 @@ def bench(
         tflops = ours.us and shape.flops / ours.us / 1e6
         times = figure(torchs.us, ".1f"), figure(ours.us, ".1f")
         rates = figure(speedup, ".2f"), figure(tflops, ".0f")
-        rows.append((str(shape), *times, *rates, ours.fault or ours.kernel))
-        speedups += [speedup] if speedup else []
+        eager = "-", "-", "-"
+        if speedup:
+            speedups.append(speedup)
+            if eager_us := contest.compare_eagerly(shape, torchs.kernel, device, options):
+                eager_speedups.append(eager_us[0] / eager_us[1])
+                eager = f"{eager_us[0]:.1f}", f"{eager_us[1]:.1f}", f"{eager_speedups[-1]:.2f}"
+        rows.append((str(shape), *times, *rates, *eager, ours.fault or ours.kernel))
         failed |= ours.failed
 
     typer.echo(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")
-    print_table(("shape", ">torch us", ">hybrid us", ">speed-up", ">TFLOP/s", "kernel"), rows)
+    on_the_gpu = ">torch us", ">hybrid us", ">speed-up", ">TFLOP/s"
+    as_eager_calls = ">eager torch us", ">eager hybrid us", ">eager speed-up"
+    print_table(("shape", *on_the_gpu, *as_eager_calls, "kernel"), rows)
     if speedups:
         mean = statistics.geometric_mean(speedups)
         typer.echo(f"Geometric mean {mean:.2f}, over the {len(speedups)} that both ran.")
+    if eager_speedups:
+        mean = statistics.geometric_mean(eager_speedups)
+        typer.echo(f"As eager calls, host time included, {mean:.2f} over {len(eager_speedups)}.")
     if failed:
         raise typer.Exit(1)

@@ -19,6 +19,7 @@ from ..dispatch.validation import UnusableError
 from . import timing
 from .equivalents import AS_GIVEN, Equivalent, equivalents
 from .planning import plans_for, precision_of
+from .public import public_call
 from .reference import Reference, tensors_in
 from .timing import Call, Recording, Result, Schedule
 
@@ -161,6 +162,24 @@ def compare(
     for outcome, us in zip(timed, timing.race(recordings, schedule), strict=True):
         outcome.us = round(min(us, outcome.us or us), 3)  # torch's fastest way counts
     return [torchs, *outcomes]
+
+
+def compare_eagerly(
+    shape: Shape, baseline: str, device: torch.device, options: Options
+) -> tuple[float, float] | None:
+    """torch's microseconds and ours as a program sees them, if a public function makes this call.
+
+    Both must have run in `compare`, and `baseline` is the kernel of torch's outcome there.
+    """
+    if (public := public_call(shape)) is None:
+        return None
+    torchs = next(way.calls for way in equivalents(shape, device) if way.label == baseline)
+    sets = timing.input_sets(shape, device)
+    entries = [(call, sets) for call in torchs]
+    entries.append((public.call, [public.arguments(Arguments(*given)) for given in sets]))
+    with precision_of(shape), using(options):
+        *torch_us, our_us = timing.race_eagerly(entries, Schedule())
+    return min(torch_us), our_us
 
 
 def _dispatch(shape: Shape, given: Arguments) -> tuple[Tensor | None, Tensor | None]:

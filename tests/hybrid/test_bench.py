@@ -13,14 +13,16 @@ from bench import cases, chart, host_time, measuring, peers, report, run, yardst
 from bench.limits import DATA_SHEETS
 from bench.results import RESULTS_FILE, CaseResult, Results
 from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.options import Options
+from hybrid.dispatch.options import Options, using
+from hybrid.dispatch.samples import Arguments
 from hybrid.harness import contest, timing, unfused
 from hybrid.harness.contest import Contender, Outcome
+from hybrid.harness.public import public_call
 from hybrid.harness.reference import Reference
 from hybrid.shapes import Shape
 from tests import fusions
 from tests.stopwatch import interpreted_timing
-from tests.support import DEVICE, HAS_GPU, output_of, runs_triton
+from tests.support import DEVICE, HAS_GPU, expect_calls, output_of, runs_triton
 
 SHAPE = Shape(512, 512, 64)
 
@@ -105,10 +107,14 @@ def test_a_call_that_went_to_torch_is_not_ours():
 def test_inputs_outgrow_the_cache_in_every_case():
     for case in cases.load():
         sets = timing.input_sets(case.shape, torch.device("meta"))
-        assert sum(a.nbytes + b.nbytes for a, b, *_ in sets) > 150e6
+        assert sum(a.nbytes + b.nbytes * (b._base is not a) for a, b, *_ in sets) > 150e6
 
 
-def test_rounds_are_interleaved_in_rotating_order_and_the_median_counts(monkeypatch):
+@pytest.mark.parametrize(
+    ("schedule", "turns"),
+    [(timing.Schedule(), "ab b a a b b a"), (timing.Schedule(pause_s=0), "abbaabba")],
+)
+def test_turns_rotate_with_a_pause_before_each_and_the_median_counts(monkeypatch, schedule, turns):
     order, times = [], {"a": [99, 10, 50, 12], "b": [99, 40, 44, 1]}
 
     def enqueue(graph, _replays):
@@ -117,9 +123,55 @@ def test_rounds_are_interleaved_in_rotating_order_and_the_median_counts(monkeypa
 
     monkeypatch.setattr(timing, "_enqueue", enqueue)
     monkeypatch.setattr(timing, "_elapsed_us", lambda start, end: end - start)
+    monkeypatch.setattr(timing, "_rest", lambda _: order.append(" "))
     recordings = [timing.Recording("a", 2, 10), timing.Recording("b", 4, 40)]
-    assert timing.race(recordings, timing.Schedule(rounds=3)) == [6, 10]
-    assert "".join(order) == "abbaabba"
+    assert timing.race(recordings, schedule._replace(rounds=3)) == [6, 10]
+    assert "".join(order) == turns
+
+
+def test_eager_time_is_the_wall_clocks_until_the_gpu_has_finished(monkeypatch):
+    clock = SimpleNamespace(host=0, gpu=0)
+
+    def costing(host_us, gpu_us):
+        def call():
+            clock.host += host_us
+            clock.gpu = max(clock.gpu, clock.host) + gpu_us
+
+        return call, [(), ()]
+
+    def synchronize():
+        clock.host = max(clock.host, clock.gpu)
+
+    watch = SimpleNamespace(perf_counter=lambda: clock.host / 1e6, sleep=lambda _: None)
+    monkeypatch.setattr(timing, "time", watch)
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    times = timing.race_eagerly([costing(20, 3), costing(5, 50)], timing.Schedule())
+    assert times == pytest.approx([20, 50], rel=0.01)
+
+
+@pytest.mark.parametrize("device", [pytest.param(DEVICE, marks=runs_triton)])
+@pytest.mark.parametrize(
+    "choices",
+    [
+        {"layout": "nt"},
+        {"batch": 2, "bias": True},
+        {"dtype": "int8", "layout": "nt"},
+        {"op": "symmetric", "layout": "tn"},
+        {"op": "bias_gelu_residual"},
+        {"op": "bias_swiglu", "layout": "nt"},
+        {"op": "reduce_sumsq_of_bfloat16", "dtype": "float32"},
+        {"op": "scaled_row_bias_accumulate", "dtype": "float8_e4m3fn", "layout": "nt"},
+        {"op": "grouped", "batch": 2, "layout": "nt"},
+    ],
+    ids=str,
+)
+def test_the_eager_call_is_the_shapes_own_and_runs_on_our_kernel(choices, device):
+    shape = Shape(32, 32, 32, **choices)
+    operands, public = shape.tensors(device), public_call(shape)
+    reference = contest.reference_for(shape, operands)
+    with using(Options(backend="triton")), expect_calls("triton"):
+        result = public.call(*public.arguments(Arguments(*operands)))
+    assert reference.judge(result).fault is None
 
 
 def test_cases_are_chosen_by_group():
@@ -137,6 +189,7 @@ def test_cases_are_chosen_by_group():
     [
         (Shape(4096, 4096, 4096), 138.97),
         (Shape(1, 4096, 4096), 10.02),
+        (Shape(4096, 4096, 4096, layout="nt", op="symmetric"), 69.48),
         (Shape(4096, 4096, 4096, dtype="int8"), 69.45),
         (Shape(1, 4096, 4096, dtype="float8_e5m2", op="scaled_row"), 5.01),
         (Shape(4096, 4096, 4096, batch=2, op="grouped"), 138.97),

@@ -160,10 +160,10 @@ def test_the_default_shapes_need_several_kernels_but_not_too_many(arch):
 
 
 @no_gpu
-def test_bench_prints_the_speed_up_and_the_kernel(monkeypatch):
+def test_bench_prints_the_gpus_times_the_eager_ones_and_the_kernel(monkeypatch):
     with interpreted_timing(monkeypatch, bench, (30, 20)):
         (row,) = (r for r in invoke("bench small.csv").stdout.splitlines() if str(SMALL) in r)
-    assert row.split()[3:6] == ["30.0", "20.0", "1.50"]
+    assert row.split()[3:10] == ["30.0", "20.0", "1.50", "0", "40.0", "30.0", "1.33"]
     assert "triton" in row
 
 
@@ -227,4 +227,6 @@ def test_bench_times_every_kind_of_row(folder):
         rows += f"512,512,512,1,bf16,no,,{op}\n"
     rows += "512,512,512,1,fp8,no,,scaled_row\n512,512,512,4,bf16,no,,grouped\n"
     (folder / "kinds.csv").write_text(f"m,n,k,batch,dtype,bias,out_dtype,op\n{rows}")
-    assert "over the 9 that both ran" in invoke("bench kinds.csv").stdout
+    output = invoke("bench kinds.csv").stdout
+    assert "over the 9 that both ran" in output
+    assert output.endswith("over 8.\n")  # only autograd saves slopes
