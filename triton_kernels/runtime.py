@@ -54,6 +54,7 @@ class Specialisation:
     kernel: Any
     warps: int
     stages: int = 1
+    contracts: bool = True  # the compiler may fuse a multiplication with an addition
     types: dict[str, str] = field(default_factory=dict)  # of the parameters that are not i32
     constants: dict[str, Any] = field(default_factory=dict)
     divisors: dict[str, int] = field(default_factory=dict)
@@ -114,7 +115,7 @@ def build(specialisation: Specialisation, target: Target) -> Files:
     options: dict[str, Any] = {
         "num_warps": specialisation.warps,
         "num_stages": specialisation.stages,
-        "enable_fp_fusion": True,  # Triton is about to change the default, and warns
+        "enable_fp_fusion": specialisation.contracts,
     }
     if target.platform == "cuda":
         options |= {"arch": f"sm{target.instructions}", "launch_pdl": target.has_dependent_launch}
