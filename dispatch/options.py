@@ -17,9 +17,10 @@ from torch._C import _is_fwd_grad_enabled as is_fwd_grad_enabled
 from torch.autograd.function import BackwardCFunction
 
 from .arch import arch_named
+from .stats import BACKENDS
 
-BACKENDS = ("cute", "triton", "torch")
 SPLIT_K_MODES = ("serial", "parallel")
+COMPILE_MODES = ("auto", "wait", "background")
 
 
 class Options(NamedTuple):
@@ -31,6 +32,7 @@ class Options(NamedTuple):
     split_k_mode: str | None = None
     batch_invariant: bool = False
     sm_count: int | None = None
+    compile: str = "auto"
 
 
 def _one_of(*allowed: str) -> Callable[[str, Any], str]:
@@ -72,6 +74,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "split_k_mode": _one_of(*SPLIT_K_MODES),
     "batch_invariant": _flag,
     "sm_count": _positive,
+    "compile": _one_of(*COMPILE_MODES),
 }
 _FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

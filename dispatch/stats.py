@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass
 
-from .options import BACKENDS
+BACKENDS = ("cute", "triton", "torch")
 
 
 @dataclass(frozen=True)
