@@ -57,7 +57,13 @@ def bind(plan: Plan, result: Layout, device: torch.device) -> Execute:
         count()
         return out
 
-    return _with_repairs(execute, plan, result, device) if plan.repairs else execute
+    # A standby writes the caller's `out`, so it is mirrored last. A buffer that stands in for
+    # `out` is mirrored before it is copied back, as the kernel cannot walk the caller's batches.
+    is_buffered = any(repair.operand == "out" for repair in plan.repairs)
+    run: Execute = _with_mirror(execute, plan, device) if plan.mirrors and is_buffered else execute
+    if plan.repairs:
+        run = _with_repairs(run, plan, result, device)
+    return _with_mirror(run, plan, device) if plan.mirrors and not is_buffered else run
 
 
 def _bind_launch(plan: Plan, device: torch.device) -> Launch:
@@ -99,6 +105,19 @@ def _with_workspace(kernel: Launch, plan: Plan, device: torch.device) -> Launch:
             torch.sum(extras.row_sums.view(*totals.shape, -1), -1, out=totals)
 
     return launch
+
+
+def _with_mirror(execute: Execute, plan: Plan, device: torch.device) -> Execute:
+    assert plan.arch is not None
+    index, (_, stream_of) = device.index or 0, _device_functions(device)
+    mirror = repairs.bind_mirror(plan.problem, plan.arch, index)
+
+    def execute_and_mirror(*arguments: Any) -> Tensor:
+        out = execute(*arguments)
+        mirror(out, stream_of(index))
+        return out
+
+    return execute_and_mirror
 
 
 def _with_repairs(execute: Execute, plan: Plan, result: Layout, device: torch.device) -> Execute:

@@ -24,6 +24,7 @@ class Repair(NamedTuple):
     source: Matrix
     packed: Matrix
     action: Action = "copy"
+    by_torch: bool = False  # torch makes the copy, while our kernel compiles
 
     @staticmethod
     def of(

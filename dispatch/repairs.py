@@ -1,16 +1,17 @@
-"""Carrying out the copies that a plan lists."""
+"""Carrying out a plan's copies: its repairs, and the mirroring of a symmetric result."""
 
 from collections.abc import Callable
 
 import torch
 
-from ..triton_kernels.config import Access, CopyConfig, Parts
+from ..triton_kernels.config import Access, CopyConfig, MirrorConfig, Parts
 from . import health, parts
 from .arch import Arch
 from .compiler.triton import load, target_of
 from .families import triton
 from .packing import Repair
-from .problem import Matrix, two_level
+from .plan import Plan
+from .problem import Matrix, Problem, two_level
 from .validation import KERNEL_BATCH_DIMS, needs_wide_offsets
 
 LONG_ROW = 256
@@ -19,6 +20,7 @@ OVERREAD = 20  # bytes: how far past a line's end a copy in words may read
 # (the user's tensor, buffer, stream, the address of the flag that `parts` describes, whether it
 # comes straight after another input's copy)
 Copy = Callable[[torch.Tensor, torch.Tensor, int, int, bool], None]
+Mirror = Callable[[torch.Tensor, int], None]  # (the matrices that the kernel wrote, stream)
 
 
 def allocate(repair: Repair, device: torch.device) -> torch.Tensor:
@@ -26,9 +28,16 @@ def allocate(repair: Repair, device: torch.device) -> torch.Tensor:
     return torch.empty(repair.bytes // dtype.itemsize, dtype=dtype, device=device)
 
 
+def configs_of(plan: Plan) -> list[CopyConfig | MirrorConfig]:
+    """The Triton kernels of a plan's copies."""
+    copies = filter(None, map(copy_config, plan.repairs))
+    return [*copies, _mirror_config(plan.problem)] if plan.mirrors else [*copies]
+
+
 def copy_config(repair: Repair) -> CopyConfig | None:
     """The Triton kernel for a repair. Batches that it cannot walk are left to torch's copy."""
-    if (repair.operand, repair.action) == ("out", "copy") or len(repair.batch) > KERNEL_BATCH_DIMS:
+    is_copied_back = (repair.operand, repair.action) == ("out", "copy")
+    if repair.by_torch or is_copied_back or len(repair.batch) > KERNEL_BATCH_DIMS:
         return None
     source, packed = _by_rows(repair)
     own_rows = packed.rows > source.rows
@@ -62,10 +71,42 @@ def bind(repair: Repair, arch: Arch, device: int) -> Copy:
             health.drop("triton", error)
 
     def copy(tensor: torch.Tensor, buffer: torch.Tensor, *_launch: int) -> None:
-        users, ours = _view(tensor, repair, repair.source), _view(buffer, repair, repair.packed)
+        users = _view(tensor, repair.batch, repair.source)
+        ours = _view(buffer, repair.batch, repair.packed)
         users.copy_(ours) if repair.operand == "out" else ours.copy_(users)
 
     return copy
+
+
+def bind_mirror(problem: Problem, arch: Arch, device: int) -> Mirror:
+    """The copy of the lower triangle of a problem's `out` onto the upper."""
+    if not health.failure("triton"):
+        try:
+            return _bind_triton_mirror(problem, arch, device)
+        except Exception as error:
+            health.drop("triton", error)
+
+    def mirror(tensor: torch.Tensor, _stream: int) -> None:
+        out, index = (
+            _view(tensor, problem.batch, problem.out),
+            torch.arange(problem.n, device=tensor.device),
+        )
+        out.copy_(torch.where(index[:, None] >= index, out, out.mT))
+
+    return mirror
+
+
+def _mirror_config(problem: Problem) -> MirrorConfig:
+    return MirrorConfig(triton.access(problem.out), needs_wide_offsets(problem.batch, problem.out))
+
+
+def _bind_triton_mirror(problem: Problem, arch: Arch, device: int) -> Mirror:
+    from ..triton_kernels import launch
+
+    (kernel,) = load(_mirror_config(problem), target_of(arch), device)
+    batch, strides = two_level(problem.batch, 1), triton.strides(problem.out)
+    mirror = launch.bind_mirror(problem.n, batch, strides, kernel)
+    return lambda tensor, stream: mirror(stream, tensor.data_ptr())
 
 
 def _bind_triton(repair: Repair, config: CopyConfig, arch: Arch, device: int) -> Copy:
@@ -89,7 +130,7 @@ def _by_rows(repair: Repair) -> tuple[Matrix, Matrix]:
     return (source, packed) if packed.row_major else (source.T, packed.T)
 
 
-def _view(tensor: torch.Tensor, repair: Repair, matrix: Matrix) -> torch.Tensor:
-    shape = *repair.batch, matrix.rows, matrix.cols
+def _view(tensor: torch.Tensor, batch: tuple[int, ...], matrix: Matrix) -> torch.Tensor:
+    shape = *batch, matrix.rows, matrix.cols
     strides = *matrix.batch_strides, matrix.row_stride, matrix.col_stride
     return tensor.detach().as_strided(shape, strides)

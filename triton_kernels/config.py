@@ -80,6 +80,7 @@ class GemmConfig:
     scaling: Scaling | None = None
     decodes: bool = False  # FP8 becomes float16 in registers
     ragged: Literal["m", "k"] | None = None  # the mode that offsets cut into groups
+    triangle: bool = False  # leaves out the tiles that lie wholly above the diagonal
 
     def __post_init__(self) -> None:
         block = self.scaling and self.scaling.block
@@ -118,6 +119,7 @@ class GemmConfig:
             self.part_block and "in_parts",
             self.standby and "standby",
             self.promote_every and "promoted",
+            self.triangle and "triangle",
             self.wide_offsets and "int64",
             self.split and f"{self.split}_split",
         )
@@ -150,6 +152,19 @@ class CopyConfig:
     def __str__(self) -> str:
         width = "words" if self.in_words else f"vectors{self.source.vector}"
         return f"{self.action} {self.source.dtype} {width}"
+
+
+@dataclass(frozen=True)
+class MirrorConfig:
+    """A copy of the lower triangle onto the upper."""
+
+    module: ClassVar[str] = "launch"
+
+    out: Access
+    wide_offsets: bool = False
+
+    def __str__(self) -> str:
+        return f"mirror {self.out.dtype} vectors{self.out.vector}"
 
 
 class Strides(NamedTuple):

@@ -31,7 +31,7 @@ def portable_gemm(
     SCALED: tl.constexpr, ADDEND: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     REDUCTION: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr, STANDBY: tl.constexpr,
     PROMOTED: tl.constexpr, A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    TRIANGLE: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """`n` counts the output's columns. With GATED, `b` has twice as many."""
@@ -45,6 +45,8 @@ def portable_gemm(
     unit, k_steps = tl.program_id(0), tl.cdiv(k, TILE_K)
     tile, k_slice = unit // slices, unit % slices
     row, col, inner, outer = locate(tile, m, n, inners, TILE_M, OUT_N, INDEX)
+    if TRIANGLE and col - row >= TILE_M:
+        return
     rows, cols = row + tl.arange(0, TILE_M), col + tl.arange(0, OUT_N)
     k_begin, k_end = _k_range(k_steps, k_slice, slices, SPLIT)
 
@@ -121,7 +123,8 @@ def reduce_slices(
     scale_b_row: int, scale_b_col: int, scale_b_inner: int, scale_b_outer: int,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, STRIP: tl.constexpr, INDEX: tl.constexpr,
     SCALED: tl.constexpr, ADDEND: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    SCALE_BLOCK: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    SCALE_BLOCK: tl.constexpr, TRIANGLE: tl.constexpr,
+    SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """The second kernel of a parallel split. Each program sums STRIP rows of a tile, in order."""
@@ -131,6 +134,8 @@ def reduce_slices(
     OUT_N: tl.constexpr = TILE_N // (1 + GATED)
     tile, strip = tl.program_id(0) // (TILE_M // STRIP), tl.program_id(0) % (TILE_M // STRIP)
     row, col, inner, outer = locate(tile, m, n, inners, TILE_M, OUT_N, INDEX)
+    if TRIANGLE and col - row >= TILE_M:
+        return
     acc = tl.zeros((STRIP, TILE_N), partials.dtype.element_ty)
     for unit in loop(tile * slices, (tile + 1) * slices, loop_unroll_factor=4):
         acc += tl.load(_partial_tile(partials, unit * (TILE_M // STRIP) + strip, STRIP, TILE_N))

@@ -13,11 +13,13 @@ from .config import (
     CopyConfig,
     GemmConfig,
     Geometry,
+    MirrorConfig,
     Scaling,
     Strides,
 )
 from .gemm import portable_gemm, reduce_slices
 from .grouped import grouped_gemm
+from .mirror import mirror
 from .repack import repack
 from .repack_bytes import repack_bytes
 from .runtime import Launcher, Specialisation
@@ -25,6 +27,7 @@ from .target import Target
 
 VECTOR_BYTES = 16
 STRIP_ELEMENTS = 512  # what one program of the reduction sums
+MIRROR_TILE = 64
 NO_EXTRAS = 0, 0, 0, 0, 0, 0
 
 # (a, b, out, addend, partials, flags, alpha, beta, stream, extras), where the extras are None or
@@ -33,10 +36,14 @@ GemmLaunch = Callable[..., None]
 CopyLaunch = Callable[[int, int, int, int, int], None]  # (stream, source, packed, flag, follows)
 
 
-def specialise(config: GemmConfig | CopyConfig, target: Target) -> list[Specialisation]:
+def specialise(
+    config: GemmConfig | CopyConfig | MirrorConfig, target: Target
+) -> list[Specialisation]:
     """The kernels that a config runs, in order."""
     if isinstance(config, CopyConfig):
         return [_specialise_copy(config, target)]
+    if isinstance(config, MirrorConfig):
+        return [_specialise_mirror(config, target)]
     if config.ragged:
         return [_specialise_grouped(config, target)]
     kernels = [_specialise_gemm(config, target)]
@@ -81,6 +88,15 @@ def bind_copy(
     return lambda *arguments: kernel(programs, *arguments, *integers)
 
 
+def bind_mirror(
+    n: int, batch: tuple[int, int], strides: Strides, kernel: Launcher
+) -> Callable[[int, int], None]:
+    """From (stream, out) to a launch. `batch` is (inner, outer)."""
+    side, (inners, outers) = -(-n // MIRROR_TILE), batch
+    programs = side * (side + 1) // 2 * inners * outers
+    return lambda stream, out: kernel(programs, stream, out, n, inners, *strides)
+
+
 def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
     gemm = _with_mainloop(portable_gemm, config, target)
     _add_epilogue(gemm, config, target)
@@ -91,6 +107,7 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
         "SPLIT": config.split,
         "PART_BLOCK": config.part_block,
         "STANDBY": config.standby,
+        "TRIANGLE": config.triangle,
     }
     if config.split is None:
         gemm.constants["slices"] = 1
@@ -100,7 +117,11 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
 def _specialise_reduction(config: GemmConfig, target: Target) -> Specialisation:
     reduction = Specialisation(reduce_slices, warps=4)
     _add_epilogue(reduction, config, target)
-    reduction.constants |= {"row_sums": None, "STRIP": _strip_rows(config)}
+    reduction.constants |= {
+        "row_sums": None,
+        "STRIP": _strip_rows(config),
+        "TRIANGLE": config.triangle,
+    }
     return reduction
 
 
@@ -159,10 +180,9 @@ def _add_output(kernel: Specialisation, config: GemmConfig, target: Target) -> N
     kernel.constants |= {
         "TILE_M": config.tiling.tile_m,
         "TILE_N": config.tiling.tile_n,
-        "INDEX": tl.int64 if config.wide_offsets else tl.int32,
         "SCALE_BLOCK": config.scaling and config.scaling.block,
         "SOFT_BFLOAT16": not target.has_bfloat16,
-        "PDL": target.has_dependent_launch,
+        **_common(config.wide_offsets, target),
     }
 
 
@@ -192,18 +212,24 @@ def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
         packed = "bfloat16" if config.parts else config.source.dtype
         copy.add_pointer("packed", packed, VECTOR_BYTES)
         copy.divisors["pitch"] = VECTOR_BYTES // ELEMENT_BYTES[packed]
-    index = tl.int64 if config.wide_offsets else tl.int32
-    copy.constants |= {
-        "ROWS": rows,
-        "COLS": cols,
-        "INDEX": index,
-        "PDL": target.has_dependent_launch,
-    }
+    copy.constants |= {"ROWS": rows, "COLS": cols, **_common(config.wide_offsets, target)}
     if kernel is repack:
         copy.constants["TF32"] = config.action == "round"
     if cut := config.parts:
         copy.constants |= {"OWN_ROWS": cut.own_rows, "SCALE": cut.scale, "LIMIT": cut.limit}
     return copy
+
+
+def _specialise_mirror(config: MirrorConfig, target: Target) -> Specialisation:
+    kernel = Specialisation(mirror, warps=8)
+    kernel.add_matrix("out", config.out, "nn", config.wide_offsets)
+    kernel.constants |= {"TILE": MIRROR_TILE, **_common(config.wide_offsets, target)}
+    return kernel
+
+
+def _common(wide_offsets: bool, target: Target) -> dict[str, Any]:
+    """The constants that every kernel has."""
+    return {"INDEX": tl.int64 if wide_offsets else tl.int32, "PDL": target.has_dependent_launch}
 
 
 def _strip_rows(config: GemmConfig) -> int:

@@ -6,13 +6,13 @@ from typing import Literal, cast
 from ...triton_kernels.config import (
     ELEMENT_BYTES,
     Access,
-    CopyConfig,
     GemmConfig,
     Geometry,
     Scaling,
     Strides,
     Tiling,
 )
+from ...triton_kernels.target import KernelConfig
 from .. import parts
 from ..arch import Arch
 from ..compiler.cache import Files
@@ -78,6 +78,14 @@ class TritonFamily(Family):
             ):
                 choice = Choice(tiling, False, split, slices)
                 yield estimate_us(choice, tiles), choice
+            # The workspace has room for every tile, which a forced split's limit must allow for.
+            if problem.symmetric and (lower := _lower_tiles(problem, tiling)) < tiles:
+                counted = tiles if options.split_k else lower
+                for split, slices in split_choices(
+                    modes, options, counted, elements, k_steps, arch.sm_count
+                ):
+                    choice = Choice(tiling, False, split, slices, triangle=True)
+                    yield estimate_us(choice, lower), choice
 
     def configure(
         self, problem: Problem, arch: Arch, choice: Choice
@@ -111,6 +119,7 @@ class TritonFamily(Family):
             scaling=_scaling(problem),
             decodes=decodes(problem, arch),
             ragged=cast("Literal['m', 'k'] | None", problem.ragged),
+            triangle=choice.triangle,
         )
         tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n)
         elements = tiles * tiling.tile_m * tiling.tile_n
@@ -119,7 +128,7 @@ class TritonFamily(Family):
             return config, Workspace(tiles, elements, row_sums)
         return config, Workspace(0, elements * choice.slices if choice.split else 0, row_sums)
 
-    def compile(self, config: GemmConfig | CopyConfig, arch: Arch) -> Files:
+    def compile(self, config: KernelConfig, arch: Arch) -> Files:
         kernels = compiled(config, target_of(arch))
         return {name: data for files in kernels for name, data in files.items()}
 
@@ -181,6 +190,20 @@ def _addend(addend: Matrix, problem: Problem) -> Access:
 
 def strides(matrix: Matrix | None) -> Strides:
     return Strides(*kernel_strides(matrix))
+
+
+def _lower_tiles(problem: Problem, tiling: Tiling) -> int:
+    """How many tiles of a square output touch its lower triangle."""
+    rows, cols = -(-problem.m // tiling.tile_m), -(-problem.n // tiling.tile_n)
+    # Each line of tiles along the longer side leaves out `ratio` more than the line before it.
+    lines, ratio = (
+        min(rows, cols),
+        max(tiling.tile_m // tiling.tile_n, tiling.tile_n // tiling.tile_m),
+    )
+    above = ratio * lines * (lines - 1) // 2
+    if tiling.tile_m > tiling.tile_n:  # the last line is the one that may be cut short
+        above -= (lines - 1) * (ratio * lines - cols)
+    return (rows * cols - above) * problem.batch_count
 
 
 def _likely_tiles(problem: Problem, tiling: Tiling) -> int:
