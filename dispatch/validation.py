@@ -130,6 +130,12 @@ def vector_width(matrix: Matrix) -> int:
     return math.gcd(max(matrix.alignment // matrix.dtype.itemsize, 1), pitch, *matrix.batch_strides)
 
 
+def whole_vector_width(matrix: Matrix) -> int:
+    """As `vector_width`, for a kernel that needs every line to end with a whole vector."""
+    line = matrix.cols if matrix.row_major else matrix.rows
+    return math.gcd(vector_width(matrix), line)
+
+
 def needs_wide_offsets(batch: tuple[int, ...], *matrices: Matrix) -> bool:
     """Whether the furthest offset, or a stride, is beyond 32-bit arithmetic."""
     return any(

@@ -112,7 +112,7 @@ def estimator(problem: Problem, arch: Arch, vector_share: float) -> Callable[[Ch
         k = -(-k // problem.batch_count)
 
     def estimate_us(choice: Choice, tiles: int) -> float:
-        tiling, _, split, slices, _ = choice
+        tiling, split, slices = choice.tiling, choice.split, choice.slices
         elements = tiling.tile_m * tiling.tile_n
         multiply = 2 * elements * tiling.tile_k / flops_per_us * _pace(tiling)
         load = (tiling.tile_m + tiling.tile_n) * tiling.tile_k / elements_per_us
