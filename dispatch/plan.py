@@ -19,6 +19,7 @@ class Choice(NamedTuple):
     split: Split | None = None
     slices: int = 1
     triangle: bool = False  # computes only the tiles that touch the lower triangle
+    imitates: "Choice | None" = None  # the choice whose bits this general kernel reproduces
 
     def __str__(self) -> str:
         traits = (

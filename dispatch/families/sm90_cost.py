@@ -132,7 +132,7 @@ def estimate_us(
 
 def _grid(work: Workload, choice: Choice, sm_count: int) -> Grid:
     (m, m_groups, _), (n, n_groups, _), k, batch = work[:4]
-    tiling, _, split, slices, _ = choice
+    tiling, _, split, slices = choice[:4]
     block_m, block_n, tile_k = tiling.worker_tile
     rows, columns = -(-m // block_m), -(-n // block_n)
     if m_groups or n_groups:
@@ -216,7 +216,7 @@ def _memory_us(work: Workload, choice: Choice, grid: Grid, rates: Rates) -> floa
 
 
 def _split_us(choice: Choice, grid: Grid, is_crowded: bool, rates: Rates) -> float:
-    tiling, _, split, slices, _ = choice
+    tiling, _, split, slices = choice[:4]
     partial_bytes: int = tiling.tile_m * tiling.tile_n * PARTIAL_BYTES
     if split == "cluster":
         exchange = slices * (rates.cluster_slice + partial_bytes / rates.cluster_exchange)
