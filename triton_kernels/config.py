@@ -37,6 +37,11 @@ class Tiling:
     def __str__(self) -> str:
         return f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps{self.warps} stages{self.stages}"
 
+    @property
+    def fills_warpgroups(self) -> bool:
+        """Whether Triton uses WGMMA or tcgen05 where the GPU has them, and not `mma.sync`."""
+        return self.tile_m >= 64 and self.warps >= 4
+
     def smem_bytes(self, element_bytes: int) -> int:
         """An upper bound: every stage of both operands."""
         return (self.tile_m + self.tile_n) * self.tile_k * element_bytes * self.stages
@@ -81,11 +86,14 @@ class GemmConfig:
     decodes: bool = False  # FP8 becomes float16 in registers
     ragged: Literal["m", "k"] | None = None  # the mode that offsets cut into groups
     triangle: bool = False  # leaves out the tiles that lie wholly above the diagonal
+    general: bool = False  # is told at launch where K is cut and promoted
 
     def __post_init__(self) -> None:
         block = self.scaling and self.scaling.block
         if block and block % self.tiling.tile_k:
             raise ValueError(f"tile_k must divide the scales' {block}, not {self.tiling.tile_k}")
+        if self.reduction and self.tiling.tile_k < 32:
+            raise ValueError(f"row sums need a tile_k of at least 32, not {self.tiling.tile_k}")
         if self.ragged and self.split:
             raise ValueError(f"a grouped product is not split, and split is {self.split!r}")
 
@@ -93,6 +101,11 @@ class GemmConfig:
     def promotes_steps(self) -> bool:
         """Whether FP8 sums move to float32 after every step."""
         return self.promote_every is not None and self.a.dtype.startswith("float8")
+
+    @property
+    def has_any_run(self) -> bool:
+        """Whether the length of a run is a launch's to give, as a long K would shorten it."""
+        return self.general and ELEMENT_BYTES[self.a.dtype] > 1
 
     @property
     def sum_dtype(self) -> str:
@@ -120,6 +133,7 @@ class GemmConfig:
             self.standby and "standby",
             self.promote_every and "promoted",
             self.triangle and "triangle",
+            self.general and "general",
             self.wide_offsets and "int64",
             self.split and f"{self.split}_split",
         )
@@ -184,6 +198,8 @@ class Geometry(NamedTuple):
     k: int  # of one part, for operands in parts
     inner: int  # the size of the inner batch
     slices: int
+    cut_steps: int  # slices start on multiples of this many K steps
+    run_steps: int  # how many K steps the tensor cores sum at a stretch
     tiles: int
     a: Strides
     b: Strides

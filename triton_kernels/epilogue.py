@@ -1,4 +1,7 @@
-"""The arithmetic between accumulator and output: all in float32, rounded once."""
+"""The arithmetic between accumulator and output: all in float32, rounded to the output once.
+
+Its kernels are compiled without contraction, so each operation rounds exactly as it is written.
+"""
 
 import triton
 import triton.language as tl
@@ -32,12 +35,12 @@ def finish(
     if GATED:
         acc, up = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
     if ADDEND is not None:
-        acc += beta * _read(addend, addend_row, addend_col, rows, cols, m, n, ADDEND, SOFT_BFLOAT16)
+        values = _read(addend, addend_row, addend_col, rows, cols, m, n, ADDEND, SOFT_BFLOAT16)
+        acc = tl.fma(values, beta, acc)
         if GATED:
             addend += n * addend_col
-            up += beta * _read(
-                addend, addend_row, addend_col, rows, cols, m, n, ADDEND, SOFT_BFLOAT16
-            )
+            values = _read(addend, addend_row, addend_col, rows, cols, m, n, ADDEND, SOFT_BFLOAT16)
+            up = tl.fma(values, beta, up)
 
     if ACTIVATION is not None:
         acc, slope = activate(acc, ACTIVATION)

@@ -6,6 +6,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .epilogue import finish
 from .mainloop import multiply, multiply_parts
+from .row_sums import total_of
 from .runtime import loop
 from .scales import locate_factors, multiply_promoted, scale
 from .tiles import locate, wrap
@@ -18,7 +19,7 @@ def portable_gemm(
     partials: tl.tensor, flags: tl.tensor, alpha: float, beta: float,
     residual: tl.tensor | None, slopes: tl.tensor | None, row_sums: tl.tensor | None,
     scale_a: tl.tensor | None, scale_b: tl.tensor | None, offsets: None,
-    m: int, n: int, k: int, inners: int, slices: int,
+    m: int, n: int, k: int, inners: int, slices: int, cut_steps: int, run_steps: int | None,
     a_row: int, a_col: int, a_inner: int, a_outer: int,
     b_row: int, b_col: int, b_inner: int, b_outer: int,
     out_row: int, out_col: int, out_inner: int, out_outer: int,
@@ -26,7 +27,7 @@ def portable_gemm(
     residual_row: int, residual_col: int, residual_inner: int, residual_outer: int,
     scale_a_row: int, scale_a_col: int, scale_a_inner: int, scale_a_outer: int,
     scale_b_row: int, scale_b_col: int, scale_b_inner: int, scale_b_outer: int,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, MASK_LAST: tl.constexpr, INDEX: tl.constexpr,
     SCALED: tl.constexpr, ADDEND: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
     REDUCTION: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr, STANDBY: tl.constexpr,
@@ -48,7 +49,7 @@ def portable_gemm(
     if TRIANGLE and col - row >= TILE_M:
         return
     rows, cols = row + tl.arange(0, TILE_M), col + tl.arange(0, OUT_N)
-    k_begin, k_end = _k_range(k_steps, k_slice, slices, SPLIT)
+    k_begin, k_end = _k_range(k_steps, k_slice, slices, cut_steps, SPLIT)
 
     a_rows = a + inner * a_inner + outer * a_outer + wrap(rows, m, VECTOR_M)[:, None] * a_row
     b_start = b + inner * b_inner + outer * b_outer
@@ -75,16 +76,16 @@ def portable_gemm(
             a_rows, b_cols, k_begin, k_end, TILE_K, PART_BLOCK, INDEX, SOFT_BFLOAT16
         )
     elif REDUCTION is not None and col == 0:  # one tile of each row reduces it
-        acc, terms = multiply(
+        acc, lanes = multiply(
             a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
-            TILE_K, RUN, MASK_LAST, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
+            run_steps, TILE_K, MASK_LAST, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
         )
         places = ((outer * inners + inner).to(tl.int64) * m + rows) * slices + k_slice
-        tl.store(row_sums + places, tl.sum(terms, axis=1), rows < m)
+        tl.store(row_sums + places, total_of(lanes), rows < m)
     else:
         acc, _ = multiply(
             a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
-            TILE_K, RUN, MASK_LAST, None, INDEX, FORM, SOFT_BFLOAT16,
+            run_steps, TILE_K, MASK_LAST, None, INDEX, FORM, SOFT_BFLOAT16,
         )
     # fmt: on
 
@@ -158,13 +159,17 @@ def reduce_slices(
 
 
 @triton.jit
-def _k_range(k_steps: int, k_slice: int, slices: int, SPLIT: tl.constexpr) -> tuple[int, int]:
+def _k_range(
+    k_steps: int, k_slice: int, slices: int, cut_steps: int, SPLIT: tl.constexpr
+) -> tuple[int, int]:
+    """Slices start on multiples of `cut_steps`, and the longer ones come first."""
     if SPLIT is None:
         k_begin, k_end = 0, k_steps
     else:
-        each, longer = k_steps // slices, k_steps % slices
-        k_begin = k_slice * each + tl.minimum(k_slice, longer)
-        k_end = k_begin + each + (k_slice < longer)
+        pieces = tl.cdiv(k_steps, cut_steps)
+        each, longer = pieces // slices, pieces % slices
+        k_begin = (k_slice * each + tl.minimum(k_slice, longer)) * cut_steps
+        k_end = tl.minimum(k_begin + (each + (k_slice < longer)) * cut_steps, k_steps)
     return k_begin, k_end
 
 

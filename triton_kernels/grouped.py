@@ -18,13 +18,13 @@ HEAD_K = tl.constexpr(32)  # the shortest step that 8-bit tensor cores take
 def grouped_gemm(
     a: tl.tensor, b: tl.tensor, out: tl.tensor,
     scale_a: tl.tensor | None, scale_b: tl.tensor | None, offsets: tl.tensor,
-    m: int, n: int, k: int, groups: int,
+    m: int, n: int, k: int, groups: int, run_steps: int | None,
     a_row: int, a_col: int, a_inner: int, a_outer: int,
     b_row: int, b_col: int, b_inner: int, b_outer: int,
     out_row: int, out_col: int, out_inner: int, out_outer: int,
     scale_a_row: int, scale_a_col: int, scale_a_inner: int, scale_a_outer: int,
     scale_b_row: int, scale_b_col: int, scale_b_inner: int, scale_b_outer: int,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, RUN: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, VECTOR_K: tl.constexpr,
     MASK_LAST: tl.constexpr, INDEX: tl.constexpr, RAGGED: tl.constexpr, PROMOTED: tl.constexpr,
     A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
@@ -76,15 +76,15 @@ def grouped_gemm(
             of_rows, of_cols, scale_a_col, scale_b_row, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, FORM,
         )
     else:
-        acc, _terms = multiply(
+        acc, _lanes = multiply(
             a_rows, b_cols, a_col, b_row, rows < m, cols < n, k, 0, k_steps,
-            TILE_K, RUN, MASK_LAST, None, INDEX, FORM, SOFT_BFLOAT16,
+            run_steps, TILE_K, MASK_LAST, None, INDEX, FORM, SOFT_BFLOAT16,
         )
     if VECTOR_K > 1:  # noqa: SIM102 (decided when compiling)
         if start < body:
-            head, _head_terms = multiply(
+            head, _head_lanes = multiply(
                 a_head, b_head, a_col, b_row, rows < m, cols < n, tl.minimum(body, end) - start,
-                0, 1, HEAD_K, None, 1, None, INDEX, FORM, SOFT_BFLOAT16,
+                0, 1, None, HEAD_K, 1, None, INDEX, FORM, SOFT_BFLOAT16,
             )
             acc += head
     # fmt: on

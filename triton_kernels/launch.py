@@ -53,10 +53,11 @@ def specialise(
 
 
 def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher]) -> GemmLaunch:
-    m, n, k, inners, slices, tiles, a, b, out, addend, residual, scale_a, scale_b = geometry
+    m, n, k, inners, slices, cut_steps, run_steps, tiles, *matrices = geometry
+    a, b, out, addend, residual, scale_a, scale_b = matrices
     multiply, out_strides = kernels[0], (*out, *addend, *residual, *scale_a, *scale_b)
-    integers = m, n, k, inners, slices, *a, *b, *out_strides
-    of_groups = m, n, k, inners, *a, *b, *out, *scale_a, *scale_b
+    integers = m, n, k, inners, slices, cut_steps, run_steps, *a, *b, *out_strides
+    of_groups = m, n, k, inners, run_steps, *a, *b, *out, *scale_a, *scale_b
     strips = tiles * config.tiling.tile_m // _strip_rows(config)
 
     def launch(*arguments: Any) -> None:
@@ -111,11 +112,13 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
     }
     if config.split is None:
         gemm.constants["slices"] = 1
+    if not config.general:
+        gemm.constants["cut_steps"] = 1
     return gemm
 
 
 def _specialise_reduction(config: GemmConfig, target: Target) -> Specialisation:
-    reduction = Specialisation(reduce_slices, warps=4)
+    reduction = Specialisation(reduce_slices, warps=4, contracts=False)
     _add_epilogue(reduction, config, target)
     reduction.constants |= {
         "row_sums": None,
@@ -136,14 +139,13 @@ def _specialise_grouped(config: GemmConfig, target: Target) -> Specialisation:
 
 def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Specialisation:
     tiling, scaling = config.tiling, config.scaling or Scaling()
-    kernel = Specialisation(function, tiling.warps, tiling.stages)
+    kernel = Specialisation(function, tiling.warps, tiling.stages, contracts=False)
     for name, access, extents in ("a", config.a, "mk"), ("b", config.b, "kn"):
         is_untyped = config.decodes and access.dtype == "float8_e4m3fn"
         typed = replace(access, dtype="uint8") if is_untyped else access
         kernel.add_matrix(name, typed, extents, config.wide_offsets)
     kernel.constants |= {
         "TILE_K": tiling.tile_k,
-        "RUN": config.promote_every and config.promote_every // tiling.tile_k,
         "PROMOTED": config.promotes_steps,
         "VECTOR_M": _vector_along(config.a, "row"),
         "VECTOR_N": _vector_along(config.b, "col"),
@@ -152,6 +154,9 @@ def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Special
         "B_COLS": scaling.b_cols,
         "FORM": _form(config, target),
     }
+    if not config.has_any_run:
+        run = config.promote_every
+        kernel.constants["run_steps"] = run and run // tiling.tile_k
     return kernel
 
 

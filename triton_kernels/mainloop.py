@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .numerics import decode_fp8, round_to_tf32, widen
+from .row_sums import LANES, add_to_lanes
 from .runtime import loop
 
 
@@ -12,39 +13,44 @@ from .runtime import loop
 def multiply(
     a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
     rows_inside: tl.tensor, cols_inside: tl.tensor, k: int, k_begin: int, k_end: int,
-    TILE_K: tl.constexpr, RUN: tl.constexpr, MASK_LAST: tl.constexpr, REDUCTION: tl.constexpr,
+    run_steps: int | None, TILE_K: tl.constexpr, MASK_LAST: tl.constexpr, REDUCTION: tl.constexpr,
     INDEX: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
-    """The product, and the terms of each row's REDUCTION, which are yet to be added up.
+    """The product, and the lanes of each row's REDUCTION.
 
-    The product is float32, or int32 for int8 operands without a RUN.
+    Tensor cores truncate their sums, and int32 ones overflow. So with `run_steps` the sums restart
+    after that many steps, and each run is added to a float32 total. A masked step belongs to its
+    run like any other, which keeps TILE_K and MASK_LAST from changing a bit. The product is int32
+    for int8 operands without runs.
     """
-    terms, k_stop = tl.zeros((a_rows.shape[0], TILE_K), tl.float32), k_end - MASK_LAST
-    if RUN is None:
+    lanes, k_stop = tl.zeros((a_rows.shape[0], LANES), tl.float32), k_end - MASK_LAST
+    if run_steps is None:
         # fmt: off
-        acc, terms = _whole_steps(
-            a_rows, b_cols, a_col, b_row, k_begin, k_stop, terms,
+        run, lanes = _whole_steps(
+            a_rows, b_cols, a_col, b_row, k_begin, k_stop, lanes,
             TILE_K, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
         )
         # fmt: on
     else:
-        # Tensor cores truncate their sums, and int32 ones overflow, so each RUN restarts them.
-        acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), tl.float32)
-        for start in loop(k_begin, k_stop, RUN):
+        run = _no_sums(a_rows, b_cols)
+        total = tl.zeros(run.shape, tl.float32)
+        for start in loop(k_begin, k_end, run_steps):
+            total += run
             # fmt: off
-            run, terms = _whole_steps(
-                a_rows, b_cols, a_col, b_row, start, tl.minimum(start + RUN, k_stop), terms,
+            run, lanes = _whole_steps(
+                a_rows, b_cols, a_col, b_row, start, tl.minimum(start + run_steps, k_stop), lanes,
                 TILE_K, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
             )
             # fmt: on
-            acc += run
     if MASK_LAST:
         a_tile, b_tile = load_last_step(
             a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, k_stop, TILE_K, INDEX
         )
-        acc, terms = _step(a_tile, b_tile, acc, terms, REDUCTION, FORM, SOFT_BFLOAT16)
-    return acc, terms
+        run, lanes = _step(a_tile, b_tile, run, lanes, REDUCTION, FORM, SOFT_BFLOAT16)
+    if run_steps is not None:
+        run = total + run
+    return run, lanes
 
 
 # fmt: off
@@ -76,19 +82,24 @@ def multiply_parts(
 @triton.jit
 def _whole_steps(
     a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, k_begin: int, k_end: int,
-    terms: tl.tensor, TILE_K: tl.constexpr, REDUCTION: tl.constexpr,
+    lanes: tl.tensor, TILE_K: tl.constexpr, REDUCTION: tl.constexpr,
     INDEX: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
-    SUMS: tl.constexpr = tl.int32 if a_rows.dtype.element_ty == tl.int8 else tl.float32
-    acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), SUMS)
+    acc = _no_sums(a_rows, b_cols)
     # Without this test, an empty loop's zeros join the accumulator before the wait for the last
     # WGMMA. ptxas then waits after every one of them, which costs an eighth of the speed.
     if k_begin < k_end:
         for step in loop(k_begin, k_end):
             a_tile, b_tile = load_step(a_rows, b_cols, a_col, b_row, step, TILE_K, INDEX)
-            acc, terms = _step(a_tile, b_tile, acc, terms, REDUCTION, FORM, SOFT_BFLOAT16)
-    return acc, terms
+            acc, lanes = _step(a_tile, b_tile, acc, lanes, REDUCTION, FORM, SOFT_BFLOAT16)
+    return acc, lanes
+
+
+@triton.jit
+def _no_sums(a_rows: tl.tensor, b_cols: tl.tensor) -> tl.tensor:
+    SUMS: tl.constexpr = tl.int32 if a_rows.dtype.element_ty == tl.int8 else tl.float32
+    return tl.zeros((a_rows.shape[0], b_cols.shape[1]), SUMS)
 
 
 # fmt: off
@@ -121,19 +132,18 @@ def load_last_step(
 # fmt: off
 @triton.jit
 def _step(
-    a: tl.tensor, b: tl.tensor, acc: tl.tensor, terms: tl.tensor,
+    a: tl.tensor, b: tl.tensor, acc: tl.tensor, lanes: tl.tensor,
     REDUCTION: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
     if REDUCTION is not None:
-        values = widen(a, SOFT_BFLOAT16)
-        terms += values * values if REDUCTION == "sumsq" else values
+        lanes = add_to_lanes(lanes, widen(a, SOFT_BFLOAT16), REDUCTION)
     if a.dtype != b.dtype and b.dtype == tl.float32:
         a = widen(a, SOFT_BFLOAT16)
     acc = multiply_add(a, b, acc, FORM, SOFT_BFLOAT16)
     if REDUCTION is not None:
         acc = _awaited(acc)
-    return acc, terms
+    return acc, lanes
 
 
 @triton.jit
@@ -163,8 +173,6 @@ def multiply_add(
         acc += tl.dot(a.to(tl.float32), b.to(tl.float32), input_precision="ieee").to(acc.dtype)
     elif acc.dtype == tl.int32:
         acc = tl.dot(a, b, acc, out_dtype=tl.int32)
-    elif a.dtype == tl.int8:
-        acc += tl.dot(a, b, out_dtype=tl.int32)
     elif SOFT_BFLOAT16 and a.dtype == tl.bfloat16:
         acc = tl.dot(widen(a, True), widen(b, True), acc, input_precision="ieee")
     else:

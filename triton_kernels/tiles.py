@@ -39,4 +39,7 @@ def wrap(indices: tl.tensor, extent: int, VECTOR: tl.constexpr) -> tl.tensor:
     Their results are never stored. Wrapping whole vectors keeps the loads wide: the rest of a
     line's last vector lies before the next line, and the last line is read under a mask.
     """
-    return indices % (tl.cdiv(extent, VECTOR) * VECTOR)
+    wrapped = indices % (tl.cdiv(extent, VECTOR) * VECTOR)
+    if VECTOR == 1:  # no load can widen, so the hint only lays a warp's lanes along the line
+        wrapped = tl.max_contiguous(wrapped, indices.shape[0])
+    return wrapped

@@ -32,6 +32,7 @@ from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, needs_wide_offs
 from ..workspace import Workspace, row_sums_of
 from .base import Family, Kernel, likely_tiles, with_operands_swapped
 from .splits import require_cuttable, split_choices
+from .triton_general import general_tiling, generalised
 from .triton_tilings import decodes, depth, estimator, run_on, tilings_for
 
 MIXED = "bfloat16 by float32", "float16 by float32"
@@ -108,9 +109,7 @@ class TritonFamily(Family):
             **fusion._asdict(),
             tf32=("rounded" if problem.rounded else "round") if has_tf32 else None,
             part_block=parts.BLOCK if problem.in_parts else None,
-            # A masked step is summed apart from runs of several, so beside those it always is.
             masks_last_step=problem.k % tiling.tile_k != 0
-            or (run is not None and not problem.is_fp8)
             or problem.ragged == "k"
             or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
             wide_offsets=needs_wide_offsets(problem.batch, *matrices),
@@ -121,12 +120,21 @@ class TritonFamily(Family):
             ragged=cast("Literal['m', 'k'] | None", problem.ragged),
             triangle=choice.triangle,
         )
-        tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n)
-        elements = tiles * tiling.tile_m * tiling.tile_n
-        row_sums = row_sums_of(problem, choice.slices)
-        if choice.split == "serial":
-            return config, Workspace(tiles, elements, row_sums)
-        return config, Workspace(0, elements * choice.slices if choice.split else 0, row_sums)
+        if choice.imitates:
+            config = generalised(config)
+        return config, _workspace(problem, choice)
+
+    def general(self, plan: Plan) -> Choice:
+        assert plan.arch is not None
+        assert plan.choice is not None
+        own = plan.choice
+        tiling = general_tiling(plan.config, plan.arch)
+        choice = Choice(
+            tiling, False, "serial" if own.slices > 1 else None, own.slices, imitates=own
+        )
+        # Only a forced split of a few rows by very many columns outgrows the workspace.
+        fits = _workspace(plan.problem, choice).fits
+        return choice if fits else choice._replace(tiling=own.tiling)
 
     def compile(self, config: KernelConfig, arch: Arch) -> Files:
         kernels = compiled(config, target_of(arch))
@@ -138,12 +146,15 @@ class TritonFamily(Family):
         assert plan.arch is not None
         assert plan.choice is not None
         problem, tiling = _oriented(plan.problem), plan.choice.tiling
+        cut = (plan.choice.imitates or plan.choice).tiling.tile_k
         geometry = Geometry(
             problem.m,
             problem.out.cols,
             depth(problem),
             two_level(problem.batch, 1)[0],
             plan.choice.slices,
+            cut // tiling.tile_k,
+            -(-(run_on(problem, plan.arch) or problem.k) // tiling.tile_k),
             problem.most_tiles(tiling.tile_m, tiling.tile_n),
             *map(strides, (problem.a, problem.b, problem.out, problem.addend, problem.residual)),
             *map(strides, _factors(problem)),
@@ -157,6 +168,15 @@ def access(matrix: Matrix) -> Access:
     vector, line = vector_width(matrix), matrix.cols if matrix.row_major else matrix.rows
     whole_vectors = vector > 1 and line % vector == 0
     return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, whole_vectors)
+
+
+def _workspace(problem: Problem, choice: Choice) -> Workspace:
+    tiling, row_sums = choice.tiling, row_sums_of(problem, choice.slices)
+    tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n)
+    elements = tiles * tiling.tile_m * tiling.tile_n
+    if choice.split == "serial":
+        return Workspace(tiles, elements, row_sums)
+    return Workspace(0, elements * choice.slices if choice.split else 0, row_sums)
 
 
 def _oriented(problem: Problem) -> Problem:
