@@ -1,5 +1,6 @@
 """A GEMM as people list it. Shapes files hold these, and tuning results are stored under them."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 
@@ -37,10 +38,10 @@ class Shape:
 
     def __post_init__(self) -> None:
         """One spelling for each call, so that equal calls are equal shapes."""
-        work = Op.parse(self.op)
-        object.__setattr__(self, "bias", self.bias or work.bias)
-        object.__setattr__(self, "op", str(work._replace(bias=False)))
-        if self.out_dtype == self.usual_out_dtype:
+        work, op = _parsed(self.op, self.bias)
+        object.__setattr__(self, "bias", work.bias)
+        object.__setattr__(self, "op", op)
+        if self.out_dtype and self.out_dtype == self.usual_out_dtype:
             object.__setattr__(self, "out_dtype", None)
 
     @staticmethod
@@ -68,7 +69,7 @@ class Shape:
 
     @property
     def work(self) -> Op:
-        return Op.parse(self.op)._replace(bias=self.bias)
+        return _parsed(self.op, self.bias)[0]
 
     @property
     def tuning_keys(self) -> tuple[str, ...]:
@@ -164,6 +165,13 @@ class Shape:
             self.align_b and f"align_b={self.align_b}",
         )
         return " ".join(word for word in words if word)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parsed(op: str, bias: bool) -> tuple[Op, str]:
+    """The work, and its usual spelling without the bias."""
+    work = Op.parse(op)
+    return work._replace(bias=bias or work.bias), str(work._replace(bias=False))
 
 
 def _dtype_named(name: str) -> torch.dtype:

@@ -1,12 +1,14 @@
 """The shapes file: what `tune`, `bench` and `precompile` read, and `run --record` writes."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, astuple, replace
 from pathlib import Path
+from typing import Any
 
-from .dispatch.files import locked, write_atomically
+from .dispatch.files import locked, require_replaceable, write_atomically
 from .dispatch.op import ROW, SQUARE, STRIP, SYMMETRIC_LAYOUTS, TENSOR, Op, Scaling
 from .dispatch.problem import VECTOR_BYTES
 from .dispatch.shape import DTYPES, LAYOUTS, Shape
@@ -48,15 +50,15 @@ def read(path: str | os.PathLike[str]) -> list[Shape]:
 def record(path: str | os.PathLike[str], counts: Mapping[Shape, int]) -> None:
     """Add call counts to a file, which several processes may do at once.
 
-    Its other rows and columns stay. Shapes that our kernels cannot run are left out. A file that
+    Its other bytes stay. Shapes that our kernels cannot run are left out. A file that
     cannot be read raises `SheetError` and is left as it is.
     """
     path = Path(path).resolve()
-    if path.exists() and not path.is_file():
-        raise SheetError(f"{path}: it is not a regular file")
+    require_replaceable(path)
     with locked(path):
         is_new = not path.exists() or path.stat().st_size == 0
         sheet = Sheet.blank(path, COLUMNS[:6]) if is_new else Sheet.read(path, REQUIRED)
+        sheet.require_editable()
         rows = {shape_in(sheet, row): row for row in sheet.records()}
         for shape, count in counts.items():
             if shape.has_kernel:
@@ -66,7 +68,7 @@ def record(path: str | os.PathLike[str], counts: Mapping[Shape, int]) -> None:
 
 
 def shape_in(sheet: Sheet, row: Row) -> Shape:
-    cells = {column: sheet.get(row, column) for column in COLUMNS}
+    cells = {column: sheet.get(row, column) for column in COLUMNS if column in sheet.columns}
     try:
         return parse(**cells)
     except ValueError as error:
@@ -75,40 +77,57 @@ def shape_in(sheet: Sheet, row: Row) -> Shape:
 
 def parse(m: str, n: str, k: str, **optional: str) -> Shape:
     """A shape from the text of its columns. An empty one takes its default."""
-    dtype, work = _dtype(optional.get("dtype") or Shape.dtype), Op.parse(optional.get("op", ""))
-    if work.symmetric and dtype in FP8_DTYPES:
-        raise ValueError(f"a symmetric product takes no scales, which {dtype} needs")
+    sizes = _size("m", m), _size("n", n), _size("k", k)
+    shape = Shape(*sizes, *_kind(**optional))
+    if fault := _size_fault(shape):
+        raise ValueError(fault)
+    return shape
+
+
+@functools.lru_cache(maxsize=4096)  # a long file has few kinds of call, in many sizes
+def _kind(**cells: str) -> tuple[Any, ...]:
+    """The fields of a shape that follow its sizes."""
+    dtype, work = _dtype(cells.get("dtype") or Shape.dtype), Op.parse(cells.get("op", ""))
     if dtype in FP8_DTYPES and not work.scaling:  # FP8 always has scales
+        if work.symmetric:
+            raise ValueError(f"a symmetric product takes no scales, which {dtype} needs")
         work = work._replace(scaling=Scaling(TENSOR, TENSOR))
-    layout = optional.get("layout") or (SYMMETRIC_LAYOUTS[0] if work.symmetric else Shape.layout)
+    layouts = SYMMETRIC_LAYOUTS if work.symmetric else LAYOUTS
     bare = Shape(
-        _size("m", m),
-        _size("n", n),
-        _size("k", k),
-        _size("batch", optional.get("batch") or "1"),
+        *(0, 0, 0),
+        _size("batch", cells.get("batch") or "1"),
         dtype,
-        _word("layout", layout, SYMMETRIC_LAYOUTS if work.symmetric else LAYOUTS),
-        _word("bias", optional.get("bias") or "no", ("yes", "no")) == "yes",
+        _word("layout", cells.get("layout") or layouts[0], layouts),
+        _word("bias", cells.get("bias") or "no", ("yes", "no")) == "yes",
         op=str(work),
     )
-    if fault := _fault(bare):
+    if fault := _kind_fault(bare):
         raise ValueError(fault)
-    out_dtype = optional.get("out_dtype") or bare.usual_out_dtype
-    return replace(
+    whole = replace(
         bare,
-        out_dtype=_word("out_dtype", out_dtype, _out_dtypes(bare)),
-        align_a=_alignment("align_a", optional.get("align_a"), bare.a_type.itemsize),
-        align_b=_alignment("align_b", optional.get("align_b"), bare.operand_type.itemsize),
+        out_dtype=_word(
+            "out_dtype", cells.get("out_dtype") or bare.usual_out_dtype, _out_dtypes(bare)
+        ),
+        align_a=_alignment("align_a", cells.get("align_a"), bare.a_type.itemsize),
+        align_b=_alignment("align_b", cells.get("align_b"), bare.operand_type.itemsize),
     )
+    return astuple(whole)[len(REQUIRED) :]
 
 
-def _fault(shape: Shape) -> str | None:
-    """Why no call has this op with these sizes and this dtype, if none has."""
-    work, dtype, has_8_bits = shape.work, shape.dtype, shape.operand_type.itemsize == 1
+def _size_fault(shape: Shape) -> str | None:
+    work = shape.work
     if work.fusion.gated and shape.n % 2:
         return f"n counts gate and up together, so for {work} it must be even, not {shape.n}"
     if work.symmetric and shape.m != shape.n:
         return f"a symmetric product is square, and m is {shape.m} while n is {shape.n}"
+    if shape.input_bytes + shape.result_bytes > MAX_BYTES:
+        return f"{shape} is too large for any GPU's memory"
+    return None
+
+
+def _kind_fault(shape: Shape) -> str | None:
+    """Why no call has this op with this dtype, if none has."""
+    work, dtype, has_8_bits = shape.work, shape.dtype, shape.operand_type.itemsize == 1
     if work.symmetric and work.bias:
         return "a symmetric product takes no bias"
     if work.a_dtype and dtype not in ("float32", "tf32"):
@@ -121,8 +140,6 @@ def _fault(shape: Shape) -> str | None:
         return f"only a scaled op can accumulate, not {work}"
     if dtype == "int8" and not work.scaling and (work.bias or work.ragged):
         return f"int8 needs a scaling, such as scaled_row, for {work}"
-    if shape.input_bytes + shape.result_bytes > MAX_BYTES:
-        return f"{shape} is too large for any GPU's memory"
     if work.scaling and not has_8_bits:
         return f"dtype must be FP8 or int8 for {work}, not {dtype}"
     if dtype == "int8" and shape.fast_accum:

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybrid import shapes
+from hybrid import shapes, spreadsheet
 from hybrid.dispatch.problem import ACTIVATIONS, REDUCTIONS, Fusion
 from hybrid.dispatch.request import Request
 from hybrid.harness.planning import request_for
@@ -26,6 +26,15 @@ SAVED_AS = {
     "BOM": CLEAN.encode("utf-8-sig"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "Windows code page": f"Größen\n{CLEAN}".encode("cp1252"),
+    "UTF-16, big-endian": f"\ufeff{CLEAN}".encode("utf-16-be"),
+    "UTF-32": CLEAN.encode("utf-32"),
+    "one no-break space of a code page": CLEAN.replace("50257", "50\xa0257").encode("cp1252"),
+    "Shift-JIS title": f"注意機構の表、ソ\n{CLEAN}".encode("shift_jis"),
+    "two encodings": "層\n".encode() + "слой\n".encode("cp1251") + CLEAN.encode(),
+    "a note of two lines": 'note,m,n,k,dtype,layout\n"up,\nthen down" ,4096,1024,64,,nt\n'
+    '5" disk,16,50257,768,fp16,\n',
+    "a NUL in a title": f"My\0shapes\n{CLEAN}",
+    "no last line end": CLEAN.rstrip(),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "upper case": CLEAN.upper(),
@@ -48,7 +57,7 @@ SAVED_AS = {
 
 REFUSED = {
     "m,n\n1,2\n": "no line names the columns m, n, k",
-    "": "no line names the columns m, n, k",
+    "": "it is empty",
     "title\nm,n,k\n": "line 2: no shapes follow the header",
     "m,n,k\n\n1,2,x\n": "line 3: k must be a whole number, not 'x'",
     "m,n,k\r\n1,2,3\r\n1,2\r\n": "line 3: k must be a whole number, not ''",
@@ -85,6 +94,14 @@ REFUSED = {
     "m,n,k,op,bias\n2,2,3,symmetric,yes\n": "line 2: a symmetric product takes no bias",
     "m,n,k,op,dtype\n2,2,3,symmetric,fp8\n": "line 2: a symmetric product takes no scales",
     "m,n,k,op,layout\n2,2,3,symmetric,nn\n": "line 2: layout must be one of nt, tn, not 'nn'",
+    'm,n,k,note\n1,2,3,"up\n4,5,6,down\n': 'line 2: a quote (") is not closed',
+    'm,n,k,note\n1,2,3,"up\n4,5,6,"down, last"\n7,8,9,\n': "line 2: a quote",
+    'm,n,k,note\n1,2,3,up\n4,5,6,"\n7,8,9,"\n': "line 3: a quote",  # ditto marks
+    'm,n,k,note\n1,2,3,"up\nx,y,z\n': "line 2: a quote",
+    '"m","n","k","note"\r"1","2","3","up\r"4","5","6","down"\r': "line 2: a quote",
+    'm,n,k\n1,2,3\n# next, "down\n4,5,6\n# the "end"\n': "line 3: a quote",
+    'm,n,k,"note\n1,2,3\n': "line 1: a quote",
+    '\n"Shapes\nm,n,k\n1,2,3\n': "line 2: a quote",
     "PK\x03\x04": "save the sheet as CSV",
 }
 
@@ -158,6 +175,69 @@ def test_recording_adds_counts_and_keeps_what_people_wrote(path):
     shapes.record(path, {Shape(8, 16, 32): 2, **unusable})
     shapes.record(path, {Shape(8, 16, 32): 3})
     assert path.read_text() == "My shapes\nM;N;K;note;calls\n8;16;32;first layer;5\n"
+
+
+@pytest.mark.parametrize("encoding", ["shift_jis", "gbk", "utf-8", "utf-8-sig", "utf-16"])
+def test_recording_changes_no_byte_but_its_own(path, encoding):
+    before = '表\r\n"note", m ,n,k,calls\r\n"能, ""上""\n下" , 8,"16",32," 2"\r\n\r\n能,1,1,1'
+    after = before.replace('" 2"', "5").replace("calls", "calls,batch,dtype,layout")
+    after += "\r\n,4,4,4,1,1,bfloat16,nn\r\n"
+    path.write_bytes(before.encode(encoding))
+    shapes.record(path, {Shape(8, 16, 32): 3, Shape(4, 4, 4): 1})
+    assert path.read_bytes() == after.encode(encoding)
+
+
+def test_recording_keeps_the_mode_and_a_link_and_leaves_nothing_behind(path, tmp_path):
+    path.write_text(CLEAN)
+    path.chmod(0o600)
+    (link := tmp_path / "link.csv").symlink_to(path)
+    shapes.record(link, {Shape(1, 2, 3): 1})
+    assert shapes.read(path) == [*LISTED, Shape(1, 2, 3)]
+    assert (path.stat().st_mode & 0o777, link.is_symlink()) == (0o600, True)
+    assert set(tmp_path.iterdir()) == {path, link}
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (CLEAN.encode("utf-16-le"), "save it as UTF-8"),
+        (CLEAN.encode("utf-16")[:-1], "save it as UTF-8"),
+        (f'{CLEAN}# the end, "at last\n'.encode(), "line 4: a quote"),
+    ],
+)
+def test_a_file_that_adding_would_damage_is_read_but_not_recorded_in(path, saved, cause):
+    path.write_bytes(saved)
+    assert shapes.read(path) == LISTED
+    with pytest.raises(SheetError, match=cause):
+        shapes.record(path, {Shape(1, 2, 3): 1})
+    assert path.read_bytes() == saved
+
+
+def test_a_quote_that_takes_in_a_long_file_is_named(path):
+    path.write_text('m,n,k,note\n1,2,3,"up\n' + "4096,4096,4096,down\n" * 10_000)
+    with pytest.raises(SheetError, match="line 2: a quote"):
+        shapes.read(path)
+
+
+def test_a_long_file_parses_each_kind_of_call_once(path, monkeypatch):
+    path.write_text("m,n,k,dtype\n" + "".join(f"{m},8,8,half\n" for m in range(1, 2001)))
+    parsed, dtype = [], shapes._dtype
+    monkeypatch.setattr(shapes, "_dtype", lambda text: parsed.append(text) or dtype(text))
+    shapes._kind.cache_clear()
+    assert (len(shapes.read(path)), parsed) == (2000, ["half"])
+
+
+def test_a_file_is_neither_read_nor_grown_past_the_limits(path, monkeypatch):
+    with pytest.raises(SheetError, match="larger than the limit of 64 MiB"):
+        shapes.read("/dev/zero")
+    monkeypatch.setattr(spreadsheet, "MAX_LINES", 3)
+    path.write_text(CLEAN)
+    with pytest.raises(SheetError, match="it would pass 3 lines"):
+        shapes.record(path, {Shape(1, 2, 3): 1})
+    assert shapes.read(path) == LISTED
+    path.write_text(f"{CLEAN}1,2,3\n")
+    with pytest.raises(SheetError, match="it has 4 lines, and the limit is 3"):
+        shapes.read(path)
 
 
 @pytest.mark.parametrize("text", ["import torch\n", "m,n,k\n1,2,x\n", "m,n,k,calls\n1,2,3,many\n"])
