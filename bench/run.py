@@ -19,7 +19,7 @@ from hybrid.dispatch import tuning
 from hybrid.dispatch.arch import arch_of_device
 from hybrid.dispatch.options import Options, changed
 from hybrid.harness import contest
-from hybrid.harness.compiling import start_compiling, workers
+from hybrid.harness.compiling import compile_ahead, workers
 from hybrid.harness.planning import plans_for
 
 from . import cases, peers, report, yardsticks
@@ -131,14 +131,12 @@ def _prepare(
     easier = filter(None, (product(case.shape) for case in chosen for product in products))
     plans = [*plans_for([case.shape for case in chosen], device, variants)]
     plans += plans_for(easier, device, variants[:1])
+    ours = compile_ahead(plans)
     with workers() as pool:
-        # Ours are first in the queue, as importing QuACK patches the CuTe DSL in that worker.
-        ours = start_compiling(pool, plans)
         shapes = [case.shape for case in chosen if case != SUSTAINED]
         rehearsals = peers.rehearse(pool, names, list(dict.fromkeys(shapes)), device)
-        wait(ours)
         wait(rehearsal.run for rehearsal in rehearsals)
-    counts = f"{len(ours)} kernels of ours and {len(rehearsals)} calls of peers"
+    counts = f"{ours} kernels of ours and {len(rehearsals)} calls of peers"
     note(f"Prepared {counts} in {time.monotonic() - start:.0f} s.")
     return rehearsals
 

@@ -1,29 +1,27 @@
-"""Compiling a kernel to an object file, and loading one. Neither needs a GPU."""
+"""Compiling a kernel to an object file, and linking that. Neither needs a GPU."""
 
 import importlib
+import os
+import subprocess
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import cutlass
 import cutlass.memory
 import cutlass.runtime
-import tvm_ffi
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Int32, Int64, cute
 
 from .call import Call
+from .runtime import SYMBOL
+from .runtime import pack as pack
 from .spec import Extras, Geometry, KernelConfig, Partition, Sizes, Strides
 
-SYMBOL = "hybrid_gemm"
 OPTIONS = "--enable-tvm-ffi --keep-ptx --keep-cubin"
 if not cutlass.__version__.startswith("4.8."):
     # No kernel takes the remainder of a negative number. Choosing silences a migration notice.
     OPTIONS += " --divmod-semantics=legacy"
-
-# (packed geometry, a, b, out, addend, workspace, flags, alpha, beta, stream, `Extras` or None)
-Entry = Callable[..., None]
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,8 @@ def build(config: KernelConfig, target: str) -> Build:
         extras: Extras | None,
     ) -> None:
         addresses = a, b, out, addend, workspace, flags
-        launch(config, Call(config.spec, geometry, *addresses, alpha, beta, extras), stream)
+        if geometry.sizes.m >= 0:  # see `runtime.load_cubin`
+            launch(config, Call(config.spec, geometry, *addresses, alpha, beta, extras), stream)
 
     strides = Strides(*[Int64(0)] * len(Strides._fields))
     sizes = Sizes(*[Int32(0)] * len(Sizes._fields))
@@ -74,14 +73,21 @@ def build(config: KernelConfig, target: str) -> Build:
         return Build(path.read_bytes(), compiled.__ptx__, compiled.__cubin__)
 
 
-def load(object_code: bytes) -> Entry:
-    with tempfile.NamedTemporaryFile(suffix=".o") as file:
-        file.write(object_code)
-        file.flush()
-        entry: Entry = cutlass.runtime.load_module(file.name, enable_tvm_ffi=True)[SYMBOL]
-    return entry
+def link(object_code: bytes) -> bytes | None:
+    """The shared library that `runtime.open_library` takes, or None without a C compiler."""
+    libraries = cutlass.runtime.find_runtime_libraries(enable_tvm_ffi=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        source, linked = Path(scratch, "kernel.o"), Path(scratch, "kernel.so")
+        source.write_bytes(object_code)
+        command = [os.environ.get("CC", "cc"), "-shared", "-Wl,-z,noexecstack", "-o", str(linked)]
+        try:
+            subprocess.run([*command, str(source), *libraries], check=True, capture_output=True)
+        except (OSError, subprocess.CalledProcessError):
+            return None
+        return linked.read_bytes()
 
 
-def pack(geometry: Geometry) -> object:
-    """Convert a geometry once, so that launches pass it as one handle."""
-    return tvm_ffi.convert(geometry)
+def runtime_library() -> Path:
+    """The DSL's CUDA runtime, which a linked kernel calls."""
+    (path,) = cutlass.runtime.find_runtime_libraries(enable_tvm_ffi=False)
+    return Path(path).resolve()

@@ -1,6 +1,6 @@
 """From a request to the function that runs it, with its fallbacks and its guards."""
 
-import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,12 +10,19 @@ from torch import Tensor
 
 from . import executor, health
 from .arch import require_runnable
+from .compiler import pool
+from .compiler.job import Priority
 from .executor import Extras
 from .families.registry import FAMILIES
+from .health import BuildError
+from .interim import Interim
+from .kernels import kernels_of
+from .loading import load, unloaded
 from .plan import Plan
+from .planner import torch_plan
 from .problem import Problem
 from .request import Request
-from .stats import CALLS
+from .stats import BACKENDS, CALLS
 
 # As `executor.Execute`, on any current device. None means that the call is torch's to make.
 Run = Callable[..., Tensor | None]
@@ -25,17 +32,22 @@ Observer = Callable[[Request, Plan], Callable[[], None]]
 OBSERVERS: list[Observer] = []
 
 
-def prepare(request: Request) -> Run:
-    """Plan a call, and build the first plan that can be built."""
-    plan, run = _bind_first_that_builds(request)
-    if plan.repairs:
-        run = _with_copy_free_fallback(run, request)
-    if plan.backend != "torch":
-        if request.has_out:
-            run = _with_alias_check(run, request, plan)
-        if request.device.type == "cuda" and torch.cuda.device_count() > 1:
-            run = _on_device(run, request.device.index)
-    return _observed(run, request, plan) if OBSERVERS else run
+def prepare(request: Request, plan: Plan | None = None) -> Run:
+    """The function that runs a call. `plan` is the request's own, if the caller has made it."""
+    plan = _admitted(request, plan)
+    if request.options.compile != "wait":
+        missing = unloaded(kernels_of([plan]), request.device)
+        jobs = [pool.start(kernel, Priority.FASTEST) for kernel in missing]
+        if not all(job.is_done for job in jobs):
+            return Interim(
+                request,
+                plan,
+                jobs,
+                bind=lambda stand_in: _guarded(request, stand_in, _bind(request, stand_in)),
+                bind_for_good=lambda: _guarded(request, *_bind_first_that_builds(request)),
+                by_torch=_by_torch_meanwhile(request),
+            ).run
+    return _guarded(request, *_bind_first_that_builds(request, plan))
 
 
 def with_extras(
@@ -57,27 +69,67 @@ def with_extras(
     return run_fused
 
 
-def _bind_first_that_builds(request: Request) -> tuple[Plan, Run]:
-    while (plan := request.plan()).backend != "torch":
+def leave_to_torch(*_arguments: Any) -> None:
+    CALLS["torch"].add()
+
+
+def _admitted(request: Request, plan: Plan | None = None) -> Plan:
+    """The first plan that may run here."""
+    plan = plan or request.plan()
+    while plan.backend != "torch":
         assert plan.arch is not None
         require_runnable(plan.arch)
-        forced = request.options.backend is not None
-        if not (forced or FAMILIES[plan.kernel].admit(plan, request.device.index)):
-            continue
-        is_cuda = request.device.type == "cuda"
+        if request.options.backend or FAMILIES[plan.kernel].admit(plan, request.device.index):
+            break
+        plan = request.plan()
+    return plan
+
+
+def _bind_first_that_builds(request: Request, admitted: Plan | None = None) -> tuple[Plan, Run]:
+    """Waits for whatever must compile, and drops each back end that fails."""
+    plan = admitted or _admitted(request)
+    while plan.backend != "torch":
+        dropped = set(filter(health.failure, BACKENDS))
         try:
-            with torch.cuda.device(request.device) if is_cuda else contextlib.nullcontext():
-                return plan, executor.bind(plan, request.result, request.device)
-        except Exception as error:
-            # A full GPU says nothing about the back end, and may pass.
-            if forced or "out of memory" in str(error):
+            return plan, _bind(request, plan)
+        except BuildError as error:
+            # A plan that cannot do without a dropped back end's share has failed too.
+            culprit = plan.backend if error.backend in dropped else error.backend
+            if culprit == request.options.backend:
                 raise
-            health.drop(plan.backend, error)
+            health.drop(culprit, error)
+        plan = _admitted(request)
     return plan, leave_to_torch
 
 
-def leave_to_torch(*_arguments: Any) -> None:
-    CALLS["torch"].add()
+def _bind(request: Request, plan: Plan) -> Run:
+    load(kernels_of([plan]), request.device)
+    return executor.bind(plan, request.result, request.device)
+
+
+def _guarded(request: Request, plan: Plan, run: Run) -> Run:
+    if plan.repairs:
+        run = _with_copy_free_fallback(run, request)
+    if plan.backend != "torch":
+        if request.has_out:
+            run = _with_alias_check(run, request, plan)
+        if request.device.type == "cuda" and _has_several_devices():
+            run = _on_device(run, request.device.index)
+    return _observed(run, request, plan) if OBSERVERS else run
+
+
+@functools.cache
+def _has_several_devices() -> bool:
+    """Asked once CUDA is initialised, after which the answer cannot change."""
+    return torch.cuda.device_count() > 1
+
+
+def _by_torch_meanwhile(request: Request) -> Run:
+    problem = request.problem
+    if problem.is_fused and problem.scales is None:  # its plain product follows, and is counted
+        return lambda *_arguments: None
+    plan = torch_plan(problem, None, "our kernel is still compiling")
+    return _guarded(request, plan, leave_to_torch)
 
 
 def _with_copy_free_fallback(run: Run, request: Request) -> Run:

@@ -82,6 +82,10 @@ _FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": Fals
 @functools.cache
 def process_defaults() -> Options:
     """The `HYBRID_<OPTION>` variables, read on first use."""
+    return options_of_environment()
+
+
+def options_of_environment() -> Options:
     values = {}
     for name, check in _CHECKS.items():
         variable = f"HYBRID_{name.upper()}"

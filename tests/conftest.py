@@ -1,6 +1,6 @@
 """Without a GPU, Triton is interpreted, so the same cases run on CPU tensors.
 
-Interpreting and compiling cannot share a process: tests that compile Triton use `run_python`.
+Interpreting and compiling cannot share a process. The compile workers never interpret.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     _isolate_files(config)
+    os.environ["HYBRID_COMPILE"] = "wait"  # a test is about its plan's kernel, and not a stand-in
     if name := config.getoption("emulate"):
         _emulate(config, name)
 

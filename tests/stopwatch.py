@@ -24,8 +24,6 @@ def interpreted_timing(monkeypatch, command_module, times):
     monkeypatch.setattr(command_module, "the_gpu", lambda: torch.device("cpu"))
     monkeypatch.setattr(torch.cuda, "get_device_name", str)
     monkeypatch.setattr(compiling, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
-    # That thread would import the kernels while Triton is told to compile.
-    monkeypatch.setattr(compiling, "_compile", lambda _: None)
     monkeypatch.setattr(timing, "input_sets", functools.partial(timing.input_sets, most=2))
     monkeypatch.setattr(timing, "record", lambda call, *_: call)
     monkeypatch.setattr(timing, "race", lambda recordings, _: list(times[: len(recordings)]))

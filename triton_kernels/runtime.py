@@ -4,6 +4,7 @@ Triton's own launcher specialises on argument values, and inspects them on every
 signature instead bounds the number of compiles, needs no GPU, and halves the host time.
 """
 
+import contextlib
 import shutil
 import tempfile
 import uuid
@@ -55,6 +56,7 @@ class Specialisation:
     warps: int
     stages: int = 1
     contracts: bool = True  # the compiler may fuse a multiplication with an addition
+    registers: int | None = None  # the most that a thread may use
     types: dict[str, str] = field(default_factory=dict)  # of the parameters that are not i32
     constants: dict[str, Any] = field(default_factory=dict)
     divisors: dict[str, int] = field(default_factory=dict)
@@ -118,14 +120,30 @@ def build(specialisation: Specialisation, target: Target) -> Files:
         "enable_fp_fusion": specialisation.contracts,
     }
     if target.platform == "cuda":
-        options |= {"arch": f"sm{target.instructions}", "launch_pdl": target.has_dependent_launch}
+        options["arch"] = f"sm{target.instructions}"
+        options["maxnreg"] = specialisation.registers
+        options["launch_pdl"] = specialisation.constants.get("PDL", False)
     gpu = GPUTarget(target.platform, target.device, target.warp_size)
     compiled = triton.compile(specialisation.source(_UncachedSource), gpu, options)
     paths = [Path(path) for path in compiled.metadata_group.values()]
     kept = {".json", ".cubin", ".ptx", ".hsaco", ".amdgcn"}
     files = {path.name: path.read_bytes() for path in paths if path.suffix in kept}
     shutil.rmtree(paths[0].parent, ignore_errors=True)
+    if target.platform == "cuda":
+        _build_launcher(compiled)
     return files
+
+
+def _build_launcher(compiled: CompiledKernel) -> None:
+    """Leave the C modules that `load` needs in Triton's cache, which takes no call to CUDA.
+
+    Where this fails, as on a machine with no driver, `load` builds them or says why it cannot.
+    """
+    from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
+
+    with contextlib.suppress(Exception):
+        CudaUtils()
+        CudaLauncher(compiled.src, compiled.metadata)  # Triton 3.6 has one for each signature
 
 
 def load(specialisation: Specialisation, files: Files) -> Launcher:

@@ -5,18 +5,80 @@ import functools
 import hashlib
 import io
 import os
+import shutil
+import time
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
-from ..files import locked, write_atomically
-from ..stats import COMPILES
+from ..files import write_atomically
 
 Files = dict[str, bytes]
 
 DIGEST_BYTES = 32
+LIMIT_VARIABLE = "HYBRID_CACHE_MB"
+DEFAULT_LIMIT_MB = 512
+ABANDONED_S = 3600  # a draft this old has lost its writer
+
+
+class Cache(NamedTuple):
+    """One file for each entry, whose modification time is that of its last use."""
+
+    folder: Path
+    limit_bytes: int
+
+    @staticmethod
+    def current() -> "Cache":
+        megabytes = os.environ.get(LIMIT_VARIABLE, "").strip() or str(DEFAULT_LIMIT_MB)
+        if not megabytes.isdecimal():
+            raise ValueError(f"{LIMIT_VARIABLE} must be a whole number, not {megabytes!r}")
+        return Cache(cache_dir().absolute() / "kernels", int(megabytes) * 2**20)
+
+    def read(self, name: str) -> Files | None:
+        try:
+            data = (self.folder / name).read_bytes()
+        except OSError:
+            return None
+        digest, packed = data[:DIGEST_BYTES], data[DIGEST_BYTES:]
+        if hashlib.sha256(packed).digest() != digest:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(self.folder / name)
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+            return {member: archive.read(member) for member in archive.namelist()}
+
+    def write(self, name: str, files: Files) -> None:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+            for member, data in files.items():
+                archive.writestr(member, data)
+        packed = buffer.getvalue()
+        with contextlib.suppress(OSError):
+            self.create()
+            write_atomically(self.folder / name, hashlib.sha256(packed).digest() + packed)
+            self._trim()
+
+    def create(self) -> None:
+        # Entries are executable code, so nobody else may write to their folder.
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def _trim(self) -> None:
+        """Keep the entries that were used last, up to the limit."""
+        entries = []
+        for path in self.folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another process trims too
+                status = path.stat()
+                if not path.name.startswith("."):
+                    entries.append((status.st_mtime_ns, status.st_size, path))
+                elif time.time() - status.st_mtime > ABANDONED_S:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+        room = self.limit_bytes
+        for _, size, path in sorted(entries, reverse=True):
+            room -= size
+            if room < 0:
+                path.unlink(missing_ok=True)
 
 
 def cache_dir() -> Path:
@@ -32,37 +94,3 @@ def source_hash(package: str) -> str:
     for path in sorted(root.rglob("*.py")):
         digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()
-
-
-def fetch(key: object, build: Callable[[], Files]) -> Files:
-    """The files stored under `repr(key)`. Of processes that miss together, only one builds."""
-    path = cache_dir() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()
-    if (files := _read(path)) is not None:
-        return files
-    with locked(path):
-        if (files := _read(path)) is None:
-            files = build()
-            COMPILES.add()
-            with contextlib.suppress(OSError):
-                write_atomically(path, _pack(files))
-    return files
-
-
-def _pack(files: Files) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return hashlib.sha256(buffer.getvalue()).digest() + buffer.getvalue()
-
-
-def _read(path: Path) -> Files | None:
-    try:
-        data = path.read_bytes()
-    except OSError:
-        return None
-    digest, packed = data[:DIGEST_BYTES], data[DIGEST_BYTES:]
-    if hashlib.sha256(packed).digest() != digest:
-        return None
-    with zipfile.ZipFile(io.BytesIO(packed)) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...cute_kernels.sm100.config import HolderConfig, HolderState
-from ...cute_kernels.spec import Geometry, Partition, Sizes, Strides
 from ..arch import Arch
-from ..families.base import Family
+from ..compiler import cute
+from ..families.cute import CuteFamily
 
 Hold = Callable[[Tensor], None]  # starts the holder on the current stream, to report in a tensor
 
@@ -20,13 +20,11 @@ class Neighbour:
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     @staticmethod
-    def holding_tmem(family: Family, arch: Arch) -> "Neighbour":
-        from ...cute_kernels.build import load, pack
+    def holding_tmem(family: CuteFamily, arch: Arch) -> "Neighbour":
+        from ...cute_kernels.runtime import blank_geometry
 
         config = HolderConfig(blocks=arch.sm_count)
-        entry = load(family.compile(config, arch)["kernel.o"])
-        strides = [Strides(0, 0, 0, 0)] * (len(Geometry._fields) - 2)
-        unused = pack(Geometry._make([Sizes(0, 0, 0, 0, 0), *strides, Partition(0, 0, 0)]))
+        entry, unused = cute.load(config, family.target(arch)), blank_geometry()
 
         def hold(states: Tensor) -> None:
             stream = torch.cuda.current_stream().cuda_stream

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterator
-from concurrent.futures import as_completed
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -12,10 +11,16 @@ from typing import Annotated
 import typer
 
 from .. import shapes
-from ..dispatch.compiler.cache import cache_dir
+from ..dispatch.compiler.cache import Files, cache_dir
+from ..dispatch.compiler.job import Job
+from ..dispatch.compiler.kernel import Kernel
+from ..dispatch.general import general_kernels
+from ..dispatch.head_start import WEIGHTS
+from ..dispatch.health import BuildError, summary
+from ..dispatch.kernels import kernels_of
 from ..dispatch.options import using
-from ..dispatch.shape import Shape
-from ..harness.compiling import Compiled, Kernel, start_compiling, workers
+from ..dispatch.shape import DTYPES, LAYOUTS, Shape
+from ..harness.compiling import compile_all
 from ..harness.planning import request_for
 from .common import ArchOption, BackendOption, BatchInvariantOption, note, planning_target, progress
 
@@ -28,7 +33,9 @@ TRAINING_TOKENS = 1024  # the fewest for which backward passes are worth compili
 def precompile(
     shapes_file: Annotated[
         Path | None,
-        typer.Argument(metavar="[SHAPES.csv]", help="By default, common transformer layers."),
+        typer.Argument(
+            metavar="[SHAPES.csv]", help="By default, the general kernels and common layers."
+        ),
     ] = None,
     arch: ArchOption = None,
     dump: Annotated[
@@ -46,22 +53,28 @@ def precompile(
     )
     with using(options):
         plans = [request_for(shape, device).plan() for shape in listed]
+        gpu = request_for(Shape(1, 1, 1), device).arch()
+        kinds = (
+            [] if shapes_file else [request_for(shape, device).problem for shape in every_kind()]
+        )
+    assert gpu is not None
+    kernels = list(dict.fromkeys([*general_kernels(kinds, gpu, options), *kernels_of(plans)]))
     if torchs := [plan for plan in plans if plan.backend == "torch"]:
         note(f"{len(torchs)} of {len(plans)} shapes go to torch: {torchs[0].reason}")
     if dump:
         dump.mkdir(parents=True, exist_ok=True)
 
-    built: list[Compiled] = []
-    with workers(jobs) as pool:
-        kernels = start_compiling(pool, plans)
-        for future in progress(as_completed(kernels), "Compiling", len(kernels)):
-            if error := future.exception():
-                note(f"error: {kernels[future]} did not compile: {error}")
-                continue
-            built.append(future.result())
-            if dump:
-                _write_ptx(dump, kernels[future], built[-1])
-    cached = sum(compiled.was_cached for compiled in built)
+    built: list[Job] = []
+    for job in progress(compile_all(kernels, jobs), "Compiling", len(kernels)):
+        try:
+            files = job.files()
+        except BuildError as error:
+            note(f"error: {job.kernel} did not compile: {summary(error)}")
+            continue
+        built.append(job)
+        if dump:
+            _write_ptx(dump, gpu.name, job.kernel, files)
+    cached = sum(job.was_cached for job in built)
     typer.echo(f"{len(built) - cached} kernels compiled, {cached} already in {cache_dir()}")
     if len(built) < len(kernels):
         raise typer.Exit(1)
@@ -78,9 +91,20 @@ def common_shapes(dtype: str) -> Iterator[Shape]:
             yield replace(like, m=tokens, n=tokens, k=tokens)
 
 
-def _write_ptx(folder: Path, kernel: Kernel, compiled: Compiled) -> None:
+def every_kind() -> Iterator[Shape]:
+    """Products of each dtype and layout, and linear layers with a bias."""
+    for dtype, layout, (n, k) in itertools.product(DTYPES, LAYOUTS, WEIGHTS):
+        if dtype != "float8_e5m2":  # which no product has on both sides
+            shape = shapes.parse(str(TRAINING_TOKENS), str(n), str(k), dtype=dtype, layout=layout)
+            yield shape
+            if layout == "nt" and dtype != "int8":
+                yield replace(shape, bias=True)
+
+
+def _write_ptx(folder: Path, arch: str, kernel: Kernel, files: Files) -> None:
     # Configs that differ can print alike, so a digest tells them apart.
     digest = hashlib.sha256(repr(kernel.config).encode()).hexdigest()[:8]
-    stem = re.sub(r"\W+", "-", f"{kernel.arch.name} {kernel} {digest}")
-    for index, ptx in enumerate(compiled.ptx):
-        (folder / f"{stem}{f'-{index}' if index else ''}.ptx").write_bytes(ptx)
+    stem = re.sub(r"\W+", "-", f"{arch} {kernel} {digest}")
+    # A config may have several kernels, such as a GEMM and its reduction.
+    for index, name in enumerate(name for name in files if name.endswith(".ptx")):
+        (folder / f"{stem}{f'-{index}' if index else ''}.ptx").write_bytes(files[name])

@@ -90,6 +90,8 @@ class Recorder:
             except (SheetError, OSError) as error:
                 console.print(f"hybrid: the shapes were not recorded: {error}", soft_wrap=True)
         console.print(_table(calls) if calls else "hybrid: no GEMM ran on a GPU.")
+        if calls:
+            console.print(_compiling(stats.stats()))
 
 
 def _require_program(target: str, is_module: bool) -> None:
@@ -132,6 +134,13 @@ def _without_our_frames(error: Exception) -> Exception:
             break
         entry = entry.tb_next
     return error.with_traceback(entry)
+
+
+def _compiling(counts: stats.Stats) -> str:
+    return (
+        f"hybrid: {counts.compiles:,} kernels compiled, {counts.compile_wait_s:.1f} s waited for "
+        f"them, {counts.stand_in_calls:,} calls served by a stand-in"
+    )
 
 
 def _by_shape(calls: Counter[tuple[Shape, str]]) -> Counter[Shape]:

@@ -1,6 +1,7 @@
 """GPUs that this machine lacks: they report properties, and are planned and bound for."""
 
 import contextlib
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import torch
 
 from hybrid.dispatch import binding, health
 from hybrid.dispatch.arch import arch_of_device
+from hybrid.dispatch.compiler.scheduler import SCHEDULER
 from hybrid.dispatch.request import Request
 from hybrid.dispatch.self_check import verdicts
 
@@ -35,6 +37,7 @@ def installed(monkeypatch, cache, *devices):
     """A process that has these devices, an empty cache, and no failures or verdicts yet."""
     monkeypatch.setattr(torch.cuda, "get_device_properties", devices.__getitem__)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(binding, "load", lambda *_: None)  # each family's `bind` then loads its own
     monkeypatch.setenv("HYBRID_CACHE_DIR", str(cache))
     restart(monkeypatch)
     arch_of_device.cache_clear()
@@ -47,8 +50,15 @@ def installed(monkeypatch, cache, *devices):
 def restart(monkeypatch):
     """Forget what a new process would not know."""
     monkeypatch.setattr(health, "_failures", {})
-    monkeypatch.setattr(health, "_warned", set())
+    monkeypatch.setattr(health, "_mentioned", {})
     monkeypatch.setattr(verdicts, "_verdicts", {})
+
+
+def dismiss_workers():
+    """A worker keeps the environment and the modules that it started with."""
+    while SCHEDULER._is_running:
+        SCHEDULER.dismiss_idle()
+        time.sleep(0.005)
 
 
 def request(device=0, m=4096, n=4096, k=4096, dtype=torch.bfloat16, **keywords):

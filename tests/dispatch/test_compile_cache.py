@@ -1,15 +1,16 @@
 """The disk cache: shared between processes, and never the cause of a failure."""
 
 import multiprocessing
+import os
 import time
 
 import pytest
 
 import hybrid
-from hybrid.dispatch.compiler import cache as compile_cache
+from hybrid.dispatch.compiler import pool
+from hybrid.dispatch.compiler.cache import Cache
 from tests import support
-
-FILES = {"kernel.o": bytes(range(256)) * 9}
+from tests.dispatch.fake_kernels import Fake
 
 
 @pytest.fixture
@@ -18,9 +19,9 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-def builds_of(key):
+def builds_of(name):
     before = hybrid.stats().compiles
-    assert compile_cache.fetch(key, lambda: time.sleep(0.05) or FILES) == FILES
+    assert pool.fetch(Fake.of(name, seconds=0.05))["kernel.cubin"] == name.encode() * 999
     return hybrid.stats().compiles - before
 
 
@@ -36,24 +37,50 @@ def test_each_key_is_built_once_in_a_private_folder(cache):
 )
 def test_a_damaged_entry_is_a_miss_and_is_replaced(cache, damage):
     builds_of("x")
-    (entry,) = (path for path in (cache / "kernels").iterdir() if not path.suffix)
+    (entry,) = (cache / "kernels").iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert [builds_of("x"), builds_of("x")] == [1, 0]
 
 
-def test_a_cache_that_cannot_be_written_only_costs_compiles(cache):
+def test_a_cache_that_cannot_be_written_costs_each_process_one_compile(cache):
     cache.write_text("a file where the folder should be, which stops even root")
-    assert [builds_of("x"), builds_of("x")] == [1, 1]
+    assert [builds_of("x"), builds_of("x")] == [1, 0]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_eight_processes_on_a_cold_cache_build_once(cache):
-    with multiprocessing.get_context("fork").Pool(8) as pool:
-        assert sum(pool.map(builds_of, ["x"] * 8, chunksize=1)) == 1
+    with multiprocessing.get_context("fork").Pool(8) as processes:
+        assert sum(processes.map(builds_of, ["x"] * 8, chunksize=1)) == 1
+
+
+def test_what_was_used_longest_ago_is_dropped_at_the_limit(cache, monkeypatch):
+    monkeypatch.setenv("HYBRID_CACHE_MB", "1")
+    store = Cache.current()
+    for age, name in zip((30, 20, 10), "abc", strict=True):
+        store.write(name, {"code": os.urandom(300_000)})
+        os.utime(store.folder / name, (0, time.time() - age))
+    assert store.read("a")
+    store.write("d", {"code": os.urandom(300_000)})
+    assert sorted(os.listdir(store.folder)) == ["a", "c", "d"]
+
+
+def test_only_abandoned_drafts_are_swept(cache):
+    store = Cache.current()
+    for name in ".abandoned", ".being-written":
+        (store.folder / name).mkdir(parents=True)
+    os.utime(store.folder / ".abandoned", (0, 0))
+    store.write("a", {})
+    assert sorted(os.listdir(store.folder)) == [".being-written", "a"]
+
+
+def test_a_bad_limit_is_named(monkeypatch):
+    monkeypatch.setenv("HYBRID_CACHE_MB", "1GB")
+    with pytest.raises(ValueError, match="HYBRID_CACHE_MB must be a whole number, not '1GB'"):
+        builds_of("x")
 
 
 COMPILE = """
-import torch, hybrid
+import sys, torch, hybrid
 from hybrid.dispatch.families.registry import FAMILIES
 
 for m in 4096, 4352:
@@ -61,6 +88,7 @@ for m in 4096, 4352:
     for backend in "cute", "triton":
         plan = hybrid.explain(x, x.T, arch="sm_90", backend=backend, batch_invariant=True)
         assert FAMILIES[plan.kernel].compile(plan.config, plan.arch)
+assert "cutlass" not in sys.modules
 print(hybrid.stats().compiles)
 """
 

@@ -4,46 +4,51 @@ import json
 import sys
 
 import pytest
-import triton
+import torch
 
+from hybrid.dispatch import binding, health
+from hybrid.dispatch.compiler import cute
 from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.health import BackendWarning
+from hybrid.dispatch.health import BackendWarning, BuildError
 from hybrid.dispatch.self_check import supervisor
-from hybrid.triton_kernels import runtime
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import A100, B200, H100, first_call, request
-from tests.support import HAS_CUTE, output_of
+from tests.support import HAS_CUTE, HAS_GPU, output_of
 
 
 def remove_cute(monkeypatch, folder):
-    monkeypatch.delitem(sys.modules, "hybrid.cute_kernels.build", raising=False)
     monkeypatch.setitem(sys.modules, "cutlass", None)
+    cute._toolchain.cache_clear()
     mock_gpus.bind_nothing(monkeypatch, FAMILIES["triton"])
 
 
-def break_cute(monkeypatch, folder):
-    remove_cute(monkeypatch, folder)
-    monkeypatch.delitem(sys.modules, "cutlass")
-    (folder / "cutlass.py").write_text("raise OSError('libcute.so: cannot open')")
+def break_package(name, monkeypatch, folder):
+    """For the workers that start from now on."""
+    cute._toolchain()
+    (folder / name).mkdir()
+    (folder / name / "__init__.py").write_text(f"raise OSError('lib{name}.so: cannot open')")
     monkeypatch.syspath_prepend(folder)
+    mock_gpus.dismiss_workers()
+
+
+def break_cute(monkeypatch, folder):
+    break_package("cutlass", monkeypatch, folder)
+    mock_gpus.bind_nothing(monkeypatch, FAMILIES["triton"])
 
 
 def break_triton(monkeypatch, folder):
-    def fail(*_):
-        raise RuntimeError("ptxas was not found\nwith more lines")
+    import triton  # noqa: F401 (this process keeps the real one)
 
-    monkeypatch.setattr(runtime, "INTERPRETING", False)
-    monkeypatch.setattr(triton, "compile", fail)
+    break_package("triton", monkeypatch, folder)
 
 
 @pytest.mark.parametrize(
     ("device", "damage", "broken", "cause", "successor"),
     [
         (H100, remove_cute, "cute", "cutlass", "triton"),
-        (H100, break_cute, "cute", "libcute.so", "triton"),
         (B200, remove_cute, "cute", "cutlass", "triton"),
-        (B200, break_cute, "cute", "libcute.so", "triton"),
-        (A100, break_triton, "triton", "ptxas was not found", "torch"),
+        (B200, break_cute, "cute", "libcutlass.so", "triton"),
+        (A100, break_triton, "triton", "libtriton.so", "torch"),
     ],
     ids=lambda value: getattr(value, "name", None),
 )
@@ -58,8 +63,48 @@ def test_the_next_back_end_takes_over(
         assert len(warned) == 1
         assert {plan.backend for plan in plans} == {successor}
         assert cause in str(request().plan())
-        with pytest.raises((ImportError, OSError, RuntimeError), match=cause):
+        with pytest.raises(BuildError, match=cause):
             first_call(backend=broken)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="it takes a machine with no driver")
+def test_a_cubin_that_the_driver_refuses_gives_triton(monkeypatch, tmp_path):
+    """The real kernel and the DSL's real runtime, which finds the driver too old."""
+    mock_gpus.bind_nothing(monkeypatch, FAMILIES["triton"])
+    with mock_gpus.installed(monkeypatch, tmp_path, H100):
+        with pytest.warns(BackendWarning, match="its cute back end.*driver") as warned:
+            plans = [first_call(m=m) for m in (4096, 300)]
+        assert len(warned) == 1
+        assert {plan.backend for plan in plans} == {"triton"}
+
+
+@pytest.mark.parametrize(("forced", "successor"), [(None, "torch"), ("cute", None)])
+def test_a_plan_that_cannot_do_without_a_dropped_back_end_fails_too(
+    monkeypatch, tmp_path, forced, successor
+):
+    def fail(*_):
+        raise BuildError("triton", "no C compiler")
+
+    monkeypatch.setattr(binding, "_bind", fail)
+    with mock_gpus.installed(monkeypatch, tmp_path, H100), pytest.warns(BackendWarning):  # noqa: PT031
+        if successor:
+            assert first_call().backend == successor
+        else:
+            with pytest.raises(BuildError, match="no C compiler"):
+                first_call(backend=forced)
+
+
+def test_a_full_gpu_drops_no_back_end(monkeypatch, tmp_path):
+    def fail(_files):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(cute, "compiled", lambda *_: {})
+    monkeypatch.setattr(cute, "_open", fail)
+    monkeypatch.setattr(cute, "load", cute.load.__wrapped__)
+    with mock_gpus.installed(monkeypatch, tmp_path, H100):
+        with pytest.raises(torch.OutOfMemoryError):
+            first_call()
+        assert not health.failure("cute")
 
 
 REAL_CALLS = """

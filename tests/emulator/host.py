@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import tvm_ffi
 
-from hybrid.cute_kernels.build import SYMBOL
+from hybrid.cute_kernels.runtime import SYMBOL
 
 from .machine import Launch
 from .parser import parse

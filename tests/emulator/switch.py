@@ -53,6 +53,6 @@ def _load(config, target):
 
 @functools.lru_cache(16)
 def _entry(object_code: bytes, ptx: bytes):
-    from .host import EmulatedEntry  # imports the DSL, which takes seconds
+    from .host import EmulatedEntry
 
     return EmulatedEntry(object_code, ptx.decode())

@@ -10,8 +10,9 @@ import hybrid
 from hybrid.cli import app, bench, check, precompile, tune
 from hybrid.dispatch import tuning
 from hybrid.dispatch.gemm import forget_plans
+from hybrid.dispatch.kernels import kernels_of
 from hybrid.dispatch.options import Options
-from hybrid.harness import compiling, contest, tuner
+from hybrid.harness import contest, tuner
 from hybrid.harness.planning import META, plans_for
 from hybrid.shapes import Shape
 from tests.stopwatch import interpreted_timing
@@ -156,7 +157,7 @@ def test_precompile_says_when_everything_goes_to_torch():
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_the_default_shapes_need_several_kernels_but_not_too_many(arch):
     plans = plans_for(precompile.common_shapes("bf16"), META, [Options(arch=arch)])
-    assert 6 <= len(compiling.kernels_of(plans)) <= 80
+    assert 6 <= len(kernels_of(plans)) <= 80
 
 
 @no_gpu

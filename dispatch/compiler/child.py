@@ -1,0 +1,36 @@
+"""A worker's program: `python child.py CONNECTION PACKAGE_FOLDER SYS_PATH...`. See `worker`."""
+
+import pickle
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from multiprocessing.connection import Connection
+from typing import Any
+
+# The compilers import these if they can. They would treble a worker's size and its time to start.
+UNWANTED = "torch", "jax"
+
+
+def main() -> None:
+    descriptor, package_folder, *sys.path[:] = sys.argv[1:]
+    del sys.argv[1:]
+    modules: dict[str, Any] = sys.modules
+    modules.update(dict.fromkeys(UNWANTED))
+    # The package without its `__init__`, which imports torch.
+    modules["hybrid"] = module_from_spec(ModuleSpec("hybrid", None, is_package=True))
+    modules["hybrid"].__path__.append(package_folder)
+    from hybrid.dispatch.compiler.kernel import report_of
+
+    connection = Connection(int(descriptor))
+    connection.send(None)
+    while True:
+        request = connection.recv_bytes()
+        try:
+            kernel, cache = pickle.loads(request)
+            connection.send(kernel.build_into(cache))
+        except Exception as error:
+            connection.send(report_of(error))
+
+
+if __name__ == "__main__":
+    main()

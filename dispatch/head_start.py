@@ -1,0 +1,79 @@
+"""Compiling the likeliest general kernels while a program is still loading its model."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from .arch import ARCHS, Arch
+from .compiler import pool
+from .compiler.job import Priority
+from .general import general_kernels
+from .lowering import Layout, lower
+from .options import options_of_environment
+from .problem import Problem
+
+# Any will do, as long as some have few enough tiles for K to be split, and some too many.
+WEIGHTS = (4096, 4096), (1024, 4096), (16384, 2048)
+TOKENS = 1024
+
+
+@functools.cache
+def begin() -> None:
+    """Returns at once, and does nothing on later calls. CUDA is not initialised."""
+    with contextlib.suppress(RuntimeError):  # no thread can start
+        threading.Thread(target=_start_kernels, name="hybrid-head-start", daemon=True).start()
+
+
+def _start_kernels() -> None:
+    """This makes no call into torch, which could abort a thread that Python's exit cuts short."""
+    with contextlib.suppress(ValueError):  # the first GEMM reports a bad variable
+        options = options_of_environment()
+        if options.compile != "wait" and options.arch is None and (arch := installed_arch()):
+            for kernel in general_kernels(likely_problems(), arch, options):
+                pool.start(kernel, Priority.SPECULATIVE)
+
+
+def likely_problems() -> Iterator[Problem]:
+    """A linear layer's products in bfloat16: forward, with a bias, and the two gradients."""
+    dtype = torch.bfloat16
+
+    def rows(*shape: int) -> Layout:
+        return Layout.contiguous(dtype, shape)
+
+    def columns(m: int, n: int) -> Layout:
+        return Layout(dtype, (m, n), (1, m))
+
+    for has_bias in False, True:
+        for n, k in WEIGHTS:
+            yield lower(
+                rows(TOKENS, k), columns(k, n), rows(TOKENS, n), rows(n) if has_bias else None
+            )
+    for n, k in WEIGHTS:
+        yield lower(rows(TOKENS, n), rows(n, k), rows(TOKENS, k))
+        yield lower(columns(n, TOKENS), rows(TOKENS, k), rows(n, k))
+
+
+def installed_arch() -> Arch | None:
+    """The host's newest GPU, as NVML reports it. Unlike CUDA, that leaves us free to fork."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return None
+    if nvml.nvmlInit_v2() != 0:
+        return None
+    count, major, minor, device = ctypes.c_uint(), ctypes.c_int(), ctypes.c_int(), ctypes.c_void_p()
+    capabilities = [0]
+    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+    for index in range(count.value):
+        if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(device)) == 0:
+            nvml.nvmlDeviceGetCudaComputeCapability(device, *map(ctypes.byref, (major, minor)))
+            capabilities.append(10 * major.value + minor.value)
+    nvml.nvmlShutdown()
+    return ARCHS.get(f"sm_{max(capabilities)}")
