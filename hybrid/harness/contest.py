@@ -69,6 +69,7 @@ class Baseline(NamedTuple):
 
 def ours(name: str, shape: Shape, device: torch.device, options: Options) -> Contender:
     """The dispatcher, with its repairs and reductions, as a call under `options` reaches it."""
+    options = _waiting(options)
 
     def call(*operands: Tensor) -> Result:
         with using(options):
@@ -177,9 +178,14 @@ def compare_eagerly(
     sets = timing.input_sets(shape, device)
     entries = [(call, sets) for call in torchs]
     entries.append((public.call, [public.arguments(Arguments(*given)) for given in sets]))
-    with precision_of(shape), using(options):
+    with precision_of(shape), using(_waiting(options)):
         *torch_us, our_us = timing.race_eagerly(entries, Schedule())
     return min(torch_us), our_us
+
+
+def _waiting(options: Options) -> Options:
+    """The plan's own kernel is the one to judge, and not one that stands in while it compiles."""
+    return options._replace(compile="wait")
 
 
 def _dispatch(shape: Shape, given: Arguments) -> tuple[Tensor | None, Tensor | None]:

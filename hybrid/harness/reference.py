@@ -18,6 +18,7 @@ ALLOWED_OVER_TORCH = 1.25
 TF32_ERROR = 3e-4  # of rounding normal inputs to TF32, which torch skips on a CPU and for vectors
 FP8_ERROR = 2**-12  # FP8 tensor cores keep 14 bits of a sum, for 128 of K between promotions
 OUTLIER = 16  # times the allowed root-mean-square error: far beyond what rounding produces
+SHORT_K = 16  # up to here, too few terms are summed for the results to be alike in size
 RELU_MARGIN = 0.01  # its slope jumps at 0, and rounding may put a product this close on either side
 
 
@@ -37,13 +38,15 @@ class Reference:
         """Where torch has no such call, the exact result rounded once stands in for its result."""
         given, fusion = Arguments(*operands), shape.work.fusion
         a, product = given.a, _product(shape, given)
-        exact = unfused.activate(fusion, product)
-        if given.residual is not None:
-            exact = exact + given.residual
+        exact = _finished(fusion, product, given)
         out, *extra = tensors_in(exact.to(shape.result_type) if torchs is None else torchs)
         # A gated result has the errors of two products, and each is scaled by the other product.
         factors = 1 + fusion.gated
         least = _least_error(shape, torchs is not None and a.is_cuda) * math.sqrt(factors)
+        if shape.dtype == "tf32" and shape.k <= SHORT_K:  # so few roundings may not average out
+            rounded = given._replace(a=_in_tf32(a), b=_in_tf32(given.b))
+            difference = _finished(fusion, _product(shape, rounded), given) - exact
+            least = max(least, float(difference.norm()) / (float(exact.norm()) or 1.0))
         leeway = _Leeway(shape.k, least, OUTLIER * factors)
         self._standards = {"result": _Standard(exact, out, leeway)}
         if fusion.saves_slopes:
@@ -89,6 +92,7 @@ class _Standard:
         self._norm = float(exact.norm()) or 1.0  # ReLU may leave a tiny result all zero
         self.torchs_error = float(self._difference(torchs).norm()) / self._norm
         self._limit, self._outlier = leeway.limit(self.torchs_error), leeway.outlier
+        self._is_uneven = leeway.k <= SHORT_K and exact.dim() > 1
 
     def judge(self, result: Tensor, roundings: int) -> Verdict:
         if (result.shape, result.dtype) != (self._exact.shape, self._dtype):
@@ -103,9 +107,18 @@ class _Standard:
         # A few wrong elements hardly move the norm of a large matrix.
         beyond_rounding = difference.sub_(result.abs(), alpha=torch.finfo(self._dtype).eps)
         allowed = self._outlier * limit * self._norm / math.sqrt(result.numel())
+        if self._is_uneven:
+            beyond_rounding /= self._prominence(-1)
+            beyond_rounding /= self._prominence(-2)
         if wrong := int((beyond_rounding > allowed).sum()):
             return Verdict(error, f"{wrong} of its elements are wrong")
         return Verdict(error, None)
+
+    def _prominence(self, dim: int) -> Tensor:
+        """How far each row or column outweighs the average one, as its rounding errors then do."""
+        lines = self._exact.numel() // self._exact.shape[dim]
+        norms: Tensor = torch.linalg.vector_norm(self._exact, dim=dim, keepdim=True)
+        return (norms * math.sqrt(lines) / self._norm).clamp_(min=1)
 
     def _difference(self, result: Tensor) -> Tensor:
         difference = (self._exact - result).abs_()
@@ -117,6 +130,16 @@ def _product(shape: Shape, given: Arguments) -> Tensor:
     if shape.work.ragged:
         return by_groups(shape, a, b, a.new_empty(shape.result_size))
     return a @ b if given.bias is None else (a @ b).add_(given.bias)
+
+
+def _finished(fusion: Fusion, product: Tensor, given: Arguments) -> Tensor:
+    activated = unfused.activate(fusion, product)
+    return activated if given.residual is None else activated + given.residual
+
+
+def _in_tf32(x: Tensor) -> Tensor:
+    """Rounded to nearest, which drops 13 bits."""
+    return ((x.float().view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
 
 
 def _least_error(shape: Shape, torch_used_a_gpu: bool) -> float:

@@ -97,6 +97,24 @@ def test_only_torch_compile_may_round_the_product_before_the_activation():
     assert contest.verify(Contender("hybrid", "", twice), operands, reference).failed
 
 
+def in_tf32(x):
+    return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+@pytest.mark.parametrize("op", ["", "bias", "swiglu"])
+@pytest.mark.parametrize("sizes", [(700, 700, 1), (700, 700, 2), (1, 8, 1), (6, 6, 2)])
+def test_right_results_pass_at_a_short_k_and_wrong_ones_do_not(sizes, op):
+    """There a few products are far larger than the rest, and so are their rounding errors."""
+    shape = Shape(*sizes, dtype="tf32", op=op)
+    for _ in range(5):
+        a, b, bias = operands = shape.tensors("cpu")
+        reference = contest.reference_for(shape, operands)
+        result = unfused.expression(shape)(in_tf32(a), in_tf32(b), bias)
+        assert reference.judge(result).fault is None
+        result.view(-1)[result.abs().argmin()] += 0.1 * result.std()
+        assert reference.judge(result).fault is not None
+
+
 def test_a_call_that_went_to_torch_is_not_ours():
     operands = SHAPE.tensors("cpu")
     contender = contest.ours("hybrid", SHAPE, torch.device("cpu"), Options())
