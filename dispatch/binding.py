@@ -27,7 +27,7 @@ from .stats import BACKENDS, CALLS
 # As `executor.Execute`, on any current device. None means that the call is torch's to make.
 Run = Callable[..., Tensor | None]
 # Told of each new plan, and returns what to call whenever that plan runs.
-Observer = Callable[[Request, Plan], Callable[[], None]]
+Observer = Callable[[Request, Plan], Callable[[], object]]
 
 OBSERVERS: list[Observer] = []
 

@@ -1,6 +1,8 @@
 """Counts of what this process has run and compiled."""
 
-import threading
+import itertools
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 BACKENDS = ("cute", "triton", "torch")
@@ -17,29 +19,25 @@ class Stats:
 
 
 class Counter:
-    """Exact across threads without a lock on the way up: each thread adds to its own entry."""
+    """Exact across threads without a lock, since `next` of a C iterator is atomic."""
 
     def __init__(self) -> None:
-        self._by_thread: dict[int, float] = {}
-
-    def add(self, amount: float = 1) -> None:
-        thread = threading.get_ident()
-        self._by_thread[thread] = self._by_thread.get(thread, 0) + amount
-
-    @property
-    def amount(self) -> float:
-        return sum(list(self._by_thread.values()))
+        self._ticks, self._reads = itertools.count(), itertools.count()
+        self.add: Callable[[], object] = self._ticks.__next__
+        self._totals = map(operator.sub, self._ticks, self._reads)  # a read takes a tick too
 
     @property
     def total(self) -> int:
-        return round(self.amount)
+        total: int = next(self._totals)
+        return total
 
 
 CALLS = {backend: Counter() for backend in BACKENDS}
-COMPILES, COMPILE_WAIT_S, STAND_IN_CALLS = Counter(), Counter(), Counter()
+COMPILES, STAND_IN_CALLS = Counter(), Counter()
+COMPILE_WAITS_S: list[float] = []
 
 
 def stats() -> Stats:
     """How many GEMMs each back end has run in this process, and what compiling has cost it."""
     calls = {backend: counter.total for backend, counter in CALLS.items()}
-    return Stats(calls, COMPILES.total, float(COMPILE_WAIT_S.amount), STAND_IN_CALLS.total)
+    return Stats(calls, COMPILES.total, sum(COMPILE_WAITS_S, 0.0), STAND_IN_CALLS.total)

@@ -52,7 +52,9 @@ class Job:
         return self.outcome
 
     def succeed(self, files: Files) -> None:
-        COMPILES.add(sum(name.endswith(BINARIES) for name in files))
+        for name in files:
+            if name.endswith(BINARIES):
+                COMPILES.add()
         self.was_cached = False
         self.outcome = files
 

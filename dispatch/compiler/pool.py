@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from ..health import is_first_mention
-from ..stats import COMPILE_WAIT_S
+from ..stats import COMPILE_WAITS_S
 from . import host
 from .cache import Cache, Files
 from .in_process import sheltered, signals_deferred
@@ -52,7 +52,7 @@ def wait(awaited: Sequence[Job], unless: Callable[[], bool] = bool) -> None:
                 SCHEDULER.wake()  # which a fork has put to sleep
                 time.sleep(POLL_S)
     finally:
-        COMPILE_WAIT_S.add(time.monotonic() - began)
+        COMPILE_WAITS_S.append(time.monotonic() - began)
 
 
 def fetch(kernel: Kernel) -> Files:

@@ -73,7 +73,7 @@ class Recorder:
     def __reduce__(self) -> tuple[Any, ...]:
         return Recorder, self._arguments, {"_is_worker": True}
 
-    def _counter_for(self, request: Request, plan: Plan) -> Callable[[], None]:
+    def _counter_for(self, request: Request, plan: Plan) -> Callable[[], object]:
         return self._calls[Shape.of(request.problem), plan.label].add
 
     def _report(self, process: int) -> None:

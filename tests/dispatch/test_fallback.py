@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from hybrid.dispatch import binding, health
+from hybrid.dispatch import binding, health, loading
 from hybrid.dispatch.compiler import cute
 from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.health import BackendWarning, BuildError
@@ -14,6 +14,13 @@ from hybrid.dispatch.self_check import supervisor
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import A100, B200, H100, first_call, request
 from tests.support import HAS_CUTE, HAS_GPU, output_of
+
+
+def load_only(backend, monkeypatch):
+    def load(kernels, device):
+        loading.load([kernel for kernel in kernels if kernel.backend == backend], device)
+
+    monkeypatch.setattr(binding, "load", load)
 
 
 def remove_cute(monkeypatch, folder):
@@ -58,6 +65,7 @@ def test_the_next_back_end_takes_over(
     monkeypatch.setattr(supervisor, "run_check", lambda *_: supervisor.Outcome())
     damage(monkeypatch, tmp_path)
     with mock_gpus.installed(monkeypatch, tmp_path, device):
+        load_only(broken, monkeypatch)
         with pytest.warns(BackendWarning, match=f"its {broken} back end.*{cause}") as warned:
             plans = [first_call(m=m) for m in (4096, 1, 300)]
         assert len(warned) == 1
@@ -72,6 +80,7 @@ def test_a_cubin_that_the_driver_refuses_gives_triton(monkeypatch, tmp_path):
     """The real kernel and the DSL's real runtime, which finds the driver too old."""
     mock_gpus.bind_nothing(monkeypatch, FAMILIES["triton"])
     with mock_gpus.installed(monkeypatch, tmp_path, H100):
+        load_only("cute", monkeypatch)
         with pytest.warns(BackendWarning, match="its cute back end.*driver") as warned:
             plans = [first_call(m=m) for m in (4096, 300)]
         assert len(warned) == 1
