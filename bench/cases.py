@@ -3,20 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from hybrid.dispatch.shape import Shape
+from hybrid.harness.draw import Case as Case
 from hybrid.shapes import REQUIRED, shape_in
 from hybrid.spreadsheet import Sheet
 
 CASES_FILE = Path(__file__).with_name("cases.csv")
-
-
-class Case(NamedTuple):
-    group: str
-    shape: Shape
-    note: str
-
 
 SUSTAINED = Case("sustained", Shape(8192, 8192, 8192), "seconds of continuous load")
 PRENORM = [

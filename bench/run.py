@@ -1,13 +1,11 @@
 """Run the benchmark: `python -m bench.run`."""
 
-import contextlib
 import datetime
 import os
 import random
 import time
 from collections.abc import Sequence
 from concurrent.futures import wait
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +16,7 @@ from hybrid.cli.common import note, progress, run_alone, the_gpu
 from hybrid.dispatch import tuning
 from hybrid.dispatch.arch import arch_of_device
 from hybrid.dispatch.options import Options, changed
-from hybrid.harness import contest
+from hybrid.harness import contest, machine
 from hybrid.harness.compiling import compile_ahead, workers
 from hybrid.harness.planning import plans_for
 
@@ -29,7 +27,7 @@ from .limits import Limits, limits_of
 from .measuring import Timer
 from .results import RESULTS_FILE, CaseResult, Results
 
-DISTRIBUTIONS = "triton", "nvidia-cutlass-dsl", "quack-kernels", "sgl-deep-gemm"
+PEER_DISTRIBUTIONS = "quack-kernels", "sgl-deep-gemm"
 NEW_SEEDS = 10**6
 
 
@@ -89,8 +87,8 @@ def run(
     arch = arch_of_device(device.index)
     absent = {name: why for name, why in peers.absent(arch.capability).items() if name in wanted}
     present = [name for name in wanted if name not in absent]
-    today = datetime.date.today().isoformat()
-    results = Results(str(arch.device_name), today, _versions(), list(variants), present, absent)
+    today, versions = datetime.date.today().isoformat(), machine.versions(*PEER_DISTRIBUTIONS)
+    results = Results(str(arch.device_name), today, versions, list(variants), present, absent)
     results.targets, results.rate_targets = yardsticks.TARGETS, yardsticks.RATE_TARGETS
     results.seed, results.planned = seed, len(chosen)
     if resume and out.exists():
@@ -156,14 +154,6 @@ def _measure(
     return CaseResult(
         case.group, str(shape), case.note, shape.flops, floor_us, outcomes, other_flops
     )
-
-
-def _versions() -> dict[str, str]:
-    versions = {"torch": str(torch.__version__)}
-    for name in DISTRIBUTIONS:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
 
 
 if __name__ == "__main__":

@@ -3,13 +3,14 @@
 import functools
 import os
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple, replace
 from pathlib import Path
 from typing import Any
 
 from .dispatch.files import locked, require_replaceable, write_atomically
-from .dispatch.op import ROW, SQUARE, STRIP, SYMMETRIC_LAYOUTS, TENSOR, Op, Scaling
+from .dispatch.op import NARROW_TYPES, ROW, SQUARE, STRIP, SYMMETRIC_LAYOUTS, TENSOR, Op, Scaling
 from .dispatch.problem import VECTOR_BYTES
 from .dispatch.shape import DTYPES, LAYOUTS, Shape
 from .dispatch.validation import FP8_DTYPES
@@ -21,7 +22,21 @@ REQUIRED = ("m", "n", "k")
 COLUMNS = (*REQUIRED, "batch", "dtype", "layout", "bias", "out_dtype", "align_a", "align_b", "op")
 MAX_SIZE = 2**31 - 1
 MAX_BYTES = 2**48
+# torch multiplies these, and our kernels do not.
+TORCHS_DTYPES = (
+    "float64",
+    "complex32",
+    "complex64",
+    "complex128",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+)
 SPELLINGS = {
+    **dict.fromkeys(("fp64", "f64", "double"), "float64"),
+    **{"chalf": "complex32", "cfloat": "complex64", "cdouble": "complex128"},
+    **{"short": "int16", "int": "int32", "long": "int64", "i64": "int64", "u8": "uint8"},
     **dict.fromkeys(("bf16", "bfloat"), "bfloat16"),
     **dict.fromkeys(("fp16", "f16", "half"), "float16"),
     **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
@@ -33,17 +48,23 @@ SPELLINGS = {
 }
 E4M3 = re.compile(r"(fp8|f8|float8)|((fp8|f8|float8)[-_ ]?)?e4m3(_?fn)?")
 E5M2 = re.compile(r"((fp8|f8|float8)[-_ ]?)?e5m2")
-BETWEEN_DTYPES = re.compile(r"[ _]by[ _]|[x\N{MULTIPLICATION SIGN}*@/]")
+BETWEEN_DTYPES = re.compile(r"[ _]by[ _]|(?<!comple)x|[\N{MULTIPLICATION SIGN}*@/]")
 SCALED_OUT_DTYPES = "bfloat16", "float16", "float32"
 BLOCK_SCALINGS = (STRIP, SQUARE), (STRIP, STRIP)
 
 
 def read(path: str | os.PathLike[str]) -> list[Shape]:
-    """A file's distinct shapes, in order. Raises `SheetError` with the line and the cause."""
+    """A file's distinct shapes, in order. Raises `SheetError` with the line and the cause.
+
+    Those of a dtype that only torch multiplies are left out, with a warning.
+    """
     sheet = Sheet.read(Path(path), REQUIRED)
-    shapes = list(dict.fromkeys(shape_in(sheet, row) for row in sheet.records()))
-    if not shapes:
-        raise sheet.error(sheet.header, "no shapes follow the header")
+    listed = dict.fromkeys(shape_in(sheet, row) for row in sheet.records())
+    if torchs := sorted({shape.dtype for shape in listed}.intersection(TORCHS_DTYPES)):
+        message = f"{path}: its {' and '.join(torchs)} shapes are left out, as they go to torch"
+        warnings.warn(message, stacklevel=2)
+    if not (shapes := [shape for shape in listed if shape.dtype not in TORCHS_DTYPES]):
+        raise sheet.error(sheet.header, f"no {'other ' if torchs else ''}shapes follow the header")
     return shapes
 
 
@@ -128,6 +149,8 @@ def _size_fault(shape: Shape) -> str | None:
 def _kind_fault(shape: Shape) -> str | None:
     """Why no call has this op with this dtype, if none has."""
     work, dtype, has_8_bits = shape.work, shape.dtype, shape.operand_type.itemsize == 1
+    if dtype in TORCHS_DTYPES and (work.scaling or work.ragged):
+        return f"{dtype} takes no scales or groups, and op is {work}"
     if work.symmetric and work.bias:
         return "a symmetric product takes no bias"
     if work.a_dtype and dtype not in ("float32", "tf32"):
@@ -155,14 +178,15 @@ def _kind_fault(shape: Shape) -> str | None:
 def _out_dtypes(shape: Shape) -> Sequence[str]:
     if shape.work.scaling and not shape.work.accumulate:
         return SCALED_OUT_DTYPES
-    return ("int32",) if shape.usual_out_dtype == "int32" else (shape.usual_out_dtype, "float32")
+    widens = shape.dtype in NARROW_TYPES
+    return (shape.usual_out_dtype, "float32") if widens else (shape.usual_out_dtype,)
 
 
 def _dtype(text: str) -> str:
     """One dtype, or `a`'s and then `b`'s."""
     names = [_spelled(name.strip()) for name in BETWEEN_DTYPES.split(text.lower(), maxsplit=1)]
     dtype = " by ".join(dict.fromkeys(names))
-    return dtype if dtype in DTYPES else _word("dtype", text, DTYPES)
+    return dtype if dtype in (*DTYPES, *TORCHS_DTYPES) else _word("dtype", text, DTYPES)
 
 
 def _size(name: str, text: str) -> int:

@@ -58,8 +58,7 @@ def bench(
 
     rows, speedups, eager_speedups, failed = [], [], [], False
     for shape in progress(listed, "Timing"):
-        contender = contest.ours("hybrid", shape, device, options)
-        torchs, ours = contest.compare(shape, [contender], device)
+        torchs, ours, eager_us = contest.beside_torch(shape, device, options)
         if torchs.fault:
             note(f"warning: torch did not run {shape}: {torchs.fault}")
         elif torchs.kernel != AS_GIVEN:
@@ -69,12 +68,11 @@ def bench(
         times = figure(torchs.us, ".1f"), figure(ours.us, ".1f")
         rates = figure(speedup, ".2f"), figure(tflops, ".0f")
         eager = "-", "-", "-"
-        if speedup:
-            speedups.append(speedup)
-            if eager_us := contest.compare_eagerly(shape, torchs.kernel, device, options):
-                eager_speedups.append(eager_us[0] / eager_us[1])
-                eager = f"{eager_us[0]:.1f}", f"{eager_us[1]:.1f}", f"{eager_speedups[-1]:.2f}"
+        if eager_us:
+            eager_speedups.append(eager_us[0] / eager_us[1])
+            eager = f"{eager_us[0]:.1f}", f"{eager_us[1]:.1f}", f"{eager_speedups[-1]:.2f}"
         rows.append((str(shape), *times, *rates, *eager, ours.fault or ours.kernel))
+        speedups += [speedup] if speedup else []
         failed |= ours.failed
 
     typer.echo(f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}")

@@ -1,23 +1,28 @@
 """`hybrid check`."""
 
 import itertools
-import os
+import warnings
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.util import find_spec
-from typing import NamedTuple
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
 
 from ..dispatch.arch import arch_of_device
 from ..dispatch.families.registry import FAMILIES
+from ..dispatch.health import BackendWarning
 from ..dispatch.options import Options
+from ..dispatch.request import interpreting
 from ..dispatch.self_check import check_device
 from ..dispatch.shape import Shape
-from ..harness import contest
-from ..harness.compiling import INTERPRET_VARIABLE, compile_ahead, workers
+from ..harness import contest, machine
+from ..harness.compiling import compile_ahead, workers
 from ..harness.planning import plans_for, precision_of
 from .common import figure, note, print_table, the_gpu
+from .report import Report
 
 COMPILERS = {"cute": "cutlass", "triton": "triton"}  # the module that each back end needs
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
@@ -66,18 +71,48 @@ GPU_CASES = (
 )
 
 
-def check() -> None:
+def check(
+    report_file: Annotated[
+        Path | None,
+        typer.Option(
+            "--report",
+            metavar="FILE",
+            dir_okay=False,
+            help="Also time a few shapes, and write all that was found to this JSON file.",
+        ),
+    ] = None,
+) -> None:
     """Compare each back end of this machine with float64. Exits with 1 on a mismatch.
 
-    With no GPU, the Triton kernels run in Triton's interpreter.
+    With no GPU, the Triton kernels run in Triton's interpreter. A GPU that torch cannot use fails.
     """
-    if torch.cuda.is_available() and os.environ.get(INTERPRET_VARIABLE) != "1":
-        findings = _check_gpu(the_gpu())
-    else:
-        typer.echo("No GPU is in use: running the Triton kernels in Triton's interpreter.")
-        with workers(1, interpret=True) as pool:
-            findings = pool.submit(run_cases, CASES, ["triton"], torch.device("cpu")).result()
+    report = Report(report_file)
+    with report.watching():
+        if fault := None if interpreting() else machine.gpu_fault():
+            note(f"The GPU cannot be used: {fault}.")
+            report.append("errors", fault)
+            findings = []
+        else:
+            findings = _check_gpu(the_gpu(), report) if _has_gpu() else _check_interpreter()
+        report.add(checks=[{"case": case, **asdict(outcome)} for case, outcome in findings])
+        passed = _show(findings)
+        if report_file and not fault and _has_gpu():
+            report.add_speed(the_gpu())
+    if report_file:
+        typer.echo(f"The report is in {report_file}.")
+    if not passed:
+        raise typer.Exit(1)
 
+
+def _has_gpu() -> bool:
+    return torch.cuda.is_available() and not interpreting()
+
+
+def _show(findings: Sequence[Finding]) -> bool:
+    """Returns whether the check has passed."""
+    if not findings:
+        note("Nothing could run.")
+        return False
     print_table(
         ("back end", "case", "kernel", ">error", "result"),
         (
@@ -91,11 +126,11 @@ def check() -> None:
             for case, o in findings
         ),
     )
-    failures = sum(finding.outcome.failed for finding in findings)
-    if failures or not findings:
-        note(f"{failures} of {len(findings)} checks failed." if findings else "Nothing could run.")
-        raise typer.Exit(1)
-    typer.echo(f"All {len(findings)} checks passed.")
+    if failures := sum(finding.outcome.failed for finding in findings):
+        note(f"{failures} of {len(findings)} checks failed.")
+    else:
+        typer.echo(f"All {len(findings)} checks passed.")
+    return not failures
 
 
 def run_cases(
@@ -113,9 +148,19 @@ def run_cases(
     return findings
 
 
-def _check_gpu(device: torch.device) -> list[Finding]:
+def _check_interpreter() -> list[Finding]:
+    typer.echo("No GPU is in use: running the Triton kernels in Triton's interpreter.")
+    if not find_spec(COMPILERS["triton"]):
+        note("Triton is missing, as it is from a CPU build of torch: `pip install triton` adds it.")
+        return []
+    with workers(1, interpret=True) as pool:
+        return pool.submit(run_cases, CASES, ["triton"], torch.device("cpu")).result()
+
+
+def _check_gpu(device: torch.device, report: Report) -> list[Finding]:
     arch = arch_of_device(device.index)
     typer.echo(f"{arch.device_name} ({arch.name}), torch {torch.__version__}")
+    report.add(gpu=asdict(arch))
     backends = []
     for backend in dict.fromkeys(FAMILIES[name].backend for name in arch.families):
         if find_spec(COMPILERS[backend]):
@@ -123,7 +168,11 @@ def _check_gpu(device: torch.device) -> list[Finding]:
         else:
             note(f"The {backend} back end is missing: `import {COMPILERS[backend]}` finds nothing.")
 
+    if "cute" in backends and (fault := machine.dsl_fault()):
+        warnings.warn(fault, BackendWarning, stacklevel=1)
+
     verdicts = check_device(device.index) if "cute" in backends else {}
+    report.add(self_check={kind: fault or "passed" for kind, fault in verdicts.items()})
     if any(verdicts.values()):  # such kernels must stay out of this process
         backends.remove("cute")
     runnable = _runnable(GPU_CASES, backends, device)

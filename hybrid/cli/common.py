@@ -14,6 +14,7 @@ from rich.table import Column, Table
 
 from ..dispatch.arch import arch_of_device
 from ..dispatch.options import Options, changed
+from ..harness.machine import gpu_fault
 from ..harness.planning import META
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ def note(text: str) -> None:
 
 def the_gpu() -> torch.device:
     if not torch.cuda.is_available():
-        raise ValueError("timing needs a GPU, and torch finds none")
+        raise ValueError(f"timing needs a GPU, and {gpu_fault() or 'torch finds none'}")
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -79,7 +80,7 @@ def planning_target(**choices: Any) -> tuple[torch.device, Options]:
     if torch.cuda.is_available() and options.arch in (None, arch_of_device(the_gpu().index).name):
         return the_gpu(), options
     if options.arch is None:
-        note(f"There is no GPU here, so this is for {ARCH_WITHOUT_GPU}. --arch chooses another.")
+        note(f"torch finds no GPU, so this is for {ARCH_WITHOUT_GPU}. --arch chooses another.")
     return META, options._replace(arch=options.arch or ARCH_WITHOUT_GPU)
 
 

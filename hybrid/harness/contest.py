@@ -67,6 +67,12 @@ class Baseline(NamedTuple):
     calls: list[Call]
 
 
+class Timings(NamedTuple):
+    torchs: Outcome
+    ours: Outcome
+    eager_us: tuple[float, float] | None  # torch's and ours, with host time
+
+
 def ours(name: str, shape: Shape, device: torch.device, options: Options) -> Contender:
     """The dispatcher, with its repairs and reductions, as a call under `options` reaches it."""
     options = _waiting(options)
@@ -165,13 +171,17 @@ def compare(
     return [torchs, *outcomes]
 
 
-def compare_eagerly(
+def beside_torch(shape: Shape, device: torch.device, options: Options) -> Timings:
+    torchs, own = compare(shape, [ours("hybrid", shape, device, options)], device)
+    both_ran = torchs.us and own.us
+    eager_us = _compare_eagerly(shape, torchs.kernel, device, options) if both_ran else None
+    return Timings(torchs, own, eager_us)
+
+
+def _compare_eagerly(
     shape: Shape, baseline: str, device: torch.device, options: Options
 ) -> tuple[float, float] | None:
-    """torch's microseconds and ours as a program sees them, if a public function makes this call.
-
-    Both must have run in `compare`, and `baseline` is the kernel of torch's outcome there.
-    """
+    """None if no public function makes this call. `baseline` names torch's equivalent."""
     if (public := public_call(shape)) is None:
         return None
     torchs = next(way.calls for way in equivalents(shape, device) if way.label == baseline)

@@ -53,6 +53,17 @@ def test_explain_names_each_architectures_back_end(arch, backend, reason):
     assert reason in plan["reason"]
 
 
+@pytest.mark.parametrize("options", ["", "--bias --batch 3 --layout tn --op gelu"])
+@pytest.mark.parametrize(
+    ("dtype", "name"),
+    [("fp64", "float64"), ("torch.cfloat", "complex64"), ("complex128",) * 2, ("long", "int64")],
+)
+def test_explain_says_why_another_dtype_goes_to_torch(dtype, name, options):
+    plan = json.loads(invoke(f"explain 64 64 64 --dtype {dtype} {options} --json").stdout)
+    assert plan["backend"] == "torch"
+    assert name in plan["rejected"]["triton"]
+
+
 def test_explain_takes_the_shapes_files_words_and_restores_torchs_flags():
     before = torch.backends.cuda.matmul.fp32_precision
     output = invoke("explain 8 16 32 --dtype TF32 --layout tn --batch 3").stdout
@@ -84,6 +95,8 @@ def test_explain_takes_an_op(options, problem):
         ("explain 0 2 3", "m must be from 1 to"),
         ("explain 2147483647 2147483647 2147483647", "too large"),
         ("explain 1 2 3 --dtype int4", "dtype must be one of"),
+        ("explain 1 2 3 --dtype fp64 --op grouped", "float64 takes no scales or groups"),
+        ("check --report missing/report.json", "No such file or directory"),
         ("explain 1 2 3 --op softmax", "op must be matmul, or"),
         ("explain 1 2 3 --arch h100", "arch must be one of"),
         ("explain 1 2 3 --arch sm_80 --backend cute", "no kernel for sm_80"),

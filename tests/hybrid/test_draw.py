@@ -6,10 +6,9 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from bench import chart, measuring, report, run
-from bench.draw import GROUPS, draw
+from bench import cases, chart, measuring, report, run
+from bench.draw import GROUPS, draw, write
 from bench.results import CaseResult, Results
-from hybrid import shapes
 from hybrid.dispatch.arch import ARCHS
 from hybrid.harness.contest import Outcome
 from hybrid.shapes import Shape
@@ -31,11 +30,12 @@ def test_the_groups_keep_their_shares_and_no_shape_comes_twice():
     assert {case.group for case in drawn[:20]} == set(GROUPS)
 
 
-def test_every_drawn_shape_is_a_legal_call_that_fits_a_small_gpu():
-    for _, shape, _ in draw(2000, 1):
-        cells = {column: str(value or "") for column, value in asdict(shape).items()}
-        assert shapes.parse(**cells) == shape
-        assert shape.input_bytes + shape.result_bytes < 4e9
+def test_a_draw_is_a_file_of_legal_calls_that_fit_a_gpu(tmp_path, capsys):
+    write(2000, 1)
+    (tmp_path / "draw.csv").write_text(capsys.readouterr().out)
+    listed = cases.load(tmp_path / "draw.csv")
+    assert listed == draw(2000, 1)
+    assert max(case.shape.input_bytes + case.shape.result_bytes for case in listed) < 4e9
 
 
 @pytest.fixture

@@ -168,6 +168,12 @@ def test_refuses_with_the_line_and_the_cause(path, text, cause):
     assert str(raised.value).startswith(str(path))
 
 
+def test_shapes_that_only_torch_multiplies_are_left_out_with_a_warning(path):
+    path.write_text(f"{CLEAN}8,8,8,double,nn\n8,8,8,complex64,nn\n")
+    with pytest.warns(UserWarning, match="its complex64 and float64 shapes are left out"):
+        assert shapes.read(path) == LISTED
+
+
 def test_recording_adds_counts_and_keeps_what_people_wrote(path):
     path.write_text("My shapes\nM;N;K;note\n8;16;32;first layer\n")
     unusable = {Shape(2, 2, 2, dtype="float64"): 1, Shape(0, 2, 2): 1}
