@@ -22,7 +22,7 @@ from .plan import Plan
 from .planner import torch_plan
 from .problem import Problem
 from .request import Request
-from .stats import BACKENDS, CALLS
+from .stats import BACKENDS, CALLS, STAND_IN_CALLS
 
 # As `executor.Execute`, on any current device. None means that the call is torch's to make.
 Run = Callable[..., Tensor | None]
@@ -34,20 +34,8 @@ OBSERVERS: list[Observer] = []
 
 def prepare(request: Request, plan: Plan | None = None) -> Run:
     """The function that runs a call. `plan` is the request's own, if the caller has made it."""
-    plan = _admitted(request, plan)
-    if request.options.compile != "wait":
-        missing = unloaded(kernels_of([plan]), request.device)
-        jobs = [pool.start(kernel, Priority.FASTEST) for kernel in missing]
-        if not all(job.is_done for job in jobs):
-            return Interim(
-                request,
-                plan,
-                jobs,
-                bind=lambda stand_in: _guarded(request, stand_in, _bind(request, stand_in)),
-                bind_for_good=lambda: _guarded(request, *_bind_first_that_builds(request)),
-                by_torch=_by_torch_meanwhile(request),
-            ).run
-    return _guarded(request, *_bind_first_that_builds(request, plan))
+    plan, run = _bind_first_that_builds(request, plan, _bind_or_put_off)
+    return _guarded(request, plan, run) if plan.backend == "torch" else run
 
 
 def with_extras(
@@ -85,13 +73,34 @@ def _admitted(request: Request, plan: Plan | None = None) -> Plan:
     return plan
 
 
-def _bind_first_that_builds(request: Request, admitted: Plan | None = None) -> tuple[Plan, Run]:
-    """Waits for whatever must compile, and drops each back end that fails."""
-    plan = admitted or _admitted(request)
+def _bind(request: Request, plan: Plan) -> Run:
+    """Waits for whatever must compile."""
+    load(kernels_of([plan]), request.device)
+    return executor.bind(plan, request.result, request.device)
+
+
+def _bind_or_put_off(request: Request, plan: Plan) -> Run:
+    def bind_guarded(chosen: Plan) -> Run:
+        return _guarded(request, chosen, _bind(request, chosen))
+
+    if request.options.compile != "wait":
+        missing = unloaded(kernels_of([plan]), request.device)
+        jobs = [pool.start(kernel, Priority.FASTEST) for kernel in missing]
+        if not all(job.is_done for job in jobs):
+            again, by_torch = functools.partial(prepare, request), _by_torch_meanwhile(request)
+            return Interim(request, plan, jobs, bind_guarded, again, by_torch).run
+    return bind_guarded(plan)
+
+
+def _bind_first_that_builds(
+    request: Request, plan: Plan | None = None, bind: Callable[[Request, Plan], Run] = _bind
+) -> tuple[Plan, Run]:
+    """Each back end that fails is dropped, unless it is forced."""
+    plan = _admitted(request, plan)
     while plan.backend != "torch":
         dropped = set(filter(health.failure, BACKENDS))
         try:
-            return plan, _bind(request, plan)
+            return plan, bind(request, plan)
         except BuildError as error:
             # A plan that cannot do without a dropped back end's share has failed too.
             culprit = plan.backend if error.backend in dropped else error.backend
@@ -100,11 +109,6 @@ def _bind_first_that_builds(request: Request, admitted: Plan | None = None) -> t
             health.drop(culprit, error)
         plan = _admitted(request)
     return plan, leave_to_torch
-
-
-def _bind(request: Request, plan: Plan) -> Run:
-    load(kernels_of([plan]), request.device)
-    return executor.bind(plan, request.result, request.device)
 
 
 def _guarded(request: Request, plan: Plan, run: Run) -> Run:
@@ -125,11 +129,14 @@ def _has_several_devices() -> bool:
 
 
 def _by_torch_meanwhile(request: Request) -> Run:
+    def stand_in(*_arguments: Any) -> None:
+        STAND_IN_CALLS.add()
+        leave_to_torch()
+
     problem = request.problem
     if problem.is_fused and problem.scales is None:  # its plain product follows, and is counted
         return lambda *_arguments: None
-    plan = torch_plan(problem, None, "our kernel is still compiling")
-    return _guarded(request, plan, leave_to_torch)
+    return _guarded(request, torch_plan(problem, None, "our kernel is compiling"), stand_in)
 
 
 def _with_copy_free_fallback(run: Run, request: Request) -> Run:

@@ -60,7 +60,7 @@ def likely_problems() -> Iterator[Problem]:
 
 def installed_arch() -> Arch | None:
     """The host's newest GPU, as NVML reports it. Unlike CUDA, that leaves us free to fork."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if torch.version.cuda is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")

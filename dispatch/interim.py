@@ -49,11 +49,12 @@ class Interim:
         plan: Plan,
         jobs: Sequence[Job],
         bind: Callable[[Plan], Run],
-        bind_for_good: Callable[[], Run],
+        prepare_again: Callable[[], Run],
         by_torch: Run,
     ) -> None:
+        """`jobs` are those of the plan's kernels, and `bind` takes a plan whose own are done."""
         self._device, self._jobs = request.device, jobs
-        self._bind, self._bind_for_good = bind, bind_for_good
+        self._bind, self._prepare_again = bind, prepare_again
         may_yield = request.options.compile == "background" and tuning.admits_torch(request.options)
         self._by_torch = by_torch if may_yield else None
         self._stand_ins: list[_StandIn] = []
@@ -75,12 +76,14 @@ class Interim:
             job.demand += 1
         # A graph would replay a stand-in for ever.
         while not (self._is_over() or _is_capturing(self._device)):
-            if (run := self._stand_in() or self._by_torch) is not None:
-                result = run(*arguments)
+            if (run := self._stand_in()) is not None:
                 STAND_IN_CALLS.add()
-                return result
+                return run(*arguments)
+            if self._by_torch is not None:
+                return self._by_torch(*arguments)
             self._wait()
-        run = self._bind_for_good()
+        pool.wait(self._jobs)
+        run = self._prepare_again()  # which finds them compiled, or else drops their back end
         self.run.__setstate__((run, (), None, None))  # type: ignore[attr-defined]
         return run(*arguments)
 

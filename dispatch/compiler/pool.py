@@ -40,9 +40,9 @@ def wait(awaited: Sequence[Job], unless: Callable[[], bool] = bool) -> None:
     if all(job.is_done for job in awaited):
         return
     try:
-        for job in awaited:
-            job.priority = Priority.AWAITED
         while (pending := [job for job in awaited if not job.is_done]) and not unless():
+            for job in pending:  # each time, as another thread may have given up on it
+                job.priority = Priority.AWAITED
             stranded = next((job for job in pending if job.is_stranded), None)
             if stranded or time.monotonic() - began > SILENT_S:
                 _announce(stranded or pending[0])
@@ -52,6 +52,8 @@ def wait(awaited: Sequence[Job], unless: Callable[[], bool] = bool) -> None:
                 SCHEDULER.wake()  # which a fork has put to sleep
                 time.sleep(POLL_S)
     finally:
+        for job in awaited:
+            job.priority = Priority.GENERAL
         COMPILE_WAITS_S.append(time.monotonic() - began)
 
 

@@ -1,16 +1,21 @@
 """The disk cache: shared between processes, and never the cause of a failure."""
 
+import ctypes
 import multiprocessing
 import os
+import subprocess
 import time
 
 import pytest
+import torch
 
 import hybrid
-from hybrid.dispatch.compiler import pool
+from hybrid.dispatch.compiler import cute, pool
 from hybrid.dispatch.compiler.cache import Cache
+from hybrid.dispatch.families.registry import FAMILIES
 from tests import support
 from tests.dispatch.fake_kernels import Fake
+from tests.emulator import host
 
 
 @pytest.fixture
@@ -77,6 +82,34 @@ def test_a_bad_limit_is_named(monkeypatch):
     monkeypatch.setenv("HYBRID_CACHE_MB", "1GB")
     with pytest.raises(ValueError, match="HYBRID_CACHE_MB must be a whole number, not '1GB'"):
         builds_of("x")
+
+
+@pytest.mark.skipif(support.HAS_GPU, reason="it forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_linked_kernel_loads_without_launching_and_then_launches(tmp_path, monkeypatch):
+    """The library that a worker has linked, with a stub in front of the CUDA runtime."""
+
+    def load_and_launch():
+        launches = []
+        on_launch = host.OnLaunch(lambda config, *_: launches.append(config.contents.stream))
+        stub = ctypes.CDLL(str(tmp_path / "stub.so"), os.RTLD_GLOBAL)
+        ctypes.c_void_p.in_dll(stub, "on_launch").value = ctypes.cast(
+            on_launch, ctypes.c_void_p
+        ).value
+        kernel = FAMILIES["sm90"].bind(plan, 0)
+        assert launches == []
+        kernel(1024, 2048, 4096, 0, 0, 0, 1.0, 0.0, 77, None)
+        assert launches == [77]
+
+    subprocess.run(["cc", "-shared", "-fPIC", host.RUNTIME, "-o", tmp_path / "stub.so"], check=True)
+    a, b = (torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta") for _ in "ab")
+    plan = hybrid.explain(a, b, arch="sm_90")
+    cute.compiled(plan.config, "sm_90a")
+    monkeypatch.setattr("hybrid.cute_kernels.runtime.open_object", None)
+    child = multiprocessing.get_context("fork").Process(target=load_and_launch)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
 
 
 COMPILE = """

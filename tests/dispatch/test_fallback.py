@@ -1,6 +1,7 @@
 """A back end that cannot build gives way to the next, with one warning. A forced one raises."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -76,10 +77,17 @@ def test_the_next_back_end_takes_over(
 
 
 @pytest.mark.skipif(HAS_GPU, reason="it takes a machine with no driver")
-def test_a_cubin_that_the_driver_refuses_gives_triton(monkeypatch, tmp_path):
+@pytest.mark.parametrize("is_linked", [True, False])
+def test_a_cubin_that_the_driver_refuses_gives_triton(monkeypatch, is_linked):
     """The real kernel and the DSL's real runtime, which finds the driver too old."""
+
+    def refuse(*_):
+        raise RuntimeError("failed to map segment from shared object")  # as a noexec folder does
+
+    if not is_linked:
+        monkeypatch.setattr("hybrid.cute_kernels.runtime.open_library", refuse)
     mock_gpus.bind_nothing(monkeypatch, FAMILIES["triton"])
-    with mock_gpus.installed(monkeypatch, tmp_path, H100):
+    with mock_gpus.installed(monkeypatch, os.environ["HYBRID_CACHE_DIR"], H100):
         load_only("cute", monkeypatch)
         with pytest.warns(BackendWarning, match="its cute back end.*driver") as warned:
             plans = [first_call(m=m) for m in (4096, 300)]
@@ -94,7 +102,7 @@ def test_a_plan_that_cannot_do_without_a_dropped_back_end_fails_too(
     def fail(*_):
         raise BuildError("triton", "no C compiler")
 
-    monkeypatch.setattr(binding, "_bind", fail)
+    monkeypatch.setattr(binding.executor, "bind", fail)
     with mock_gpus.installed(monkeypatch, tmp_path, H100), pytest.warns(BackendWarning):  # noqa: PT031
         if successor:
             assert first_call().backend == successor
