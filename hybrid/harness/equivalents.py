@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +37,7 @@ def equivalents(shape: Shape, device: torch.device) -> Iterator[Equivalent]:
         scaling = shape.work.scaling
         fits_blocks = not (scaling and scaling.blocked) or _padded_sizes(shape) == shape.sizes
         if shape.batch > 1 or (fits_blocks and not (shape.align_a or shape.align_b)):
-            yield Equivalent(AS_GIVEN, [functools.partial(_eight_bits, shape)])
+            yield Equivalent(AS_GIVEN, [_eight_bits(shape)])
         if shape.batch == 1:
             yield Equivalent(PADDED, [functools.partial(_on_padded_copies, shape)])
 
@@ -80,26 +80,38 @@ def _grouped(shape: Shape, device: torch.device) -> Iterator[Equivalent]:
         yield Equivalent(LOOPED, [looped])
 
 
-def _eight_bits(shape: Shape, *operands: Any) -> Tensor:
-    a, b, bias, old, scale_a, scale_b, _ = Arguments(*operands)
-    scaling, dtype = shape.work.scaling, shape.result_type
-    if scaling is None:
-        return torch._int_mm(a, b)
-    if shape.dtype == "int8":
-        out: Tensor = (torch._int_mm(a, b) * scale_a).mul_(scale_b)
-    else:
-        if scaling.a != scaling.b and not scaling.blocked:
-            scale_a = scale_a.expand(len(a), 1).contiguous()
-            scale_b = scale_b.expand(1, b.shape[1]).contiguous()
-        # It adds a bias only to 16 bits.
-        fused, bias = (None, bias) if dtype == torch.float32 else (bias, None)
-        out = torch._scaled_mm(
-            a, b, scale_a, scale_b, fused, out_dtype=dtype, use_fast_accum=scaling.fast_accum
-        )
-    for term in bias, old:
-        if term is not None:
-            out += term
-    return out.to(dtype)
+def _eight_bits(shape: Shape) -> Callable[..., Tensor]:
+    """The shape is read here, as a call's host time must be torch's alone."""
+    scaling, dtype, is_int8 = shape.work.scaling, shape.result_type, shape.dtype == "int8"
+
+    def call(
+        a: Tensor,
+        b: Tensor,
+        bias: Any,
+        old: Any = None,
+        scale_a: Any = None,
+        scale_b: Any = None,
+        *_: object,
+    ) -> Tensor:
+        if scaling is None:
+            return torch._int_mm(a, b)
+        if is_int8:
+            out: Tensor = (torch._int_mm(a, b) * scale_a).mul_(scale_b)
+        else:
+            if scaling.a != scaling.b and not scaling.blocked:
+                scale_a = scale_a.expand(len(a), 1).contiguous()
+                scale_b = scale_b.expand(1, b.shape[1]).contiguous()
+            # It adds a bias only to 16 bits.
+            fused, bias = (None, bias) if dtype == torch.float32 else (bias, None)
+            out = torch._scaled_mm(
+                a, b, scale_a, scale_b, fused, out_dtype=dtype, use_fast_accum=scaling.fast_accum
+            )
+        for term in bias, old:
+            if term is not None:
+                out += term
+        return out.to(dtype)
+
+    return call
 
 
 def _on_padded_copies(shape: Shape, *operands: Tensor) -> Tensor:
@@ -112,7 +124,7 @@ def _on_padded_copies(shape: Shape, *operands: Tensor) -> Tensor:
         scale_b = _padded_scale(scale_b.t(), scaling.b, n, k).t()
     bias = None if bias is None else pad(bias, (0, n - shape.n))
     old = None if old is None else _padded(old, m, n)
-    return _eight_bits(shape, a, b.mT, bias, old, scale_a, scale_b)[: shape.m, : shape.n]
+    return _eight_bits(shape)(a, b.mT, bias, old, scale_a, scale_b)[: shape.m, : shape.n]
 
 
 def _padded_sizes(shape: Shape) -> tuple[int, int, int]:

@@ -13,6 +13,8 @@ from .timing import Call, Result
 
 def ways(shape: Shape, device: torch.device) -> list[Call]:
     """The sequences of which one is torch's fastest. The first is the most accurate."""
+    if not shape.work.is_fused:
+        return [_multiplier(shape)]
     if shape.work.residual and shape.work.fusion == NO_FUSION and not shape.bias:
         # One call, but it may first copy the residual, so it is not always the faster.
         multiply = _multiplier(shape)
