@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hybrid.dispatch import samples
 from hybrid.dispatch.health import summary
 from hybrid.dispatch.problem import NO_FUSION, VECTOR_BYTES, Fusion
-from hybrid.dispatch.shape import Operands, Shape
+from hybrid.dispatch.samples import Operands
+from hybrid.dispatch.shape import Shape
 from hybrid.harness import unfused
 from hybrid.harness.contest import Contender
 from hybrid.harness.planning import precision_of
@@ -208,7 +210,7 @@ def _run_once(shape: Shape, contender: Contender, device: torch.device) -> str |
     signal.alarm(REHEARSAL_LIMIT_S)  # ends the worker, and so a hang
     try:
         with precision_of(shape):  # as in the timing, since torch's cache is keyed by it
-            contender.call(*contender.own(shape.tensors(device)))
+            contender.call(*contender.own(samples.operands(shape, device)))
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
     except Exception as error:

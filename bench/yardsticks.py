@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from hybrid.dispatch import samples
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.shape import Shape
 from hybrid.dispatch.validation import FP8_DTYPES
@@ -39,7 +40,7 @@ def beside(shape: Shape, device: torch.device, options: Options) -> Iterator[Con
         yield ours._replace(repack=lambda a, b, *_: (a, b, None), is_yardstick=True)
     elif aligned := aligned_product(shape):
         ours = contest.ours(ALIGNED, aligned, device, options)
-        yield ours._replace(repack=lambda *_: aligned.tensors(device), is_yardstick=True)
+        yield ours._replace(repack=lambda *_: samples.operands(aligned, device), is_yardstick=True)
     elif shape.work.is_fused:
         yield Contender(READ, "torch.sum", torch.sum, _words_of_a, is_yardstick=True)
         yield Contender(READ, "triton", _read_in_triton, _words_of_a, is_yardstick=True)

@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple
 import torch
 import typer
 
+from ..dispatch import samples
 from ..dispatch.arch import arch_of_device
 from ..dispatch.families.registry import FAMILIES
 from ..dispatch.health import BackendWarning
@@ -141,7 +142,7 @@ def run_cases(
     findings = []
     for shape, options in _runnable(cases, backends, device):
         contender = contest.ours(str(options.backend), shape, device, options)
-        operands = shape.tensors(device)
+        operands = samples.operands(shape, device)
         with precision_of(shape):
             outcome = contest.verify(contender, operands, contest.reference_for(shape, operands))
         findings.append(Finding(str(shape), outcome))

@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from importlib.util import find_spec
 from typing import Annotated, Any, TypeVar
 
 import torch
@@ -12,7 +13,9 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
-from ..dispatch.arch import arch_of_device
+from ..dispatch import health
+from ..dispatch.arch import Arch, arch_named, arch_of_device
+from ..dispatch.families.registry import families_of
 from ..dispatch.options import Options, changed
 from ..harness.machine import gpu_fault
 from ..harness.planning import META
@@ -71,17 +74,28 @@ def note(text: str) -> None:
 def the_gpu() -> torch.device:
     if not torch.cuda.is_available():
         raise ValueError(f"timing needs a GPU, and {gpu_fault() or 'torch finds none'}")
-    return torch.device("cuda", torch.cuda.current_device())
+    device = torch.device("cuda", torch.cuda.current_device())
+    _drop_a_missing_dsl(arch_of_device(device.index))
+    return device
 
 
 def planning_target(**choices: Any) -> tuple[torch.device, Options]:
     """This machine's GPU, with its tuning, unless the options name another architecture."""
     options = changed(**choices)
-    if torch.cuda.is_available() and options.arch in (None, arch_of_device(the_gpu().index).name):
+    here = arch_of_device(torch.cuda.current_device()) if torch.cuda.is_available() else None
+    if here and options.arch in (None, here.name):
         return the_gpu(), options
     if options.arch is None:
         note(f"torch finds no GPU, so this is for {ARCH_WITHOUT_GPU}. --arch chooses another.")
-    return META, options._replace(arch=options.arch or ARCH_WITHOUT_GPU)
+    arch = options.arch or ARCH_WITHOUT_GPU
+    _drop_a_missing_dsl(arch_named(arch))
+    return META, options._replace(arch=arch)
+
+
+def _drop_a_missing_dsl(arch: Arch) -> None:
+    """A program finds this out at its first call. A command plans all of its calls before that."""
+    if any(family.backend == "cute" for family in families_of(arch)) and not find_spec("cutlass"):
+        health.drop("cute", ModuleNotFoundError("the CuTe DSL is not installed"))
 
 
 def progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:

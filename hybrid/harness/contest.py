@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..dispatch import samples
 from ..dispatch.gemm import fused_gemm, gemm
 from ..dispatch.grouped import grouped_gemm
 from ..dispatch.health import summary
 from ..dispatch.options import Options, using
-from ..dispatch.samples import Arguments
+from ..dispatch.samples import Arguments, Operands
 from ..dispatch.scaled import scaled_gemm
-from ..dispatch.shape import Operands, Shape
+from ..dispatch.shape import Shape
 from ..dispatch.validation import UnusableError
 from . import timing
 from .equivalents import AS_GIVEN, Equivalent, equivalents
@@ -86,7 +87,7 @@ def ours(name: str, shape: Shape, device: torch.device, options: Options) -> Con
 
     # The first call may drop a back end, and with it the plan that would have been named.
     with precision_of(shape), contextlib.suppress(Exception):
-        call(*shape.tensors(device))
+        call(*samples.operands(shape, device))
     plan = next(plans_for([shape], device, [options]), None)
     return Contender(name, plan.label if plan else "", call, repack_for(shape))
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from ..dispatch import samples
 from ..dispatch.grouped import grouped_request
 from ..dispatch.options import Options, using
 from ..dispatch.plan import Plan
@@ -31,7 +32,7 @@ def precision_of(shape: Shape) -> Iterator[None]:
 
 def request_for(shape: Shape, device: torch.device = META) -> Request:
     """Under the current options. On the meta device their `arch` says which GPU is meant."""
-    a, b, bias, residual, scale_a, scale_b, offs = Arguments(*shape.tensors(META))
+    a, b, bias, residual, scale_a, scale_b, offs = Arguments(*samples.operands(shape, META))
     work, dtype, fast = shape.work, shape.result_type, shape.fast_accum
     with precision_of(shape):
         if shape.is_grouped:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .. import functional
-from ..dispatch.samples import Arguments
-from ..dispatch.shape import Operands, Shape
+from ..dispatch.samples import Arguments, Operands
+from ..dispatch.shape import Shape
 from .timing import Call, Result
 
 

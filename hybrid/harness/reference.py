@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..dispatch.problem import SCALE_BLOCK, Fusion
-from ..dispatch.samples import Arguments, dequantised
-from ..dispatch.shape import Operands, Shape
+from ..dispatch.samples import Arguments, Operands, dequantised
+from ..dispatch.shape import Shape
 from ..dispatch.validation import FP8_DTYPES
 from . import unfused
 from .equivalents import by_groups

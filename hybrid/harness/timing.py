@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch.shape import Operands, Shape
+from ..dispatch import samples
+from ..dispatch.samples import Operands
+from ..dispatch.shape import Shape
 
 GRAPH_US = 2000
 ROTATION_BYTES = 150e6  # three times an H100's L2 cache
@@ -36,7 +38,7 @@ class Recording(NamedTuple):
 
 def input_sets(shape: Shape, device: torch.device, most: int = MAX_INPUT_SETS) -> list[Operands]:
     count = min(int(ROTATION_BYTES // shape.input_bytes) + 1, most)
-    return [shape.tensors(device) for _ in range(count)]
+    return [samples.operands(shape, device) for _ in range(count)]
 
 
 def record(

@@ -12,6 +12,7 @@ import typer
 from bench import cases, chart, host_time, measuring, peers, report, run, yardsticks
 from bench.limits import DATA_SHEETS
 from bench.results import RESULTS_FILE, CaseResult, Results
+from hybrid.dispatch import samples
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.options import Options, using
 from hybrid.dispatch.samples import Arguments
@@ -44,7 +45,7 @@ def nudged(result, by):
     ],
 )
 def test_only_right_results_pass(call, fault):
-    operands = SHAPE.tensors("cpu")
+    operands = samples.operands(SHAPE, "cpu")
     reference = contest.reference_for(SHAPE, operands)
     outcome = contest.verify(Contender("x", "x", call), operands, reference)
     assert outcome.failed == (fault is not None)
@@ -66,7 +67,7 @@ def test_only_right_results_pass(call, fault):
 )
 def test_both_results_of_a_fused_call_are_judged(op, spoil, fault):
     shape = Shape(64, 64, 64, op=op)
-    operands, fusion = shape.tensors("cpu"), shape.work.fusion
+    operands, fusion = samples.operands(shape, "cpu"), shape.work.fusion
     out, slopes = (x.bfloat16() for x in fusions.expected(fusion, *operands))
     sums = (operands[0].double() ** (1 + (op == "reduce_sumsq"))).sum(1).float()
     result = spoil(out, sums if fusion.reduction else slopes)
@@ -81,7 +82,7 @@ def test_both_results_of_a_fused_call_are_judged(op, spoil, fault):
 def test_each_of_torchs_ways_computes_the_op(op, device):
     """The two forms of GELU differ by up to 5e-4."""
     shape = Shape(64, 64, 64, dtype="float32", op=op)
-    operands = shape.tensors(device)
+    operands = samples.operands(shape, device)
     expected, _ = fusions.expected(shape.work.fusion, *operands)
     for call in unfused.ways(shape, torch.device(device)):
         torch.testing.assert_close(call(*operands).double(), expected, rtol=0, atol=1e-4)
@@ -89,7 +90,7 @@ def test_each_of_torchs_ways_computes_the_op(op, device):
 
 def test_only_torch_compile_may_round_the_product_before_the_activation():
     shape = Shape(256, 256, 64, op="bias_gelu_tanh")
-    operands = shape.tensors("cpu")
+    operands = samples.operands(shape, "cpu")
     rounded_once = fusions.expected(shape.work.fusion, *operands)[0].bfloat16()
     reference, twice = Reference(shape, operands, rounded_once), unfused.expression(shape)
     (compiled,) = peers.PEERS["torch.compile"].contenders(shape)
@@ -107,7 +108,7 @@ def test_right_results_pass_at_a_short_k_and_wrong_ones_do_not(sizes, op):
     """There a few products are far larger than the rest, and so are their rounding errors."""
     shape = Shape(*sizes, dtype="tf32", op=op)
     for _ in range(5):
-        a, b, bias = operands = shape.tensors("cpu")
+        a, b, bias = operands = samples.operands(shape, "cpu")
         reference = contest.reference_for(shape, operands)
         result = unfused.expression(shape)(in_tf32(a), in_tf32(b), bias)
         assert reference.judge(result).fault is None
@@ -116,7 +117,7 @@ def test_right_results_pass_at_a_short_k_and_wrong_ones_do_not(sizes, op):
 
 
 def test_a_call_that_went_to_torch_is_not_ours():
-    operands = SHAPE.tensors("cpu")
+    operands = samples.operands(SHAPE, "cpu")
     contender = contest.ours("hybrid", SHAPE, torch.device("cpu"), Options())
     outcome = contest.verify(contender, operands, contest.reference_for(SHAPE, operands))
     assert outcome == Outcome("hybrid", "torch", fault="it went to torch", declined=True)
@@ -185,7 +186,7 @@ def test_eager_time_is_the_wall_clocks_until_the_gpu_has_finished(monkeypatch):
 )
 def test_the_eager_call_is_the_shapes_own_and_runs_on_our_kernel(choices, device):
     shape = Shape(32, 32, 32, **choices)
-    operands, public = shape.tensors(device), public_call(shape)
+    operands, public = samples.operands(shape, device), public_call(shape)
     reference = contest.reference_for(shape, operands)
     with using(Options(backend="triton")), expect_calls("triton"):
         result = public.call(*public.arguments(Arguments(*operands)))
@@ -246,7 +247,7 @@ def test_deep_gemm_gets_scales_that_it_need_not_copy(monkeypatch):
         peers, "_deep_gemm_module", lambda: SimpleNamespace(fp8_gemm_nt=fp8_gemm_nt)
     )
     (contender,) = peers.PEERS["DeepGEMM"].contenders(shape)
-    assert contender.call(*shape.tensors("cpu")).dtype == torch.bfloat16
+    assert contender.call(*samples.operands(shape, "cpu")).dtype == torch.bfloat16
     a, scale_a = ((64, 512), (512, 1)), ((64, 4), (1, 64))
     b, scale_b = ((256, 512), (512, 1)), ((2, 4), (4, 1))
     assert seen == [a, scale_a, b, scale_b, ((64, 256), (256, 1))]
@@ -254,7 +255,7 @@ def test_deep_gemm_gets_scales_that_it_need_not_copy(monkeypatch):
 
 def test_quack_gets_each_gate_column_beside_its_up_column():
     shape = Shape(8, 16, 8, layout="nt", op="bias_swiglu")
-    _, b, bias = operands = shape.tensors("cpu")
+    _, b, bias = operands = samples.operands(shape, "cpu")
     _, packed, packed_bias = next(peers.PEERS["QuACK"].contenders(shape)).own(operands)
     assert packed.stride() == b.stride()
     for ours, theirs in (b, packed), (bias, packed_bias):
@@ -264,7 +265,7 @@ def test_quack_gets_each_gate_column_beside_its_up_column():
 @pytest.mark.parametrize("device", [pytest.param(DEVICE, marks=runs_triton)])
 def test_reading_a_once_reads_all_of_it(device):
     shape = Shape(130, 24, 260, dtype="float32", op="reduce_sumsq_of_bfloat16")
-    a, b, _ = shape.tensors(device)
+    a, b, _ = samples.operands(shape, device)
     for read in yardsticks.beside(shape, torch.device(device), Options()):
         total = read.call(*read.own((a, b, None))).sum()
         assert float(total) == pytest.approx(float(a.view(torch.float32).double().sum()), abs=0.01)

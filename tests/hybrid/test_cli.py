@@ -7,8 +7,8 @@ import torch
 from typer.testing import CliRunner
 
 import hybrid
-from hybrid.cli import app, bench, check, precompile, tune
-from hybrid.dispatch import tuning
+from hybrid.cli import app, bench, check, common, precompile, tune
+from hybrid.dispatch import health, samples, tuning
 from hybrid.dispatch.gemm import forget_plans
 from hybrid.dispatch.kernels import kernels_of
 from hybrid.dispatch.options import Options
@@ -62,6 +62,16 @@ def test_explain_says_why_another_dtype_goes_to_torch(dtype, name, options):
     plan = json.loads(invoke(f"explain 64 64 64 --dtype {dtype} {options} --json").stdout)
     assert plan["backend"] == "torch"
     assert name in plan["rejected"]["triton"]
+
+
+def test_commands_plan_without_the_dsl_where_it_is_not_installed(monkeypatch):
+    monkeypatch.setattr(common, "find_spec", lambda _: None)
+    monkeypatch.setattr(health, "_failures", {})
+    monkeypatch.setattr(health, "_mentioned", {})
+    assert invoke("explain 512 512 512 --arch sm_80").stderr == ""
+    result = invoke("explain 512 512 512 --arch sm_90 --json")
+    assert json.loads(result.stdout)["backend"] == "triton"
+    assert "the CuTe DSL is not installed" in result.stderr
 
 
 def test_explain_takes_the_shapes_files_words_and_restores_torchs_flags():
@@ -187,7 +197,7 @@ def test_tune_stores_the_fastest(folder, monkeypatch, times, place):
     with interpreted_timing(monkeypatch, tune, times):
         labels = [plan.label for plan in tuner.shortlist(SMALL, torch.device("cpu"), 3)]
         invoke("tune small.csv --candidates 3")
-        used = hybrid.explain(*SMALL.tensors("cpu")[:2]).label
+        used = hybrid.explain(*samples.operands(SMALL, "cpu")[:2]).label
     (entries,) = json.loads((folder / "tuning.json").read_text())["gpus"].values()
     winner = labels[place] if place else "torch"
     assert entries == {str(SMALL): {"winner": winner, "us": min(times), "torch_us": times[0]}}
@@ -226,7 +236,7 @@ def test_a_plan_that_writes_nothing_cannot_win(folder, monkeypatch):
 def test_a_call_after_tuning_runs_the_winner(folder):
     invoke("tune small.csv --candidates 3")
     (entries,) = json.loads(tuning.tuning_path().read_text())["gpus"].values()
-    a, b, _ = SMALL.tensors(DEVICE)
+    a, b, _ = samples.operands(SMALL, DEVICE)
     plan = hybrid.explain(a, b)
     assert plan.label == entries[str(SMALL)]["winner"]
     assert "hybrid tune" in invoke("explain 48 64 256 --layout nt").stdout

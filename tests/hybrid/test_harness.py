@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from hybrid.dispatch import samples
 from hybrid.dispatch.options import Options, changed, using
 from hybrid.dispatch.samples import Arguments, dequantised, group_sizes
 from hybrid.dispatch.shape import Shape
@@ -92,14 +93,14 @@ def test_torch_multiplies_the_same_groups(shape):
 
 
 def assert_baseline(shape, device):
-    _, outcome, calls = contest.baseline_for(shape, shape.tensors(device))
+    _, outcome, calls = contest.baseline_for(shape, samples.operands(shape, device))
     assert (outcome.kernel if calls else None) == TORCHS[shape], outcome
     assert outcome.declined if not calls else outcome.error < 2**-8
 
 
 @pytest.mark.parametrize("shape", [s for s in TORCHS if s.work.scaling], ids=str)
 def test_quantised_operands_fill_their_range_and_stand_for_normal_values(shape):
-    given = Arguments(*shape.tensors(CPU))
+    given = Arguments(*samples.operands(shape, CPU))
     for stored, values in zip(given[:2], dequantised(shape, given), strict=True):
         info = torch.finfo if stored.is_floating_point() else torch.iinfo
         assert stored.float().abs().max() == info(stored.dtype).max
@@ -109,7 +110,7 @@ def test_quantised_operands_fill_their_range_and_stand_for_normal_values(shape):
 @pytest.mark.parametrize("op", ["scaled_row", "scaled_block", "scaled_1x128"])
 def test_a_result_with_misplaced_scales_is_wrong(op):
     shape = fp8(48, 256, 512, op)
-    given = Arguments(*shape.tensors(CPU))
+    given = Arguments(*samples.operands(shape, CPU))
     reference = contest.reference_for(shape, given)
     for scale_b, is_right in (given.scale_b, True), (given.scale_b.flip(1), False):
         a, b = dequantised(shape, given._replace(scale_b=scale_b))
@@ -118,7 +119,7 @@ def test_a_result_with_misplaced_scales_is_wrong(op):
 
 def test_int8_must_be_exact():
     shape = Shape(48, 64, 4096, dtype="int8")
-    a, b, _ = operands = shape.tensors(CPU)
+    a, b, _ = operands = samples.operands(shape, CPU)
     reference, result = contest.reference_for(shape, operands), a.int() @ b.int()
     assert reference.judge(result) == (0, None)
     result[3, 5] += 1
@@ -149,7 +150,7 @@ def test_a_call_that_torch_refuses_is_still_judged_and_timed(monkeypatch):
 
     shape = Shape(48, 64, 96, dtype=E5M2, layout="nt", op="scaled_row")
     monkeypatch.setattr(torch, "_scaled_mm", hoppers_scaled_mm)
-    monkeypatch.setattr(timing, "input_sets", lambda shape, device: [shape.tensors(device)])
+    monkeypatch.setattr(timing, "input_sets", lambda *where: [samples.operands(*where)])
     monkeypatch.setattr(timing, "record", lambda call, *_: call)
     monkeypatch.setattr(timing, "race", lambda recordings, _: [5] * len(recordings))
     contenders = Contender("right", "", exact), Contender("wrong", "", lambda *x: -exact(*x))
@@ -188,7 +189,7 @@ def test_the_dispatcher_and_a_given_plan_pass_on_the_same_operands(shape):
     with using(changed(backend="triton")):
         request = request_for(shape, device)
         planned = tuner.contender(request.plan(), shape, request)
-    operands = shape.tensors(device)
+    operands = samples.operands(shape, device)
     reference = contest.reference_for(shape, operands)
     for contender in contest.ours("", shape, device, Options(backend="triton")), planned:
         assert contest.verify(contender, operands, reference).fault is None
