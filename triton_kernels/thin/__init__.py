@@ -1,0 +1,1 @@
+"""Triton kernels for products that do not fill a large tile, and are bound by memory."""

@@ -1,0 +1,66 @@
+"""The thin GEMM on the tensor cores, for 16-bit products that FMA could not keep up with."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ..numerics import widen
+from ..runtime import loop
+from .epilogue import finish
+from .grid import locate, offset
+
+
+# fmt: off
+@triton.jit
+def thin_mma(
+    a: tl.tensor, b: tl.tensor, out: tl.tensor, addend: tl.tensor | None, alpha: float, beta: float,
+    m: int, n: int, k: int, slices: int, steps: int, tiles: int,
+    tiles_n: int, by_tiles_n: int, tiles_m: int, by_tiles_m: int,
+    inners: int, by_inners: int, outers: int, by_outers: int,
+    a_row: int, a_col: int, a_inner: int, a_outer: int,
+    b_row: int, b_col: int, b_inner: int, b_outer: int,
+    out_row: int, out_col: int, out_inner: int, out_outer: int,
+    addend_row: int, addend_col: int, addend_inner: int, addend_outer: int,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, TILES: tl.constexpr,
+    PROMOTES: tl.constexpr, SPLIT: tl.constexpr, SCALED: tl.constexpr, INDEX: tl.constexpr,
+    SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+) -> None:
+    # fmt: on
+    """A block sums TILES tiles. Of several, Triton gives each warp whole ones."""
+    grid = tiles, tiles_n, by_tiles_n, tiles_m, by_tiles_m, inners, by_inners, outers, by_outers
+    if TILES == 1:
+        tile, sums = tl.program_id(0), tl.zeros((TILE_M, TILE_N), tl.float32)
+    else:
+        tile = tl.program_id(0) * TILES + tl.arange(0, TILES)[:, None, None]
+        sums = tl.zeros((TILES, TILE_M, TILE_N), tl.float32)
+    row, col, inner, outer, k_slice = locate(tile, grid, SPLIT)
+    rows = row * TILE_M + tl.arange(0, TILE_M)[:, None]
+    cols = col * TILE_N + tl.arange(0, TILE_N)[None, :]
+    a_ks = k_slice * TILE_K + tl.arange(0, TILE_K)[None, :]
+    b_ks = k_slice * TILE_K + tl.arange(0, TILE_K)[:, None]
+    a += offset((rows, a_ks, inner, outer), (a_row, a_col, a_inner, a_outer), INDEX)
+    b += offset((b_ks, cols, inner, outer), (b_row, b_col, b_inner, b_outer), INDEX)
+
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+    for step in loop(0, steps):
+        ahead = step * slices * TILE_K  # slices take the steps in turn
+        a_tile = tl.load(a + ahead * a_col, (rows < m) & (a_ks < k - ahead), other=0.0)
+        b_tile = tl.load(b + ahead * b_row, (b_ks < k - ahead) & (cols < n), other=0.0)
+        if SOFT_BFLOAT16 and a_tile.dtype == tl.bfloat16:
+            a_tile, b_tile = widen(a_tile, True), widen(b_tile, True)
+        if PROMOTES:
+            # Tensor cores truncate their sums. Triton would fold a plain addition into the dot.
+            sums = tl.fma(tl.dot(a_tile, b_tile, input_precision="ieee"), 1.0, sums)
+        else:
+            sums = tl.dot(a_tile, b_tile, sums, input_precision="ieee")
+
+    place = rows, cols, inner, k_slice * outers + outer
+    out += offset(place, (out_row, out_col, out_inner, out_outer), INDEX)
+    if addend is not None:
+        addend += offset(place, (addend_row, addend_col, addend_inner, addend_outer), INDEX)
+    inside = (rows < m) & (cols < n)
+    if TILES > 1:
+        inside &= tile < tiles
+    finish(sums, inside, out, addend, alpha, beta, SCALED, SOFT_BFLOAT16)
