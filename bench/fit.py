@@ -1,9 +1,10 @@
 """Fit the Hopper cost model, and judge its picks on other shapes: `python -m bench.fit`."""
 
 import json
+import random
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -13,61 +14,81 @@ import typer
 from scipy.optimize import least_squares
 
 from hybrid.cli.common import progress, the_gpu
-from hybrid.dispatch import executor
 from hybrid.dispatch.arch import ARCHS, Arch, arch_of_device
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm90_cost import Rates, estimate_us
+from hybrid.dispatch.families.sm90 import HopperFamily
+from hybrid.dispatch.families.sm90_cost import RATES, Rates, estimate_us
+from hybrid.dispatch.families.sm90_kernels import Kernel
 from hybrid.dispatch.families.sm90_workload import Workload
 from hybrid.dispatch.options import Options
-from hybrid.dispatch.plan import Choice, Plan
-from hybrid.dispatch.request import Request
+from hybrid.dispatch.plan import Plan
+from hybrid.dispatch.planner import make_plan
+from hybrid.dispatch.problem import Problem
 from hybrid.dispatch.shape import Shape
 from hybrid.dispatch.validation import normalise
-from hybrid.harness import timing
+from hybrid.harness import contest, timing, tuner
 from hybrid.harness.compiling import compile_ahead
 from hybrid.harness.planning import request_for
-from hybrid.harness.tuner import shortlist
 
-from . import cases
-from .model_shapes import Gemm, draw
+from .draw import draw
 
-HOPPER = FAMILIES["sm90"]
-QUICK = timing.Schedule(rounds=3)
-GRAPH_US = 400
-INPUT_SETS = 48
-HOPELESS = 2.0  # candidates estimated at over this many times the best are not timed
+HOPPER = HopperFamily()
+QUICK = timing.Schedule(rounds=3, pause_s=0.001)
+MAX_FLOP = 3e11  # beyond this every good tiling runs at the same rate
+HOPELESS = 1.5  # candidates estimated at over this many times the best are not timed
 # Ranking a shape's candidates matters more than predicting their common level.
 LEVEL_WEIGHT = 0.3
 CONTENDER_POWER = 4  # an error counts for (best time / this candidate's time) to this power
 PRIOR_WEIGHT = 0.03  # keeps a rate that the data does not constrain where it is
+CARD = "sm_count", "tensor_flops_per_sm", "memory_bandwidth", "clock_mhz", "cluster_reach"
 
 app = typer.Typer(add_completion=False)
+
+
+class Timed(NamedTuple):
+    label: str
+    work: Workload
+    kernel: Kernel
+    slices: int
+    us: float
 
 
 class Sample(NamedTuple):
     """One shape's timed candidates."""
 
-    gemm: Gemm
-    work: Workload
-    choices: list[Choice]
-    us: list[float]
-    torch_us: float
+    shape: Shape
+    timed: list[Timed]
+    torch_us: float | None
+
+    @property
+    def best_us(self) -> float:
+        return min(candidate.us for candidate in self.timed)
 
 
 @app.command()
-def measure(out: Path, count: int = 300, seed: int = 1) -> None:
-    """Time the candidates of shapes drawn from model sizes. None is a case of the benchmark."""
-    device = the_gpu()
-    benchmarked = [case.shape for case in cases.load()]
-    gemms = draw(count, seed, {Gemm(s.layout, s.m, s.n, s.k, s.batch) for s in benchmarked})
-    plans = {gemm: _plausible_plans(gemm, device) for gemm in gemms}
-    compile_ahead(plan for listed in plans.values() for plan in listed)
+def measure(
+    out: Path,
+    count: Annotated[int, typer.Option(help="Of the draw, whose Hopper calls are timed.")] = 250,
+    seed: int = 1,
+    candidates: Annotated[int, typer.Option(help="For each shape. Each may be a compile.")] = 8,
+) -> None:
+    """Check and time some candidates of each shape of a draw."""
+    device, rng = the_gpu(), random.Random(seed)
+    shapes = [case.shape for case in draw(count, seed) if case.shape.flops <= MAX_FLOP]
+    plans = {s: own for s in shapes if (own := _plausible_plans(s, device, candidates, rng))}
+    compile_ahead(plan for own in plans.values() for plan in own)
 
     arch = arch_of_device(device.index)
+    card = {"name": arch.device_name, "card": {name: getattr(arch, name) for name in CARD}}
     rows: list[dict[str, object]] = []
-    for gemm in progress(gemms, "Timing"):
-        rows.append({"gemm": gemm, "us": _time(gemm, plans[gemm], device)})
-        card = {"card": arch.device_name, "sms": arch.sm_count, "bandwidth": arch.memory_bandwidth}
+    for shape in progress(list(plans), "Timing"):
+        request = request_for(shape, device)
+        contenders = [tuner.contender(plan, shape, request) for plan in plans[shape]]
+        torchs, *ours = contest.compare(shape, contenders, device, QUICK)
+        for outcome in ours:
+            if outcome.fault:
+                print(f"{shape}, {outcome.kernel}: {outcome.fault}")
+        us = {outcome.kernel: outcome.us for outcome in ours if outcome.us}
+        rows.append({"shape": asdict(shape), "torch_us": torchs.us, "us": us})
         out.write_text(json.dumps(card | {"rows": rows}))
 
 
@@ -78,14 +99,18 @@ def judge(
         Path | None, typer.Option("--except", help="Leave out the shapes of these timings.")
     ] = None,
 ) -> None:
-    """How far the committed model's picks are from the best candidates."""
+    """How far the planner's picks are from the best candidates that were timed."""
     arch, samples = load(timings)
     if seen is not None:
-        known = {sample.gemm for sample in load(seen)[1]}
-        samples = [sample for sample in samples if sample.gemm not in known]
+        known = {sample.shape for sample in load(seen)[1]}
+        samples = [sample for sample in samples if sample.shape not in known]
         if not samples:
             raise typer.BadParameter(f"it has every shape of {timings}", param_hint="--except")
-    _report("committed rates", samples, arch, Rates())
+    labels = (make_plan(_problem(sample.shape), arch, Options()).label for sample in samples)
+    pairs = zip(samples, labels, strict=True)
+    picks = [(s, timed.us) for s, label in pairs for timed in s.timed if timed.label == label]
+    _report(f"the planner, whose pick was timed for {len(picks)} of {len(samples)} shapes", picks)
+    _report("the rates alone", _picks(samples, arch, RATES))
 
 
 @app.command()
@@ -98,36 +123,39 @@ def fit(
     rates = fit_rates(fitted_on, arch)
     for name, value in rates._asdict().items():
         print(f"{name}: float = {value:.3g}")
-    _report("fitted shapes", fitted_on, arch, rates)
-    _report("held-out shapes", samples[::held_out], arch, rates)
+    _report("fitted shapes", _picks(fitted_on, arch, rates))
+    _report("held-out shapes", _picks(samples[::held_out], arch, rates))
 
 
 def load(path: Path) -> tuple[Arch, list[Sample]]:
+    """Kernels are rebuilt from their labels, so timings outlive a change in what is generated."""
     stored = json.loads(path.read_text())
-    arch = replace(ARCHS["sm_90"], sm_count=stored["sms"], memory_bandwidth=stored["bandwidth"])
-    samples = []
+    card = stored["card"] | {"cluster_reach": tuple(stored["card"]["cluster_reach"])}
+    arch, samples = replace(ARCHS["sm_90"], **card), []
     for row in stored["rows"]:
-        gemm = Gemm(*row["gemm"])
-        a, b, _ = _shape(gemm).tensors("meta")
-        problem, times = normalise(Request.of(a, b).problem), row["us"]
-        timed = [c for _, c in HOPPER.candidates(problem, arch, Options()) if str(c) in times]
-        us = [times[str(choice)] for choice in timed]
-        samples.append(Sample(gemm, Workload.of(problem, arch), timed, us, times["torch"]))
-    return arch, [sample for sample in samples if sample.choices]
+        shape, timed = Shape(**row["shape"]), []
+        problem = _problem(shape)
+        for label, us in row["us"].items():
+            ((_, choice),) = HOPPER.named(label, problem, arch, Options())
+            work = HOPPER.view(problem, choice.swapped, choice.triangle).work
+            kernel = Kernel.of(HOPPER.configure(problem, arch, choice)[0])
+            timed.append(Timed(label, work, kernel, choice.slices, us))
+        samples.append(Sample(shape, timed, row["torch_us"]))
+    return arch, [sample for sample in samples if sample.timed]
 
 
 def estimates(sample: Sample, arch: Arch, rates: Rates) -> list[float]:
-    views = sample.work, sample.work.T
-    return [estimate_us(views[c.swapped], c, arch.sm_count, rates) for c in sample.choices]
+    return [estimate_us(x.work, x.kernel, x.slices, arch, rates) for x in sample.timed]
 
 
 def fit_rates(samples: Sequence[Sample], arch: Arch) -> Rates:
-    start = np.log(Rates())
-    weights = [np.divide(min(s.us), s.us) ** CONTENDER_POWER for s in samples]
+    start, times = np.log(RATES), [np.array([x.us for x in s.timed]) for s in samples]
+    weights = [(us.min() / us) ** CONTENDER_POWER for us in times]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         rates = Rates(*np.exp(logs).tolist())
-        errors = (np.log(np.divide(estimates(s, arch, rates), s.us)) for s in samples)
+        pairs = zip(samples, times, strict=True)
+        errors = (np.log(estimates(sample, arch, rates) / us) for sample, us in pairs)
         ranking = [
             weight * (error - (1 - LEVEL_WEIGHT) * (weight @ error) / weight.sum())
             for error, weight in zip(errors, weights, strict=True)
@@ -138,45 +166,42 @@ def fit_rates(samples: Sequence[Sample], arch: Arch) -> Rates:
     return Rates(*np.exp(best.x).tolist())
 
 
-def picked_us(sample: Sample, arch: Arch, rates: Rates) -> float:
-    """The measured time of the candidate that the model would choose."""
-    return sample.us[int(np.argmin(estimates(sample, arch, rates)))]
+def _picks(samples: Sequence[Sample], arch: Arch, rates: Rates) -> list[tuple[Sample, float]]:
+    """The measured time of the candidate with the best estimate."""
+    return [(s, s.timed[int(np.argmin(estimates(s, arch, rates)))].us) for s in samples]
 
 
-def _report(title: str, samples: Sequence[Sample], arch: Arch, rates: Rates) -> None:
-    picks = [(sample, picked_us(sample, arch, rates)) for sample in samples]
-    lost = [us / min(sample.us) - 1 for sample, us in picks]
-    speed_up = statistics.geometric_mean(sample.torch_us / us for sample, us in picks)
+def _report(title: str, picks: Sequence[tuple[Sample, float]]) -> None:
+    if not picks:
+        print(f"{title}: nothing to judge")
+        return
+    lost = [us / sample.best_us - 1 for sample, us in picks]
+    speed_up = statistics.geometric_mean(s.torch_us / us for s, us in picks if s.torch_us)
     print(
         f"{title}: {len(lost)} picks, {statistics.mean(lost):.1%} from the best on average, "
         f"{max(lost):.0%} at worst, {speed_up:.3f} times as fast as torch"
     )
 
 
-def _shape(gemm: Gemm) -> Shape:
-    return Shape(gemm.m, gemm.n, gemm.k, gemm.batch, layout=gemm.layout)
+def _problem(shape: Shape) -> Problem:
+    return normalise(request_for(shape).problem)
 
 
-def _plausible_plans(gemm: Gemm, device: torch.device) -> list[Plan]:
-    plans = [plan for plan in shortlist(_shape(gemm), device) if plan.kernel == HOPPER.name]
-    limit = HOPELESS * (plans[0].estimate_us or 0)
-    return [plan for plan in plans if (plan.estimate_us or 0) <= limit]
+def _plausible_plans(
+    shape: Shape, device: torch.device, count: int, rng: random.Random
+) -> list[Plan]:
+    """The pick and the next best, and as many again by lot, which test what the model believes."""
 
+    def is_bare(plan: Plan) -> bool:
+        return plan.kernel == HOPPER.name and not (plan.repairs or plan.mirrors)
 
-def _time(gemm: Gemm, plans: Sequence[Plan], device: torch.device) -> dict[str, float]:
-    torch.cuda.empty_cache()
-    shape = _shape(gemm)
-    sets, result = timing.input_sets(shape, device, INPUT_SETS), request_for(shape, device).result
-
-    def call_of(run: executor.Execute) -> timing.Call:
-        return lambda a, b, _: run(a, b, None, 1.0, 1.0, None)
-
-    calls = {"torch": lambda a, b, _: a @ b}
-    calls |= {str(plan.choice): call_of(executor.bind(plan, result, device)) for plan in plans}
-    recordings: list[timing.Recording] = []
-    for call in calls.values():
-        recordings.append(timing.record(call, sets, next(iter(recordings), None), GRAPH_US))
-    return dict(zip(calls, timing.race(recordings, QUICK), strict=True))
+    pick, *others = tuner.shortlist(shape, device, limit=1000)
+    if not is_bare(pick):
+        return []
+    limit = HOPELESS * (pick.estimate_us or 0)
+    others = [plan for plan in others if is_bare(plan) and (plan.estimate_us or 0) <= limit]
+    best, rest = others[: count // 2], others[count // 2 :]
+    return [pick, *best, *rng.sample(rest, min(len(rest), count - 1 - len(best)))]
 
 
 if __name__ == "__main__":

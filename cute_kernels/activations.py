@@ -6,8 +6,10 @@
 import math
 from collections.abc import Callable
 
-from cutlass import Float32, cute
+from cutlass import cute
 from cutlass.cute import TensorSSA, full_like, where
+
+from .rounding import elementwise, fma
 
 LOG2_E = math.log2(math.e)
 # erfc(z) = (c1 t + ... + c5 t^5) exp(-z^2), with t = 1 / (1 + p z), to within 1.5e-7 for z >= 0.
@@ -22,28 +24,26 @@ def relu(x: TensorSSA) -> tuple[TensorSSA, TensorSSA]:
 
 
 def gelu(x: TensorSSA) -> tuple[TensorSSA, TensorSSA]:
-    t, bell = (
-        reciprocal(1.0 + ERFC_P / math.sqrt(2) * cute.math.abs(x)),
-        exp2(x * x * (-LOG2_E / 2)),
-    )
-    series = ERFC_COEFFICIENTS[-1] / 2 * t
+    t = reciprocal(fma(cute.math.abs(x), ERFC_P / math.sqrt(2), 1.0))
+    bell = exp2(x * x * (-LOG2_E / 2))
+    series = full_like(x, ERFC_COEFFICIENTS[-1] / 2)
     for coefficient in reversed(ERFC_COEFFICIENTS[:-1]):
-        series = (series + coefficient / 2) * t
-    tail = series * bell
-    cdf = where(x < 0.0, tail, 1.0 - tail)
-    return x * cdf, cdf + x * bell * (2 * math.pi) ** -0.5
+        series = fma(series, t, coefficient / 2)
+    series *= t
+    cdf = where(x < 0.0, series * bell, fma(-series, bell, 1.0))
+    return x * cdf, fma(x * bell, (2 * math.pi) ** -0.5, cdf)
 
 
 def gelu_tanh(x: TensorSSA) -> tuple[TensorSSA, TensorSSA]:
     # (1 + tanh(u)) / 2 is sigmoid(2 * u), which does not cancel in the negative tail.
     linear = math.sqrt(8 / math.pi)
-    cubic = 0.044715 * linear
-    exponent = x * (x * x * (-LOG2_E * cubic) - LOG2_E * linear)
-    return _times_sigmoid(x, exponent, x * x * (3 * cubic) + linear)
+    cubic, square = 0.044715 * linear, x * x
+    exponent = x * fma(square, -LOG2_E * cubic, -LOG2_E * linear)
+    return _times_sigmoid(x, exponent, fma(square, 3 * cubic, linear))
 
 
 def silu(x: TensorSSA) -> tuple[TensorSSA, TensorSSA]:
-    return _times_sigmoid(x, x * -LOG2_E, 1.0)
+    return _times_sigmoid(x, x * -LOG2_E)
 
 
 ACTIVATIONS: dict[str, Callable[[TensorSSA], tuple[TensorSSA, TensorSSA]]] = {
@@ -52,24 +52,17 @@ ACTIVATIONS: dict[str, Callable[[TensorSSA], tuple[TensorSSA, TensorSSA]]] = {
 
 
 def _times_sigmoid(
-    x: TensorSSA, exponent: TensorSSA, u_slope: TensorSSA | float
+    x: TensorSSA, exponent: TensorSSA, u_slope: TensorSSA | None = None
 ) -> tuple[TensorSSA, TensorSSA]:
     """x * sigmoid(u), where exp(-u) is 2^exponent."""
     sigmoid = reciprocal(1.0 + exp2(exponent))
-    return x * sigmoid, sigmoid + x * sigmoid * (1.0 - sigmoid) * u_slope
+    value, rest = x * sigmoid, 1.0 - sigmoid
+    return value, fma(value, rest if u_slope is None else rest * u_slope, sigmoid)
 
 
 def exp2(x: TensorSSA) -> TensorSSA:
-    return _approximate(cute.math.exp2, x)
+    return elementwise(cute.math.exp2, x, approx=True, ftz=True)
 
 
 def reciprocal(x: TensorSSA) -> TensorSSA:
-    return _approximate(cute.math.rcp, x)
-
-
-def _approximate(function: Callable[..., Float32], x: TensorSSA) -> TensorSSA:
-    """One special-function instruction for each value. The DSL offers them only for scalars."""
-    values = cute.make_rmem_tensor(x.shape, Float32)
-    for i in range(cute.size(values)):
-        values[i] = function(x[i], approx=True, ftz=True)
-    return values.load()
+    return elementwise(cute.math.rcp, x, approx=True, ftz=True)

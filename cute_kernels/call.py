@@ -129,7 +129,7 @@ class Call:
         """(row, inner, outer, slice), with a row's slices side by side."""
         if self.spec.reduction is None or self.extras is None:
             return None
-        (m, _, _, inner, outer), slices = self.geometry.sizes, self.geometry.partition.share_workers
+        (m, _, _, inner, outer), slices = self.geometry.sizes, self.geometry.partition.slices
         slices = Int32(1) if self.spec.split == "cluster" else slices  # a cluster adds its own up
         matrix = Int64(m) * Int64(slices)
         strides = Strides(Int64(slices), matrix, matrix * Int64(inner), 1)
@@ -139,7 +139,7 @@ class Call:
     def partials(self) -> cute.Tensor:
         """A parallel split's products, one output after another along the outer batch."""
         geometry = self.geometry
-        shape = (*self._shape[:3], geometry.sizes.outer * geometry.partition.share_workers)
+        shape = (*self._shape[:3], geometry.sizes.outer * geometry.partition.slices)
         address, row_major = self.workspace_address, self.spec.out_n_major
         return _aligned(address, self.spec.acc_dtype, shape, geometry.partials, row_major)
 

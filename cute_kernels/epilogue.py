@@ -8,6 +8,7 @@ from cutlass import Float32, cute
 
 from .activations import ACTIVATIONS
 from .call import DTYPES, Call
+from .rounding import add, fma
 from .spec import EpilogueSpec
 from .terms import TermReader
 
@@ -42,15 +43,16 @@ class Epilogue:
         """
         shape, halves = sums[0].shape, [fragment.load() for fragment in sums]
         unused = (values.reshape(shape) for values in terms)
-        for _ in self.spec.factors:
-            halves[0] = halves[0].to(Float32) * next(unused)
+        factors = [next(unused) for _ in self.spec.factors]
+        for factor in factors[::-1] if self.spec.b_factor_first else factors:
+            halves[0] = halves[0].to(Float32) * factor
         if self.spec.scaled:
             halves = [values * self.alpha for values in halves]
         if self.spec.addend:
-            halves = [values + next(unused) * self.beta for values in halves]
+            halves = [fma(next(unused), self.beta, values) for values in halves]
         result, *slopes = self._activate(*halves)
         if self.spec.residual:
-            result += next(unused)
+            result = add(result, next(unused))
         return [self._round(values, shape) for values in (result, *slopes)]
 
     def _activate(

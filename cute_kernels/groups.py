@@ -17,7 +17,7 @@ from cutlass.cute import FastDivmodDivisorV2 as Divisor
 from .call import VECTOR_BYTES, Call
 from .fragments import fill, to_registers
 from .predicated import load_if
-from .scheduler import Span, Work, divide, select
+from .scheduler import Span, Work, count_of, divide, select
 from .spec import ELEMENT_BYTES, WARP_THREADS, GemmSpec
 
 LAST_LANE = WARP_THREADS - 1
@@ -58,7 +58,7 @@ class GroupSchedule:
     def create(call: Call, tile: tuple[int, int, int]) -> "GroupSchedule":
         spec, sizes, partition = call.spec, call.geometry.sizes, call.geometry.partition
         assert spec.ragged is not None
-        rows, columns, k_steps = map(_steps, sizes[:3], tile)
+        rows, columns, k_steps = map(count_of, sizes[:3], tile)
         columns = rows if spec.ragged == "n" else columns
         return GroupSchedule(
             spec,
@@ -98,7 +98,7 @@ class GroupSchedule:
     def rows_of(self, number: Int32, start: Int32, end: Int32) -> Int32:
         if self.spec.ragged == "k":
             return select(number < self.groups, self.rows, 0)
-        return _steps(end - start, self.tile[self.spec.ragged == "n"])
+        return count_of(end - start, self.tile[self.spec.ragged == "n"])
 
     def work(self, group: Group, tile: Int32) -> Work:
         rows = self.rows_of(*group[:3])
@@ -118,7 +118,7 @@ class GroupSchedule:
         """Never empty. A tile of zeros takes one step, which is masked, or lies past K."""
         if self.spec.ragged == "k":
             length = span.end - k_origin(self.spec, span.start)
-            return Int32(0), cutlass.max(_steps(length, self.tile[2]), 1)
+            return Int32(0), cutlass.max(count_of(length, self.tile[2]), 1)
         return select(span.is_void, self.k_steps, 0), self.k_steps + Int32(span.is_void)
 
 
@@ -151,10 +151,6 @@ def k_origin(spec: GemmSpec, start: Int32) -> Int32:
     """Where the steps of a ragged K begin. TMA starts a line only on a multiple of 16 bytes."""
     runs_along_k = spec.a_k_major or spec.b_k_major
     return start & -(VECTOR_BYTES // ELEMENT_BYTES[spec.dtype]) if runs_along_k else start
-
-
-def _steps(size: Int32, step: int) -> Int32:
-    return (Int32(size) + step - 1) // step
 
 
 def _scan(combine: Callable[[Int32, Int32], Int32], value: Int32) -> Int32:

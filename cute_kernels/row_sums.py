@@ -15,6 +15,8 @@ from .spec import WARP_THREADS, WARPGROUP_THREADS, GemmSpec
 
 QUAD = 4  # lanes that share a row
 ROWS_EACH = 2  # of every 64, a thread has one row and the row 8 below it
+# Each 64 of K are added up first, whatever a stage holds. That keeps the chain of roundings short.
+RUN_PIECES = 4
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class RowSums:
     places: cute.Tensor  # of this thread's values: ((2 of K, 2 rows, 2 of K), 64 rows, 16 of K)
     target: cute.Tensor  # (row, inner, outer, slice)
     sums: cute.Tensor  # registers: (2 rows, 64 rows)
-    stage_sums: cute.Tensor
+    run_sums: cute.Tensor
     is_wanted: cute.Tensor  # one register
 
     @staticmethod
@@ -53,7 +55,7 @@ class RowSums:
             places=places,
             target=target,
             sums=cute.make_rmem_tensor(by_row, Float32),
-            stage_sums=cute.make_rmem_tensor(by_row, Float32),
+            run_sums=cute.make_rmem_tensor(by_row, Float32),
             is_wanted=cute.make_rmem_tensor(1, Boolean),
         )
 
@@ -91,12 +93,12 @@ class RowSums:
             values = (
                 widen(pair, self.spec.dtype, half) for pair in pairs for half in (False, True)
             )
-            # A stage's values are added up first, which keeps the chain of roundings short.
-            total = self.stage_sums[which, slab] if piece else Float32(-0.0)
+            total = self.run_sums[which, slab] if piece % RUN_PIECES else Float32(-0.0)
             for value in values:
-                total += value * value if self.spec.reduction == "sumsq" else value
-            self.stage_sums[which, slab] = total
-            if piece == self.pieces - 1:
+                is_squared = self.spec.reduction == "sumsq"
+                total = cute.math.fma(value, value, total) if is_squared else total + value
+            self.run_sums[which, slab] = total
+            if piece % RUN_PIECES == RUN_PIECES - 1:
                 self.sums[which, slab] += total
 
     def _store(self, first_row: Int32, work: Work, k_slice: Int32) -> None:

@@ -11,7 +11,7 @@ import cutlass
 from cutlass import Boolean, Int32
 from cutlass.cute import FastDivmodDivisorV2 as Divisor
 
-from .spec import Partition, Sizes, SplitMode
+from .spec import GemmSpec, Partition, Sizes, SplitMode, folded_grid
 
 
 def select(condition: Boolean, if_true: Int32, if_false: Int32) -> Int32:
@@ -36,7 +36,7 @@ class Work:
     outer: Int32
     k_begin: Int32
     k_end: Int32
-    shared_tile: Int32  # numbers the tiles that are cut along K
+    tile: Int32  # its number in the schedule
     span: Span | None = None  # of its group, from whose start its tiles and steps are counted
 
 
@@ -84,94 +84,105 @@ class TileOrder:
 
 
 @dataclass(frozen=True)
+class Triangle:
+    """The tiles that touch the lower triangle, as `folded_grid` lays them out."""
+
+    tile: cutlass.Constexpr[tuple[int, int]]
+    rows: Int32
+    columns: Int32
+
+    def unfold(self, row: Int32, col: Int32) -> tuple[Int32, Int32]:
+        """A spare place gets some other tile, whose results are as right as any."""
+        tile_m, tile_n = self.tile
+        # Of an odd number of rows, the longest has no partner.
+        long_row, short_row = self.rows - 1 - row, cutlass.max(row - (self.rows & 1), 0)
+        reach = cutlass.min(count_of((long_row + 1) * tile_m, tile_n), self.columns)
+        short_col = cutlass.min(col - reach, self.columns - 1)
+        return select(col < reach, long_row, short_row), select(col < reach, col, short_col)
+
+
+@dataclass(frozen=True)
 class Schedule:
     """A `Partition`, with its divisions prepared on the host."""
 
     split: cutlass.Constexpr[SplitMode | None]
     order: TileOrder
+    triangle: Triangle | None
+    tiles: Int32
     k_steps: Int32
-    whole_tiles: Int32
-    share_tiles: Int32
-    workers: Divisor
-    share_workers: Divisor
-    shares: Divisor  # under split-K, the tiles
+    cut_steps: Int32
+    cuts: Int32  # how many times `cut_steps` cover K
+    slices: Divisor
+    stride: Divisor  # from one of a worker's tiles to the next
 
     @staticmethod
     def create(
-        sizes: Sizes, partition: Partition, tile: tuple[int, int, int], split: SplitMode | None
+        spec: GemmSpec, sizes: Sizes, partition: Partition, tile: tuple[int, int, int]
     ) -> "Schedule":
-        rows, columns, k_steps = (
-            (Int32(size) - 1) // extent + 1 for size, extent in zip(sizes[:3], tile, strict=True)
-        )
+        rows, columns, k_steps = map(count_of, sizes[:3], tile)
+        triangle = Triangle(tile[:2], rows, columns) if spec.triangle else None
+        if spec.triangle:
+            rows, columns = folded_grid(rows, *tile[:2])
         return Schedule(
-            split=split,
+            split=spec.split,
             order=TileOrder.create(rows, columns, sizes.inner, partition.band),
+            triangle=triangle,
+            tiles=rows * columns * sizes.inner * sizes.outer,
             k_steps=k_steps,
-            whole_tiles=partition.whole_tiles,
-            share_tiles=partition.share_tiles,
-            workers=Divisor(partition.workers),
-            share_workers=Divisor(partition.share_workers),
-            shares=Divisor(cutlass.max(partition.workers // partition.share_workers, 1)),
+            cut_steps=partition.cut_steps,
+            cuts=count_of(k_steps, partition.cut_steps),
+            slices=Divisor(partition.slices),
+            stride=Divisor(partition.workers // partition.slices),
         )
 
     def worklist(self, worker: Int32) -> "Worklist":
-        if self.split == "parallel":
-            # Neighbouring blocks take the same slice of different tiles, and so share their reads.
-            k_slice, tile = divide(worker, self.shares)
-            worker = tile * self.share_workers.divisor + k_slice
-        whole, _ = divide(self.whole_tiles - worker + self.workers.divisor - 1, self.workers)
         if self.split is None:
-            return Worklist(self, worker, whole, whole, *[Int32(0)] * 4)
-        first, k_begin = self._cut(worker)
-        last, k_end = self._cut(worker + 1)
-        # A share that ends on a tile's edge ends with all of the tile before it.
-        last, k_end = select(k_end == 0, last - 1, last), select(k_end == 0, self.k_steps, k_end)
-        return Worklist(self, worker, whole + last - first + 1, whole, first, last, k_begin, k_end)
+            first, k_slice = worker, Int32(0)
+        elif self.split == "parallel":
+            # Neighbouring blocks take the same slice of different tiles, and so share their reads.
+            k_slice, first = divide(worker, self.stride)
+        else:
+            first, k_slice = divide(worker, self.slices)
+        length, _ = divide(self.tiles - first + self.stride.divisor - 1, self.stride)
+        if self.split is None:
+            return Worklist(self, first, length, k_slice, Int32(0), self.k_steps)
+        return Worklist(self, first, length, k_slice, self._cut(k_slice), self._cut(k_slice + 1))
 
-    def _cut(self, worker: Int32) -> tuple[Int32, Int32]:
-        """The shared tile and the K step at which a worker's share begins."""
-        tile, fraction = divide(worker * self.share_tiles, self.share_workers)
-        k_step, _ = divide(fraction * self.k_steps, self.share_workers)
-        return tile, k_step
+    def _cut(self, k_slice: Int32) -> Int32:
+        """The K step at which a slice begins."""
+        cut, _ = divide(k_slice * self.cuts, self.slices)
+        return cutlass.min(cut * self.cut_steps, self.k_steps)
 
 
 @dataclass(frozen=True)
 class Worklist:
-    """One worker's whole tiles, then its share of the tiles that are cut along K.
+    """One worker's tiles, and its slice of their K.
 
-    The share is walked backwards. So a worker first computes the head of a tile, which the next
-    worker waits for, and last the tail, for which it waits on the worker before. Waits only ever
-    point to lower block numbers, so no wait needs a free SM. That rests on blocks starting in
-    order, which CUDA does not promise, but which every GPU does and CUB's scans also rely on.
+    In a serial split a worker waits for the one before it. Waits only ever point to lower block
+    numbers, so no wait needs a free SM. That rests on blocks starting in order, which CUDA does not
+    promise, but which every GPU does and CUB's scans also rely on.
     """
 
     schedule: Schedule
-    worker: Int32
+    first: Int32
     length: Int32
-    whole_length: Int32
-    first_shared: Int32
-    last_shared: Int32
-    first_k_begin: Int32
-    last_k_end: Int32
+    k_slice: Int32
+    k_begin: Int32
+    k_end: Int32
 
     def __getitem__(self, step: Int32) -> Work:
         schedule = self.schedule
-        tile = self.worker + step * schedule.workers.divisor
-        if schedule.split is None:
-            return Work(*schedule.order.locate(tile), Int32(0), schedule.k_steps, Int32(0))
-        is_shared = step >= self.whole_length
-        shared = self.last_shared - (step - self.whole_length)
-        return Work(
-            *schedule.order.locate(select(is_shared, schedule.whole_tiles + shared, tile)),
-            k_begin=select(is_shared & (shared == self.first_shared), self.first_k_begin, 0),
-            k_end=select(step == self.whole_length, self.last_k_end, schedule.k_steps),
-            shared_tile=shared,
-        )
+        tile = self.first + step * schedule.stride.divisor
+        row, col, inner, outer = schedule.order.locate(tile)
+        if schedule.triangle is not None:
+            row, col = schedule.triangle.unfold(row, col)
+        k_begin = self.k_begin if schedule.split else Int32(0)  # a constant, even inside a loop
+        return Work(row, col, inner, outer, k_begin, self.k_end, tile)
 
-    @property
-    def k_slice(self) -> Int32:
-        """Under split-K, which slice of its one tile this worker computes."""
-        return divide(self.worker, self.schedule.share_workers)[1]
+
+def count_of(size: Int32, extent: Int32 | int) -> Int32:
+    """How many of `extent` cover a size."""
+    return (Int32(size) + extent - 1) // extent
 
 
 def divide(dividend: Int32, divisor: Divisor) -> tuple[Int32, Int32]:

@@ -4,6 +4,7 @@ Kernels see A as (M, K), B as (N, K) and the output as (M, N), each followed by 
 outer batch mode.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
@@ -70,6 +71,7 @@ class EpilogueSpec:
     residual: Term | None = None
     saves_slopes: bool = False  # the result's derivatives are further outputs
     factors: tuple[Term, ...] = ()
+    b_factor_first: bool = False  # so that swapping the operands does not change a rounding
 
 
 class BlockScales(NamedTuple):
@@ -104,6 +106,7 @@ class GemmSpec:
     block_scales: BlockScales | None = None
     # Offsets on the GPU cut this mode into groups, which the inner batch counts.
     ragged: Literal["m", "n", "k"] | None = None
+    triangle: bool = False  # only the tiles that touch the lower triangle are computed
 
     def __post_init__(self) -> None:
         if self.gated:
@@ -146,6 +149,7 @@ class GemmSpec:
             self.reduction,
             self.products and "in_parts",
             self.promote_every and "promoted",
+            self.triangle and "triangle",
             not self.tma_store and "direct_store",
             self.split and f"{self.split}_split",
         )
@@ -186,6 +190,10 @@ class GemmSpec:
         epilogue = self.epilogue
         is_fused = epilogue.activation or epilogue.residual or self.reduction
         return bool(is_fused or epilogue.factors or self.block_scales or self.ragged)
+
+    def with_split(self, split: SplitMode | None) -> "GemmSpec":
+        """A parallel split's reduction stores thread by thread."""
+        return replace(self, split=split, tma_store=self.tma_store and split != "parallel")
 
     def step_k(self, step_bytes: int) -> int:
         """How much of K is used up, on average, by a step that loads so many bytes of each row."""
@@ -259,16 +267,23 @@ class Sizes(NamedTuple):
 class Partition(NamedTuple):
     """How tiles are dealt to workers. A worker is the CTAs of one multicast group.
 
-    The first `whole_tiles` are dealt out in turn. The others are cut along K, so that every
-    `share_workers` workers get equal parts of `share_tiles` tiles. That is split-K when
-    `share_tiles` is 1, and stream-K when `share_workers` is every worker.
+    Whole tiles are dealt out in turn. Under split-K, every slice of every tile has its own worker.
     """
 
     workers: int
     band: int  # tile rows that are walked together
-    whole_tiles: int
-    share_tiles: int = 0
-    share_workers: int = 1
+    slices: int = 1
+    cut_steps: int = 1  # a slice starts on a multiple of this many K steps
+
+
+def folded_grid(rows: int, tile_m: int, tile_n: int) -> tuple[int, int]:
+    """The rows and columns of a rectangle that holds the tiles of a lower triangle.
+
+    Each of its rows joins a long row of the triangle's tiles and a short one. Square tiles fill it
+    exactly, and others leave at most one place of a row spare.
+    """
+    overhang = 2 * (tile_n - math.gcd(tile_m, tile_n))  # of the two tiles on the diagonal
+    return (rows + 1) // 2, ((rows | 1) * tile_m + overhang) // tile_n
 
 
 class Geometry(NamedTuple):

@@ -54,7 +54,7 @@ class Relay:
 
     def baton(self, work: Work, warp: Int32, warps: int, values: int) -> "Baton":
         """For `warp` of the `warps` that hold a tile, at `values` accumulators per thread."""
-        index = work.shared_tile * warps + warp
+        index = work.tile * warps + warp
         return Baton(self.sums + Int64(index) * (values * WARP_THREADS), self.flags + index)
 
 

@@ -7,8 +7,17 @@ from typing import Any, Literal
 
 import torch
 
+from . import clusters
+
 KIB = 1024
 SUSTAINED_SHARE = 0.9  # of the memory bus's peak
+# Cards whose tensor cores are held to a share of their architecture's rate, which no query reports.
+# GeForce cards halve it for float32 sums, which the row of sm_120 already counts.
+THROTTLED = {
+    ("sm_90", "H20"): 0.25,
+    ("sm_86", "GeForce"): 0.5,
+    ("sm_89", "GeForce"): 0.5,
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Arch:
     tensor_flops_per_sm: float  # dense 16-bit FLOP per microsecond, sustained
     fma_flops_per_sm: float  # float32 without the tensor cores, likewise
     memory_bandwidth: float  # bytes per microsecond, sustained
+    clock_mhz: float  # the highest, at which the rates above hold
     platform: Literal["cuda", "hip", "interpreter"] = "cuda"
     known: bool = True  # False: only the reported limits are known, so plans are conservative
     warp_size: int = 32
@@ -31,6 +41,12 @@ class Arch:
     # The card that runs the code, which differs from the above under `options(arch=)`.
     device_name: str | None = None
     device_capability: int | None = None
+    # What share of the SMs clusters of 1, 2, ... CTAs can fill, at one CTA to an SM.
+    cluster_reach: tuple[float, ...] = clusters.TYPICAL_REACH
+
+    def sms_in_clusters(self, size: int) -> int:
+        """How many SMs clusters of so many CTAs can use at once."""
+        return (int(self.sm_count * self.cluster_reach[size - 1] + 0.5) // size or 1) * size
 
     @property
     def has_tensor_core_code(self) -> bool:
@@ -53,31 +69,37 @@ class Arch:
 
 
 def _row(
-    capability: int, sms: int, smem_kib: int, tflops: tuple[float, float], tb_s: float, *cute: str
+    capability: int,
+    sms: int,
+    smem_kib: int,
+    tflops: tuple[float, float],
+    tb_s: float,
+    mhz: float,
+    *cute: str,
 ) -> Arch:
     """`tflops` are those of the tensor cores and of FMA."""
     tensor, fma = (rate * 1e6 / sms for rate in tflops)
     families = *cute, "triton"
-    return Arch(
-        f"sm_{capability}", capability, sms, smem_kib * KIB, families, tensor, fma, tb_s * 1e6
-    )
+    rates = tensor, fma, tb_s * 1e6, mhz
+    arch = Arch(f"sm_{capability}", capability, sms, smem_kib * KIB, families, *rates)
+    return replace(arch, unproven_family="sm100") if "sm100" in cute else arch
 
 
 # Rates other than sm_90's are rounded down from data sheets. They only rank one GPU's candidates.
 ARCHS = {
     arch.name: arch
     for arch in (
-        _row(70, 80, 96, (14, 12), 0.8),  # V100, without its tensor cores
-        _row(75, 40, 64, (7, 6), 0.27),  # T4, likewise
-        _row(80, 108, 163, (270, 16), 1.7),  # A100
-        _row(86, 84, 99, (120, 22), 0.6),  # A40, RTX 30
-        _row(87, 16, 163, (35, 3.5), 0.17),  # Jetson Orin
-        _row(89, 142, 99, (250, 52), 0.75),  # L40S, RTX 40
-        _row(90, 132, 227, (830, 45), 3.0, "sm90"),  # H100, H200
-        replace(_row(100, 148, 227, (1600, 55), 6.5, "sm100"), unproven_family="sm100"),  # B200
-        replace(_row(103, 148, 227, (1600, 55), 6.5, "sm100"), unproven_family="sm100"),  # B300
-        _row(120, 170, 99, (200, 65), 1.5),  # RTX 50
-        _row(121, 48, 99, (90, 19), 0.23),  # DGX Spark
+        _row(70, 80, 96, (14, 12), 0.8, 1530),  # V100, without its tensor cores
+        _row(75, 40, 64, (7, 6), 0.27, 1590),  # T4, likewise
+        _row(80, 108, 163, (270, 16), 1.7, 1410),  # A100
+        _row(86, 84, 99, (120, 22), 0.6, 1740),  # A40, RTX 30
+        _row(87, 16, 163, (35, 3.5), 0.17, 1300),  # Jetson Orin
+        _row(89, 142, 99, (250, 52), 0.75, 2520),  # L40S, RTX 40
+        _row(90, 132, 227, (830, 45), 3.0, 1980, "sm90"),  # H100, H200
+        _row(100, 148, 227, (1600, 55), 6.5, 1965, "sm100"),  # B200
+        _row(103, 148, 227, (1600, 55), 6.5, 1965, "sm100"),  # B300
+        _row(120, 170, 99, (200, 65), 1.5, 2407),  # RTX 50
+        _row(121, 48, 99, (90, 19), 0.23, 2418),  # DGX Spark
     )
 }
 
@@ -108,8 +130,17 @@ def arch_of_device(index: int) -> Arch:
     else:
         row = ARCHS.get(unknown.name, unknown)
     smem_bytes = getattr(device, "shared_memory_per_block_optin", 0)
+    clock_mhz = getattr(device, "clock_rate", 0) / 1000 or row.clock_mhz
+    pace = clock_mhz / row.clock_mhz
+    words = re.findall(r"\w+", device.name)
+    throttle = min(THROTTLED.get((row.name, word), 1.0) for word in words)
+    reach = "sm90" in row.families and clusters.reach_of(index, device.multi_processor_count)
     return replace(
         row,
+        tensor_flops_per_sm=row.tensor_flops_per_sm * pace * throttle,
+        fma_flops_per_sm=row.fma_flops_per_sm * pace,
+        clock_mhz=clock_mhz,
+        cluster_reach=reach or row.cluster_reach,
         sm_count=device.multi_processor_count,
         smem_bytes=smem_bytes or device.shared_memory_per_block,
         memory_bandwidth=_sustained_bandwidth(device) or row.memory_bandwidth,

@@ -1,14 +1,22 @@
 """What the planner decides: a `Choice` among a family's kernels, and the `Plan` built on it."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from .arch import Arch
 from .packing import Repair
 from .problem import Problem
 from .workspace import Workspace
 
-Split = Literal["serial", "parallel", "cluster", "stream"]
+Split = Literal["serial", "parallel", "cluster"]
+
+_CHOICE = re.compile(
+    r"(?P<tiling>[^,]+)(?P<swapped>, swapped)?"
+    rf"(, (?P<split>{'|'.join(get_args(Split))}) split-K x(?P<slices>[1-9]\d*))?"
+    r"(?P<triangle>, triangle)?"
+)
 
 
 class Choice(NamedTuple):
@@ -21,11 +29,19 @@ class Choice(NamedTuple):
     triangle: bool = False  # computes only the tiles that touch the lower triangle
     imitates: "Choice | None" = None  # the choice whose bits this general kernel reproduces
 
+    @staticmethod
+    def parse(text: str, tiling_of: Callable[[str], Any]) -> "Choice | None":
+        """From the start of a text such as `str` gives. `tiling_of` gives None for a bad name."""
+        found = _CHOICE.match(text)
+        if found is None or (tiling := tiling_of(found["tiling"])) is None:
+            return None
+        split, slices = cast(Split | None, found["split"]), int(found["slices"] or 1)
+        return Choice(tiling, bool(found["swapped"]), split, slices, bool(found["triangle"]))
+
     def __str__(self) -> str:
         traits = (
             str(self.tiling),
             self.swapped and "swapped",
-            self.split == "stream" and "stream-K",
             self.slices > 1 and f"{self.split} split-K x{self.slices}",
             self.triangle and "triangle",
         )

@@ -1,6 +1,6 @@
 """From a problem to a plan. Pure arithmetic: nothing here touches a GPU or a compiler."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
@@ -16,6 +16,8 @@ from .validation import Requirements, UnusableError, Validated, normalise, requi
 
 REPAIR_LAUNCH_US = 2.0
 REPAIR_EFFICIENCY = 0.8  # of the memory bandwidth
+
+Offer = Callable[[Problem, Arch, Options], Iterator[tuple[float, Choice]]]
 
 
 class Candidate(NamedTuple):
@@ -58,13 +60,22 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
             f"estimated at {loser.estimate_us:.1f} us against {best.estimate_us:.1f} us, "
             "repairs included"
         )
-    return realise(best, arch, rejected)
+    # Without repairs, the problem is the one that has just been validated.
+    return (realise if best.validated.repairs else _plan_of)(best, arch, rejected)
 
 
 def candidates(
-    family: Family, problem: Problem, arch: Arch, options: Options, allow_copies: bool = True
+    family: Family,
+    problem: Problem,
+    arch: Arch,
+    options: Options,
+    allow_copies: bool = True,
+    offer: Offer | None = None,
 ) -> list[Candidate]:
-    """Every way for one family to run a normalised problem. Raises `UnusableError` for none."""
+    """Every way for one family to run a normalised problem. Raises `UnusableError` for none.
+
+    `offer` takes the place of the family's own `candidates`.
+    """
     found: list[Candidate] = []
     seen: list[Validated] = []
     fault = f"none of its tilings fits {arch.name}"
@@ -81,7 +92,7 @@ def candidates(
         elif validated not in seen:
             seen.append(validated)
             repair_us = _repair_us(validated, arch)
-            for cost, choice in family.candidates(validated.problem, arch, options):
+            for cost, choice in (offer or family.candidates)(validated.problem, arch, options):
                 if problem.symmetric and _mirrors(family, validated.problem, choice):
                     cost += mirror_us(problem, arch)
                 found.append(Candidate(cost + repair_us, family, requirements, validated, choice))
@@ -91,11 +102,16 @@ def candidates(
 
 
 def realise(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None = None) -> Plan:
-    """Turn a candidate into a plan. Every kernel is reached through here, and so is validated."""
-    estimate_us, family, requirements, (problem, repairs), choice = candidate
-    require_usable(problem, requirements)
+    """Turn a candidate into a plan, once its problem has been found to need no further repair."""
+    require_usable(candidate.validated.problem, candidate.requirements)
+    return _plan_of(candidate, arch, rejected)
+
+
+def _plan_of(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None) -> Plan:
+    estimate_us, family, _, (problem, repairs), choice = candidate
     config, workspace = family.configure(problem, arch, choice)
-    assert workspace.fits, f"{choice} needs {workspace.bytes} bytes of workspace"
+    if not workspace.fits:
+        raise UnusableError(f"{choice} needs {workspace.bytes} bytes of workspace")
     return Plan(
         family.backend,
         family.name,
@@ -120,7 +136,9 @@ def stand_in(plan: Plan) -> Plan | None:
     if (choice := family.general(plan)) is None:
         return None
     config, workspace = family.configure(plan.problem, plan.arch, choice)
-    return replace(plan, choice=choice, config=config, workspace=workspace)
+    return (
+        replace(plan, choice=choice, config=config, workspace=workspace) if workspace.fits else None
+    )
 
 
 def torch_plan(

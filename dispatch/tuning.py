@@ -14,6 +14,7 @@ import platformdirs
 
 from . import health
 from .arch import Arch
+from .families.base import Family
 from .families.registry import families_of
 from .files import locked, write_atomically
 from .options import Options
@@ -70,27 +71,43 @@ def tuned_plan(
     # Winners differ from one M to the next, and so would a row's bits.
     if not entries or options.batch_invariant:
         return None
-    if (entry := entries.get(str(shape := Shape.of(problem)))) is None:
+    shape = Shape.of(problem)
+    if (entry := next((entries[key] for key in shape.tuning_keys if key in entries), None)) is None:
         return None
     winner, reason = entry["winner"], "`hybrid tune` measured it fastest on this GPU"
     if winner == "torch":
         is_free = admits_torch(options) and torch_may_win(shape)
         return torch_plan(normalise(problem), arch, reason) if is_free else None
-    for candidate in all_candidates(problem, arch, options, allow_copies):
-        # The first test only spares us from realising every candidate.
-        if str(candidate.choice) in winner and (plan := realise(candidate, arch)).label == winner:
-            return replace(plan, reason=reason)
+    for family in _allowed_families(arch, options):
+        if not winner.startswith(f"{family.name} "):
+            continue
+        offer = functools.partial(family.named, winner)
+        # A file that was edited may name a kernel that cannot run, which raises a ValueError.
+        with contextlib.suppress(ValueError):
+            for found in candidates(family, normalise(problem), arch, options, allow_copies, offer):
+                if (plan := realise(found, arch)).label == winner:
+                    return replace(plan, reason=reason)
     return None
 
 
-def all_candidates(
-    problem: Problem, arch: Arch, options: Options, allow_copies: bool = True
-) -> Iterator[Candidate]:
-    """The candidates of every family that works here and that the options allow."""
+def is_empty() -> bool:
+    """Whether the tuning file has no winner for any GPU."""
+    return not any(_tuned_gpus(os.environ.get(PATH_VARIABLE)).values())
+
+
+def all_candidates(problem: Problem, arch: Arch, options: Options) -> Iterator[Candidate]:
+    """All that is worth timing, of every family that works here and that the options allow."""
+    for family in _allowed_families(arch, options):
+        with contextlib.suppress(UnusableError):
+            yield from candidates(
+                family, normalise(problem), arch, options, offer=family.alternatives
+            )
+
+
+def _allowed_families(arch: Arch, options: Options) -> Iterator[Family]:
     for family in families_of(arch):
         if options.backend in (None, family.backend) and not health.failure(family.backend):
-            with contextlib.suppress(UnusableError):
-                yield from candidates(family, normalise(problem), arch, options, allow_copies)
+            yield family
 
 
 def require_writable() -> Path:
@@ -133,7 +150,7 @@ def _read(path: Path) -> dict[str, Any]:
         fault = _fault(document)
     except OSError as error:
         fault = f"cannot be read ({error.strerror})"
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         fault = f"is damaged ({error})"
     if fault:
         advice = f"It is left untouched: move it away, or set {PATH_VARIABLE} to another path."

@@ -44,7 +44,7 @@ def launch(config: Sm100Config, call: Call, stream: CUstream) -> None:
         TmaMatrix.for_load(call.a, config.a_ring, cta_group=cta_group(config)),
         TmaMatrix.for_load(call.b, config.b_ring, cta_group=cta_group(config)),
         Output.create(call, config.out_ring),
-        Schedule.create(sizes, partition, config.worker_tile, split),
+        Schedule.create(config.spec, sizes, partition, config.worker_tile),
         Relay.create(call),
         call.row_sums,
     ).launch(

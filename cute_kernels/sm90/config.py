@@ -25,6 +25,7 @@ FEWEST_GOOD_STAGES = 4  # fewer do not cover the latency of a load
 WORKING_REGISTERS = 32  # addresses, counters and the subtile on its way out
 ARITHMETIC_REGISTERS = 24  # for an activation or scales
 ACCESS_REGISTERS = 32  # for an epilogue whose threads read or write global memory themselves
+HEAVY_EPILOGUE_REGISTERS = 64
 
 
 class RegisterSplit(NamedTuple):
@@ -136,6 +137,38 @@ class Sm90Config:
     def _sum_registers(self) -> int:
         run = self.run_rows * self.tiling.tile_n // WARPGROUP_THREADS
         return self.tiling.accumulator_registers + run
+
+    @property
+    def spills(self) -> bool:
+        """Whether ptxas would keep some of a thread's values in local memory, which is slow."""
+        spec, tiling = self.spec, self.tiling
+        beside_sums = self._sum_registers - tiling.accumulator_registers + self._scale_registers
+        if self._has_heavy_epilogue:  # it has the use of a run's registers
+            beside_sums = max(beside_sums, HEAVY_EPILOGUE_REGISTERS + 8 * bool(spec.promote_every))
+        return (
+            tiling.accumulator_registers + beside_sums > (128 if tiling.consumers == 3 else 200)
+            or (spec.epilogue.saves_slopes and tiling.tile_n > 192)
+            # Beside the widest sums, the scale loaders have too few for the groups' schedule.
+            or bool(spec.ragged and spec.block_scales and tiling.consumer_rows > WGMMA_M)
+        )
+
+    @property
+    def _scale_registers(self) -> int:
+        if not self.spec.block_scales:
+            return 0
+        if self._scale_rings(1)[1].kind == "shared":
+            return 8 * bool(self.spec.terms)
+        return self.tiling.tile_n // 4  # a thread's columns
+
+    @property
+    def _has_heavy_epilogue(self) -> bool:
+        """A light one is bare, or reads only vectors and has one result, which TMA stores."""
+        spec = self.spec
+        if spec.split == "parallel" or not (spec.terms or spec.has_extras):
+            return False
+        has_scales = spec.epilogue.factors or spec.block_scales
+        is_busy = spec.epilogue.saves_slopes or (spec.ragged and has_scales)
+        return bool(is_busy or not spec.tma_store or not all(t.is_vector for t in spec.terms))
 
     @property
     def parked_registers(self) -> int:
@@ -251,7 +284,6 @@ class Sm90Config:
         if (
             mode in (spec.ragged, spec.gated)
             or (spec.block_scales and spec.block_scales[:2][index] > 1)
-            or spec.split == "serial"  # stream-K would cut the two tiles' sums in different places
             or not all(term.is_vector for term in spec.terms)  # a matrix may be the output itself
         ):
             return 0

@@ -30,13 +30,13 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
     """Host side: build the descriptors and the schedule, and start the kernel."""
     tiling, split, term = config.tiling, config.spec.split, config.staged_term
     sizes, partition = call.geometry.sizes, call.geometry.partition
-    cluster_k = partition.share_workers if split == "cluster" else 1
+    cluster_k = partition.slices if split == "cluster" else 1
     clustered = tiling.cluster_ctas > 1 or split == "cluster"
     schedule: Schedule | GroupSchedule
     if config.spec.ragged:
         schedule = GroupSchedule.create(call, config.worker_tile)
     else:
-        schedule = Schedule.create(sizes, partition, config.worker_tile, split)
+        schedule = Schedule.create(config.spec, sizes, partition, config.worker_tile)
     hopper_gemm(
         config,
         TmaMatrix.for_load(call.a, config.a_ring, sharers=tiling.cluster_n),

@@ -78,7 +78,10 @@ def _add_blocks(
             mainloop.barriers.release(stage)
         total = mainloop.acc[None, slab, 0]
         for i in range(cute.size(run)):  # the compiler merges the repeated products of scales
-            total[i] += run[i] * (of_rows[i] * of_cols[i]) if mainloop.scales else run[i]
+            if mainloop.scales:
+                total[i] = cute.math.fma(run[i], of_rows[i] * of_cols[i], total[i])
+            else:
+                total[i] += run[i]
             # Left to sink below the next run's WGMMAs, these would need a copy of this one.
             cute.arch.inline_ptx("// keep {$r0} here", read_only_args=[total[i]])
 

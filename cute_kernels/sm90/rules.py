@@ -12,7 +12,7 @@ from ..spec import (
     WARP_THREADS,
     require,
 )
-from .tiling import SCALE_LOADERS, SMEM_PER_CTA, WGMMA_M
+from .tiling import SCALE_LOADERS, SMEM_PER_CTA, WGMMA_M, WGMMA_N
 
 if TYPE_CHECKING:
     from .config import Sm90Config
@@ -36,7 +36,7 @@ def _check_shape(config: "Sm90Config") -> None:
         f"tile_m must be a multiple of {slab} (64 rows per WGMMA), not {tiling.tile_m}",
     )
     require(
-        tiling.tile_n in range(8, 257, 8),
+        tiling.tile_n in WGMMA_N,
         f"tile_n must be a multiple of 8 up to 256 (WGMMA's N), not {tiling.tile_n}",
     )
     require(

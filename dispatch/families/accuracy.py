@@ -1,13 +1,20 @@
 """When a tensor core's own sums are too coarse for the result."""
 
+import functools
+import math
+
 import torch
 
 from .. import parts
 from ..problem import SCALE_BLOCK, Problem
 
 # A tensor core truncates each addition, so its error grows with K and not with the root of K. Up to
-# this K it is within float32's usual error, and a 16-bit result never shows it.
+# this K it is within float32's usual error.
 LONGEST_PLAIN_K = 2048
+# A coarser result hides it for longer. Sums of one sign lose about 6e-9 for each unit of K, which
+# reaches the result's own rounding error at this K, times the spacing of its values at 1.
+K_PER_EPS = 2**25
+TF32_EPS = 2**-10
 PROMOTED_RUN = 1024
 FLOAT32_RUN = 256  # where the error must be as small as that of float32's own sums
 FP8_RUN = SCALE_BLOCK  # the FP8 tensor cores of Ada and Hopper keep only about 14 bits of a sum
@@ -25,8 +32,25 @@ def promotion_run(problem: Problem) -> int | None:
         if problem.a.dtype == torch.int8:
             return INT8_RUN if problem.k > LONGEST_INT8_K else None
         return FP8_RUN if problem.scales.blocked or not problem.scales.fast_accum else None
-    widens = problem.out.dtype == torch.float32 and problem.b.dtype != torch.float32
-    return PROMOTED_RUN if widens and problem.k > LONGEST_PLAIN_K else None
+    return PROMOTED_RUN if problem.k > _longest_plain_k(problem) else None
+
+
+def _longest_plain_k(problem: Problem) -> float:
+    if problem.tf32:
+        coarseness = TF32_EPS / 2  # twice as many instructions truncate
+    elif problem.b.dtype == torch.float32:
+        return math.inf  # FMA rounds to nearest
+    elif problem.out.dtype == torch.float32:
+        return LONGEST_PLAIN_K
+    else:
+        coarseness = _eps(problem.out.dtype)
+    # K is the groups' total, and torch's grouped kernels neither split nor promote.
+    return math.inf if problem.ragged else K_PER_EPS * coarseness
+
+
+@functools.cache
+def _eps(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps
 
 
 def tcgen05_run(problem: Problem) -> int | None:

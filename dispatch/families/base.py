@@ -50,13 +50,20 @@ class Family(ABC):
     def candidates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        """The estimates that may be picked. Under `split_k`, those that get the most slices."""
-        estimates = self.estimates(problem, arch, options)
-        if options.split_k is None:
-            return estimates
-        listed = list(estimates)
-        most = max((choice.slices for _, choice in listed), default=1)
-        return (pair for pair in listed if pair[1].slices == most)
+        """The estimates that may be picked."""
+        return with_most_slices(self.estimates(problem, arch, options), options)
+
+    def alternatives(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """The candidates, and any others that are worth timing but not worth planning time."""
+        return self.candidates(problem, arch, options)
+
+    def named(
+        self, label: str, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """The choices that a plan's label may stand for, if the options allow them."""
+        return (pair for pair in self.alternatives(problem, arch, options) if str(pair[1]) in label)
 
     @abstractmethod
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
@@ -81,6 +88,17 @@ class Family(ABC):
     @abstractmethod
     def bind(self, plan: Plan, device: int) -> Kernel:
         """Load the plan's kernel on a device, which is current, and fix its integer arguments."""
+
+
+def with_most_slices(
+    estimates: Iterator[tuple[float, Choice]], options: Options
+) -> Iterator[tuple[float, Choice]]:
+    """Under `split_k`, only the choices that come closest to it."""
+    if options.split_k is None:
+        return estimates
+    listed = list(estimates)
+    most = max((choice.slices for _, choice in listed), default=1)
+    return (pair for pair in listed if pair[1].slices == most)
 
 
 def with_operands_swapped(kernel: Callable[..., None], problem: Problem) -> Kernel:

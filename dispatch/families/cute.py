@@ -3,11 +3,13 @@
 import functools
 import math
 from abc import abstractmethod
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from ...cute_kernels.spec import (
+    MAX_CLUSTER_CTAS,
     BlockScales,
     EpilogueSpec,
     GemmSpec,
@@ -17,6 +19,7 @@ from ...cute_kernels.spec import (
     Sizes,
     Strides,
     Term,
+    folded_grid,
 )
 from .. import parts
 from ..arch import Arch
@@ -44,17 +47,8 @@ MAX_EXTENT = 2**28
 GROUP_BAND = 16  # takes in most groups whole, as a thin last band would read their matrix again
 
 
-class MenuEntry(NamedTuple):
-    """A tiling that the planner may pick. Each entry, and each split of it, is one more compile."""
-
-    tiling: Any
-    swapped: bool = False
-    splits: tuple[Split, ...] = ()
-
-
 class CuteFamily(Family):
     backend = "cute"
-    menu: tuple[MenuEntry, ...]
 
     @abstractmethod
     def target(self, arch: Arch) -> str:
@@ -72,46 +66,42 @@ class CuteFamily(Family):
             raise UnusableError("b: its gate and up take the place of batches, so it can have none")
         return super().ways(problem, arch, options)
 
-    def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
-        """The entries that have the layout of tiles that a fusion needs."""
-        return self.menu
+    def spec(self, problem: Problem, swapped: bool = False) -> GemmSpec:
+        """What an unsplit kernel computes. With `swapped`, it is that of `problem.T`."""
+        return _spec(problem, swapped, self.promotion_run(problem))
 
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
         _require_suited(problem, choice)
+        spec = self.spec(problem, choice.swapped)
         problem = problem.T if choice.swapped else problem
-        config = self.make_config(
-            _spec(problem, choice, self.promotion_run(problem)), choice.tiling
-        )
+        if choice.split:
+            spec = spec.with_split(choice.split)
+        if choice.triangle:
+            spec = replace(spec, triangle=True)
+        config = self.make_config(_generalised(spec) if choice.imitates else spec, choice.tiling)
+        if choice.slices == 1 and choice.split != "parallel":
+            return config, Workspace()
         require_cuttable(choice, k_steps=-(-problem.k // config.worker_tile[2]))
-        row_sums = row_sums_of(problem, 1 if choice.split == "cluster" else choice.slices)
-        if config.spec.split == "parallel":
+        if choice.split == "cluster":
+            return config, Workspace()
+        row_sums = row_sums_of(problem, choice.slices)
+        if choice.split == "parallel":
             partials = _partials(problem, choice.slices)
             return config, Workspace(0, partials.batch_strides[0] * choice.slices, row_sums)
-        if config.spec.split == "serial":
-            tiles = problem.most_tiles(*config.worker_tile[:2])
-            shared = tiles - self.partition(problem, arch, choice).whole_tiles
-            tile_m, tile_n, _ = config.worker_tile
-            return config, Workspace(
-                shared * config.relay_warps, shared * tile_m * tile_n, row_sums
-            )
-        return config, Workspace(row_sums=row_sums)
+        tiles, (tile_m, tile_n, _) = _tiles(problem, choice), config.worker_tile
+        return config, Workspace(tiles * config.relay_warps, tiles * tile_m * tile_n, row_sums)
 
     def partition(self, problem: Problem, arch: Arch, choice: Choice) -> Partition:
         """Deal out the tiles of a problem that is already swapped, if the choice swaps it."""
-        tile_m, tile_n, _ = choice.tiling.worker_tile
-        tiles, slots = problem.most_tiles(tile_m, tile_n), self.slots(choice.tiling, arch)
-        band = min(self.band(choice.tiling, tiles, slots), -(-problem.m // tile_m))
+        tiling, imitated = choice.tiling, (choice.imitates or choice).tiling
+        tiles, slots = _tiles(problem, choice), self.slots(tiling, arch)
+        band = min(self.band(tiling, tiles, slots), _grid(problem, choice)[0])
         if problem.ragged in ("m", "n"):
             band = GROUP_BAND
-        if choice.split == "stream":
-            # Sharing one full wave as well means that no tile is cut more than once.
-            if tiles < slots:
-                raise UnusableError(f"stream-K needs a full wave of {slots} tiles, not {tiles}")
-            whole = (tiles // slots - 1) * slots
-            return Partition(slots, band, whole, tiles - whole, slots)
         if choice.slices == 1:
-            return Partition(self.workers(problem, choice.tiling, tiles, slots), band, tiles)
-        return Partition(tiles * choice.slices, band, 0, 1, choice.slices)
+            return Partition(self.workers(problem, tiling, tiles, slots), band)
+        cut_steps = imitated.worker_tile[2] // tiling.worker_tile[2]
+        return Partition(tiles * choice.slices, band, choice.slices, cut_steps)
 
     def workers(self, problem: Problem, tiling: Any, tiles: int, slots: int) -> int:
         """Among how many the tiles are dealt, if none is cut."""
@@ -129,7 +119,7 @@ class CuteFamily(Family):
         return compiler.compiled(config, self.target(arch))
 
     def bind(self, plan: Plan, device: int) -> Kernel:
-        from ...cute_kernels.build import pack
+        from ...cute_kernels.runtime import pack
 
         assert plan.arch is not None
         assert plan.choice is not None
@@ -160,12 +150,44 @@ def usable_splits(fusion: Fusion, modes: tuple[Split, ...]) -> tuple[Split, ...]
     return tuple(mode for mode in modes if mode != "parallel") if fusion.gated else modes
 
 
+def _grid(problem: Problem, choice: Choice) -> tuple[int, int]:
+    """The rows and columns of tiles that the schedule numbers in one matrix."""
+    tile_m, tile_n, _ = choice.tiling.worker_tile
+    rows, columns = -(-problem.m // tile_m), -(-problem.n // tile_n)
+    return folded_grid(rows, tile_m, tile_n) if choice.triangle else (rows, columns)
+
+
+def _tiles(problem: Problem, choice: Choice) -> int:
+    if choice.triangle:
+        return math.prod(_grid(problem, choice)) * problem.batch_count
+    return problem.most_tiles(*choice.tiling.worker_tile[:2])
+
+
 def _require_suited(problem: Problem, choice: Choice) -> None:
-    if problem.fusion.reduction and (choice.swapped or choice.split == "stream"):
-        raise UnusableError(f"row sums need an unswapped tiling and equal slices, not {choice}")
+    if problem.fusion.reduction and choice.swapped:
+        raise UnusableError(f"row sums need an unswapped tiling, not {choice}")
+    if choice.triangle and (choice.swapped or not problem.symmetric):
+        raise UnusableError(f"a triangle needs a symmetric product and no swap, not {choice}")
+    if choice.split == "cluster" and choice.slices * choice.tiling.cluster_ctas > MAX_CLUSTER_CTAS:
+        raise UnusableError(f"a cluster has at most {MAX_CLUSTER_CTAS} CTAs, too few for {choice}")
 
 
-def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSpec:
+def _generalised(spec: GemmSpec) -> GemmSpec:
+    """Without what a kernel assumes about the output, the terms and the scales to gain speed."""
+    epilogue, scales = spec.epilogue, spec.block_scales
+    addend, residual = (x and Term(x.dtype) for x in (epilogue.addend, epilogue.residual))
+    factors = tuple(Term(x.dtype, i == 0, i == 1) for i, x in enumerate(epilogue.factors))
+    return replace(
+        spec,
+        tma_store=False,
+        epilogue=replace(epilogue, addend=addend, residual=residual, factors=factors),
+        block_scales=scales and BlockScales(*scales[:2]),
+    )
+
+
+@functools.lru_cache(8)  # planning asks for a spec, and then configuring does
+def _spec(problem: Problem, swapped: bool, promote_every: int | None) -> GemmSpec:
+    problem = problem.T if swapped else problem
     a, b, scales = problem.a, problem.b, problem.scales
     return GemmSpec(
         dtype="tfloat32" if problem.tf32 else dtype_name(a.dtype),
@@ -174,12 +196,10 @@ def _spec(problem: Problem, choice: Choice, promote_every: int | None) -> GemmSp
         a_k_major=a.row_major,
         b_k_major=not b.row_major,
         out_n_major=problem.out.row_major,
-        # A parallel split's reduction stores thread by thread.
-        tma_store=choice.split != "parallel" and stores_by_tma(problem),
-        epilogue=_epilogue(problem),
-        split="serial" if choice.split == "stream" else choice.split,
+        tma_store=stores_by_tma(problem),
+        epilogue=_epilogue(problem, swapped),
         promote_every=promote_every,
-        gated=("m" if choice.swapped else "n") if problem.fusion.gated else None,
+        gated=("m" if swapped else "n") if problem.fusion.gated else None,
         reduction=problem.fusion.reduction,
         products=parts.PRODUCTS if problem.in_parts else (),
         block_scales=_block_scales(scales) if scales and scales.blocked else None,
@@ -192,7 +212,7 @@ def _block_scales(scales: Scales) -> BlockScales:
     return BlockScales(scales.a_rows, scales.b_cols, packed)
 
 
-def _epilogue(problem: Problem) -> EpilogueSpec:
+def _epilogue(problem: Problem, swapped: bool) -> EpilogueSpec:
     def term(matrix: Matrix) -> Term:
         along = matrix.row_stride != 0, matrix.col_stride != 0
         is_even = vector_width(matrix) > 1 and problem.out.cols % 2 == 0 and problem.ragged != "n"
@@ -203,13 +223,15 @@ def _epilogue(problem: Problem) -> EpilogueSpec:
         )
 
     scales, fusion = problem.scales, problem.fusion
+    factors = (term(scales.a), term(scales.b)) if scales and not scales.blocked else ()
     return EpilogueSpec(
         problem.scaled,
         problem.addend and term(problem.addend),
         fusion.activation,
         problem.residual and term(problem.residual),
         fusion.saves_slopes,
-        factors=(term(scales.a), term(scales.b)) if scales and not scales.blocked else (),
+        factors,
+        b_factor_first=swapped and bool(factors),
     )
 
 

@@ -5,6 +5,7 @@ Nothing here was measured. The estimate is wave fill and traffic, at data-sheet 
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ...cute_kernels.sm100.config import TMEM_LANES, Sm100Config, Tiling, widest_tile
 from ...cute_kernels.spec import GemmSpec
@@ -16,10 +17,19 @@ from ..problem import Fusion, Problem
 from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError, tma_can_store
 from ..workspace import PARTIAL_BYTES
 from .accuracy import tcgen05_run
-from .cute import MAX_EXTENT, CuteFamily, MenuEntry, half_depth, usable_splits
+from .cute import MAX_EXTENT, CuteFamily, half_depth, usable_splits
 from .splits import split_choices
 
 SPLITS: tuple[Split, ...] = "parallel", "serial"
+
+
+class MenuEntry(NamedTuple):
+    """A tiling that the planner may pick. The self-check tries every one."""
+
+    tiling: Tiling
+    swapped: bool = False
+    splits: tuple[Split, ...] = ()
+
 
 MENU = (
     MenuEntry(Tiling(256, 256)),
@@ -71,6 +81,7 @@ class BlackwellFamily(CuteFamily):
         return super().ways(problem, arch, options)
 
     def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
+        """The entries that have the layout of tiles that a fusion needs."""
         return GATED_MENU if fusion.gated else REDUCING_MENU if fusion.reduction else self.menu
 
     def promotion_run(self, problem: Problem) -> int | None:

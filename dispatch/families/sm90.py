@@ -3,33 +3,33 @@
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...cute_kernels.sm90.config import Sm90Config
 from ...cute_kernels.sm90.tiling import Tiling
-from ...cute_kernels.spec import MAX_CLUSTER_CTAS, GemmSpec
-from .. import parts
+from ...cute_kernels.spec import GemmSpec
 from ..arch import Arch
 from ..options import Options
-from ..packing import PADDED_PITCH
-from ..plan import Choice
-from ..problem import Fusion, Problem, round_up
+from ..plan import Choice, Plan, Split
+from ..problem import Problem
 from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, UnusableError, unpacked_scales
-from ..workspace import PARTIAL_BYTES
+from . import sm90_candidates
 from .accuracy import promotion_run
-from .cute import MAX_EXTENT, CuteFamily, MenuEntry
+from .base import with_most_slices
+from .cute import MAX_EXTENT, CuteFamily
+from .sm90_candidates import View
 from .sm90_cost import band, estimate_us
-from .sm90_menu import MENU, menu_for, worth_costing
+from .sm90_kernels import Kernel, complete, kernels_of, unsplit_mode
 from .sm90_workload import Workload
-from .splits import split_choices
 
-PARTIALS_PER_LINE = PADDED_PITCH // PARTIAL_BYTES
+GENERAL = Tiling(128, 128)  # has the shortest K step, and room for every kind of call
 
 _checked_config = functools.cache(Sm90Config)
+_workload = functools.lru_cache(1)(Workload.of)  # a problem's views come one after another
 
 
 class HopperFamily(CuteFamily):
     name = "sm90"
-    menu: tuple[MenuEntry, ...] = MENU
     requirements = (
         Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT),
         Requirements(frozenset({"tf32", "int8", *FP8_DTYPES}), "tma", MAX_EXTENT, "k_major"),
@@ -63,35 +63,55 @@ class HopperFamily(CuteFamily):
         return math.ceil(tiles / math.ceil(tiles / slots))
 
     def band(self, tiling: Tiling, tiles: int, slots: int) -> int:
-        return (
-            super().band(tiling, tiles, slots)
-            if tiling.cluster_ctas > 1
-            else band(tiling, tiles > slots)
-        )
-
-    def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
-        return menu_for(fusion)
+        if tiling.cluster_ctas > 1:
+            return super().band(tiling, tiles, slots)
+        return band(tiling, slots, tiles > slots)
 
     def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        straight, sm_count, row_sums = Workload.of(problem, arch), arch.sm_count, problem.row_sums
-        products = len(parts.PRODUCTS) if problem.in_parts else 1  # K is cut between their blocks
-        views = straight, straight.T
-        for tiling, swapped, modes in worth_costing(problem, sm_count):
-            if (ctas := tiling.cluster_ctas) > sm_count:
-                continue
-            work = views[swapped]
-            tile_m, tile_n, tile_k = tiling.worker_tile
-            for split, slices in split_choices(
-                modes,
-                options,
-                tiles=-(-work.m.size // tile_m) * -(-work.n.size // tile_n) * work.batch,
-                tile_elements=tile_m * round_up(tile_n, PARTIALS_PER_LINE),
-                k_steps=-(-work.k // (tile_k * products)),
-                slots=sm_count // ctas,
-                max_cluster_slices=MAX_CLUSTER_CTAS // ctas,
-                row_sums=row_sums,
-            ):
-                choice = Choice(tiling, swapped, split, slices)
-                yield estimate_us(work, choice, sm_count), choice
+        return iter(sm90_candidates.likeliest(self.views(problem), arch, options))
+
+    def alternatives(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        return with_most_slices(sm90_candidates.every(self.views(problem), arch, options), options)
+
+    def named(
+        self, label: str, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """Any kernel that can be built, whether or not it would be generated today."""
+        if options.split_k or options.split_k_mode:
+            yield from super().named(label, problem, arch, options)
+        elif choice := Choice.parse(label.removeprefix(f"{self.name} "), Tiling.parse):
+            view, tiling = self.view(problem, choice.swapped, choice.triangle), choice.tiling
+            spec = view.kernels.spec
+            split = choice.split or unsplit_mode(
+                spec, tiling.tile_n, tiling.pingpong, tiling.in_order
+            )
+            choice = choice._replace(tiling=complete(spec.with_split(split), tiling), split=split)
+            kernel = Kernel.of(self.configure(problem, arch, choice)[0])
+            yield estimate_us(view.work, kernel, choice.slices, arch), choice
+
+    def general(self, plan: Plan) -> Choice | None:
+        """The serial split takes any number of slices, one included, and adds them in order."""
+        assert plan.choice is not None
+        problem, choice = plan.problem, plan.choice
+        split: Split | None = None if problem.ragged else "serial"
+        if problem.fusion.reduction and choice.split == "cluster" and choice.slices > 1:
+            split = "cluster"  # which adds up row sums in an order of its own
+        return Choice(GENERAL, False, split, choice.slices, imitates=choice)
+
+    def views(self, problem: Problem) -> tuple[View, ...]:
+        straight = self.view(problem)
+        if problem.symmetric:
+            return straight, self.view(problem, triangle=True)
+        if problem.fusion.reduction:  # the consumers reduce the rows that they multiply
+            return (straight,)
+        return straight, self.view(problem, swapped=True)
+
+    def view(self, problem: Problem, swapped: bool = False, triangle: bool = False) -> View:
+        work, spec = _workload(problem), self.spec(problem, swapped)
+        if triangle:
+            work, spec = work._replace(triangle=True), replace(spec, triangle=True)
+        return View(work.T if swapped else work, kernels_of(spec), swapped)

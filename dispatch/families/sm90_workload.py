@@ -1,80 +1,69 @@
-"""A problem in the terms that the Hopper cost model works in."""
+"""A problem's sizes, in the terms that the Hopper planner works in."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
-from ..arch import Arch
-from ..problem import Problem
-from ..validation import unpacked_scales
-from .accuracy import promotion_run
-from .cute import half_depth, stores_by_tma
+from ...cute_kernels.spec import folded_grid
+from ..problem import Problem, round_up
+from .base import likely_tiles
+from .cute import half_depth
+from .sm90_kernels import STEP_K
 
-STEP_K = 64  # of 16-bit values: one line of the widest swizzle
-DIRECT_STORE_SLOWDOWN = 2.0
-# A fused epilogue's instructions for each result. These are counted, and not fitted.
-INSTRUCTIONS_PER_SM = 64 * 1980
-ACTIVATION_INSTRUCTIONS = defaultdict(lambda: 8, {None: 0, "relu": 2, "gelu": 16})
-SLOPE_INSTRUCTIONS = 5
-RESIDUAL_INSTRUCTIONS = 2
-
-
-class Side(NamedTuple):
-    """M or N."""
-
-    size: int
-    groups: int  # how many cut it, if it is ragged
-    k_major: bool  # its operand
+M_BITS = 7  # M is rounded up to so many significant bits, so that its neighbours share a plan
 
 
 class Workload(NamedTuple):
-    """What every tiling's estimate shares."""
+    """A 16-bit product that takes as many K steps as the problem, and moves as many bytes."""
 
-    m: Side
-    n: Side
+    m: int
+    n: int
     k: int
     batch: int
-    memory_us: float
-    large_share: float  # of that, the larger operand's
-    store_bytes: float  # what storing one element costs, as so many bytes through TMA
-    finish_us: float  # for each element, before it can be stored or held
-    promotes_blocks: bool
-    has_strided_scales: bool
-    drifts: bool  # tiles take unequal times, so neighbours fall out of step
+    traffic_bytes: int
+    large_share: float  # of those, the larger operand's
+    m_groups: int = 0  # how many cut M, if it is ragged
+    n_groups: int = 0
+    triangle: bool = False
 
     @staticmethod
-    def of(problem: Problem, arch: Arch) -> "Workload":
-        k, batch, ragged = half_depth(problem), problem.batch_count, problem.ragged
-        m = Side(problem.m, min(batch, problem.m) * (ragged == "m"), problem.a.row_major)
-        n = Side(problem.n, min(batch, problem.n) * (ragged == "n"), not problem.b.row_major)
+    def of(problem: Problem) -> "Workload":
+        m, n, batch, ragged = problem.m, problem.n, problem.batch_count, problem.ragged
+        if not problem.symmetric:
+            m = round_up(m, 1 << max(m.bit_length() - M_BITS, 0))
+        k, depth = round_up(half_depth(problem) or 1, STEP_K), round_up(problem.k, STEP_K // 2)
+        m_groups, n_groups = min(batch, m) * (ragged == "m"), min(batch, n) * (ragged == "n")
+        # An empty group's matrix is not read.
+        a_count = n_groups or problem.a.count(problem.batch)
+        b_count = m_groups or problem.b.count(problem.batch)
         if ragged:  # on average, a group of K leaves half a step empty
             k, batch = (k // batch + STEP_K // 2, batch) if ragged == "k" else (k, 1)
-        slowdown = 1 if stores_by_tma(problem) else DIRECT_STORE_SLOWDOWN
-        outputs = 1 / (1 + problem.fusion.gated) + problem.fusion.saves_slopes
-        a_bytes, b_bytes = (
-            2 * k * side.size * max(other.groups, 1) for side, other in ((m, n), (n, m))
-        )
-        out_bytes = m.size * n.size * problem.out.dtype.itemsize
-        return Workload(
-            m,
-            n,
-            k,
-            batch,
-            memory_us=problem.traffic_bytes / arch.memory_bandwidth,
-            large_share=max(a_bytes, b_bytes) / (a_bytes + b_bytes + out_bytes),
-            store_bytes=problem.out.dtype.itemsize * slowdown * outputs,
-            finish_us=_finish_us(problem) if problem.is_fused else 0.0,
-            promotes_blocks=problem.is_fp8 and promotion_run(problem) is not None,
-            has_strided_scales=bool(unpacked_scales(problem)),
-            drifts=bool(ragged) or slowdown > 1,
-        )
+        size = problem.a.dtype.itemsize
+        a, b = m * depth * size * a_count, n * depth * size * b_count
+        out = m * problem.out.cols * batch * problem.out.dtype.itemsize
+        return Workload(m, n, k, batch, a + b + out, max(a, b) / (a + b + out), m_groups, n_groups)
 
     @property
     def T(self) -> "Workload":
-        return Workload(self.n, self.m, *self[2:])
+        m, n, k, batch, traffic_bytes, large_share, m_groups, n_groups, triangle = self
+        return Workload(n, m, k, batch, traffic_bytes, large_share, n_groups, m_groups, triangle)
 
+    @property
+    def sums(self) -> int:
+        return self.m * self.n * self.batch // (1 + self.triangle)
 
-def _finish_us(problem: Problem) -> float:
-    fusion = problem.fusion
-    each = ACTIVATION_INSTRUCTIONS[fusion.activation] + SLOPE_INSTRUCTIONS * fusion.saves_slopes
-    each += RESIDUAL_INSTRUCTIONS * (problem.residual is not None)
-    return each / (1 + fusion.gated) / INSTRUCTIONS_PER_SM
+    @property
+    def group_m(self) -> int:
+        """The rows that a tile has to cover: M, or those of a large group."""
+        return 2 * self.m // self.m_groups if self.m_groups else self.m
+
+    def row_length(self, tile_m: int) -> int:
+        """A row of the folded triangle is a little longer than one of the matrix."""
+        return (-(-self.m // tile_m) | 1) * tile_m if self.triangle else self.n
+
+    def grid(self, tile_m: int, tile_n: int) -> tuple[int, int]:
+        """The rows and columns of tiles that one matrix of the batch is likely to have."""
+        rows, columns = -(-self.m // tile_m), -(-self.n // tile_n)
+        if self.triangle:
+            return folded_grid(rows, tile_m, tile_n)
+        if self.m_groups or self.n_groups:
+            return likely_tiles(rows, self.m_groups), likely_tiles(columns, self.n_groups)
+        return rows, columns

@@ -9,8 +9,8 @@ import torch
 
 from .. import health
 from ..arch import arch_of_device
-from ..families.cute import CuteFamily
 from ..families.registry import FAMILIES
+from ..families.sm100 import BlackwellFamily
 from .kinds import KINDS
 from .neighbour import Neighbour
 from .suite import menu_of, trials
@@ -38,7 +38,7 @@ def prepare(
     torch.set_num_threads(1)  # the user's job may need the cores
     torch.manual_seed(0)
     family, arch = FAMILIES[family_name], arch_of_device(index)
-    assert isinstance(family, CuteFamily)
+    assert isinstance(family, BlackwellFamily)
     if arch.device_name != model:
         raise RuntimeError(f"a new process finds {arch.device_name} as device {index}")
     menu = menu_of(family, KINDS[kind])

@@ -12,7 +12,8 @@ from ...cute_kernels.spec import ConfigError
 from .. import planner
 from ..arch import Arch
 from ..families.base import Family
-from ..families.cute import CuteFamily, MenuEntry, usable_splits
+from ..families.cute import usable_splits
+from ..families.sm100 import BlackwellFamily, MenuEntry
 from ..lowering import Layout, lower
 from ..options import Options
 from ..plan import Choice, Plan
@@ -46,7 +47,7 @@ PART_FACTORS = (2**17 + 2**9 + 1, 1), (1, 2**17 + 2**9 + 1), (2**8 + 1, 2**8 + 1
 PART_SPACING = 16  # between the terms of a sum, of which under 128 keep it exact
 
 
-def menu_of(family: CuteFamily, kind: Kind) -> tuple[MenuEntry, ...]:
+def menu_of(family: BlackwellFamily, kind: Kind) -> tuple[MenuEntry, ...]:
     return family.menu_for(kind.fusions[0])
 
 

@@ -19,6 +19,7 @@ def by_cute(name, x, monkeypatch):
     """The kernels' own formulas, on torch's exp2 and reciprocal."""
     for primitive in "exp2", "reciprocal", "where", "full_like":
         monkeypatch.setattr(activations, primitive, getattr(torch, primitive))
+    monkeypatch.setattr(activations, "fma", lambda x, y, z: (x.double() * y + z).float())
     monkeypatch.setattr(activations, "cute", SimpleNamespace(math=torch))
     return activations.ACTIVATIONS[name](x)
 

@@ -5,36 +5,16 @@ import itertools
 import pytest
 import torch
 
-from hybrid.dispatch.families.cute import usable_splits
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.problem import Fusion
 from tests import support
+from tests.cute_kernels.tilings import FAMILY, choices, kinds
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
 
 pytestmark = support.needs_cute
 
-FAMILY = FAMILIES[support.ARCH.families[0] if support.HAS_CUTE else "sm90"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FEW_SMS = 4  # so that each worker takes several tiles
 SUMS = Fusion(reduction="sum")
-
-
-def choices(fusion):
-    """Every tiling and split of the fusion's menu."""
-    return [
-        Choice(tiling, swapped, split, 1 if split in (None, "stream") else 3)
-        for tiling, swapped, splits in FAMILY.menu_for(fusion)
-        for split in (None, *usable_splits(fusion, splits))
-        if not (fusion.reduction and split == "stream")
-    ]
-
-
-def kinds(fusion):
-    """One of each kind of kernel: every schedule and split, swapped and not."""
-    listed = reversed(choices(fusion))
-    by_kind = {(c.swapped, c.split, getattr(c.tiling, "pingpong", False)): c for c in listed}
-    return list(by_kind.values())
 
 
 def ragged_sizes(choice, k_steps=5, cut=0):

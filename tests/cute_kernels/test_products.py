@@ -1,16 +1,18 @@
-"""Every CuTe config of this machine's GPU, against float64."""
+"""The CuTe kernels of this machine's GPU, against float64."""
 
+import contextlib
 import itertools
 
 import pytest
 import torch
 
+from hybrid.cute_kernels.spec import ConfigError
 from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.options import Options
-from hybrid.dispatch.plan import Choice
-from hybrid.dispatch.planner import candidates
+from hybrid.dispatch.planner import candidates, realise
 from tests import support
+from tests.cute_kernels import tilings
+from tests.cute_kernels.tilings import FAMILY
 from tests.dispatch.problems import problem
 from tests.support import (
     assert_accurate,
@@ -25,24 +27,13 @@ from tests.support import (
 
 pytestmark = support.needs_cute
 
-FAMILY = FAMILIES[support.ARCH.families[0] if support.HAS_CUTE else "sm90"]
 LAYOUTS = "nt", "nn", "tn", "tt"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FEW_SMS = 8  # so that each worker takes several tiles, and laps the ring many times
 
-UNSPLIT = [Choice(entry.tiling, entry.swapped) for entry in FAMILY.menu]
-SPLIT = [
-    Choice(entry.tiling, entry.swapped, split, 1 if split == "stream" else 3)
-    for entry in FAMILY.menu
-    for split in entry.splits
-]
-# One of each kind of kernel: every schedule and split, swapped and not.
-KINDS = list(
-    {
-        (c.swapped, c.split, getattr(c.tiling, "pingpong", False)): c
-        for c in reversed(UNSPLIT + SPLIT)
-    }.values()
-)
+UNSPLIT = [choice for choice in tilings.choices() if not choice.split]
+SPLIT = [choice for choice in tilings.choices() if choice.split]
+KINDS = tilings.kinds()
 
 
 def ragged_sizes(choice, k_steps):
@@ -72,7 +63,7 @@ def test_every_tiling_in_every_layout(choice, layout):
 
 @pytest.mark.parametrize(("choice", "layout"), list(zip(SPLIT, itertools.cycle(LAYOUTS))), ids=str)
 def test_every_split(choice, layout):
-    for slices in (1,) if choice.split == "stream" else (2, 3, 4):
+    for slices in 2, 3, 4:
         for k_steps in 4, 5, 19:
             check(choice._replace(slices=slices), layout, k_steps=k_steps, batch=(2,), pad=8)
 
@@ -95,7 +86,7 @@ def test_other_types_and_outputs(choice, variant):
 
 @pytest.mark.parametrize("choice", KINDS, ids=str)
 def test_promoted_sums(choice):
-    tiling = next(e.tiling for e in reversed(FAMILY.menu) if e.swapped == choice.swapped)
+    tiling = next(e.tiling for e in reversed(tilings.entries()) if e.swapped == choice.swapped)
     assert check(
         choice._replace(tiling=tiling), out_dtype=FP32, k_steps=67
     ).config.spec.promote_every
@@ -153,7 +144,7 @@ def test_two_batch_levels_with_broadcasts(choice):
 
 @pytest.mark.parametrize("choice", KINDS, ids=str)
 def test_accurate_and_repeatable_on_the_whole_gpu(choice):
-    m, n, k = (1536, 6144, 2048) if choice.split in (None, "stream") else (512, 1024, 4096)
+    m, n, k = (1536, 6144, 2048) if choice.split is None else (512, 1024, 4096)
     a, b, out = normal((m, k), BF16), normal((k, n), BF16, "t"), embedded((m, n), BF16)
     plan = plan_with(FAMILY, choice, a, b, out)
     first = run_plan(plan, a, b, out).clone()
@@ -163,10 +154,15 @@ def test_accurate_and_repeatable_on_the_whole_gpu(choice):
 
 
 def float32_choices(tf32):
-    """Those whose tiling the planner considers for float32."""
+    """Those whose tiling can run float32."""
     large, arch = problem(4096, 4096, 4096, "nt", FP32, tf32=tf32), ARCHS[f"sm_{FAMILY.name[2:]}"]
-    found = {c.choice[:2] for c in candidates(FAMILY, large, arch, Options("cute"))}
-    return [choice for choice in UNSPLIT + SPLIT if choice[:2] in found]
+    candidate = candidates(FAMILY, large, arch, Options("cute"))[0]
+
+    def can_run(choice):
+        with contextlib.suppress(ConfigError):
+            return realise(candidate._replace(choice=choice), arch)
+
+    return list(filter(can_run, UNSPLIT + SPLIT))
 
 
 @pytest.mark.parametrize(

@@ -5,20 +5,13 @@ import itertools
 import pytest
 import torch
 
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm90_menu import (
-    GROUPED_FP8_MENU,
-    MENU,
-    PROMOTED_FP8_MENU,
-    RAGGED_MENUS,
-)
 from hybrid.dispatch.plan import Choice
 from tests import groups, quantised, support
+from tests.cute_kernels.tilings import FAMILY, PLAIN, PROMOTED_FP8, RAGGED, TWO_SLABS
 from tests.quantised import E4M3, E5M2, FP32, INT8, Case, name_of
 
 pytestmark = support.needs_cute
 
-FAMILY = FAMILIES[support.ARCH.families[0] if support.HAS_CUTE else "sm90"]
 on_hopper = pytest.mark.skipif(FAMILY.name != "sm90", reason="Triton takes these elsewhere")
 FEW_SMS = 4  # so that each worker takes several tiles
 SIZES = 536, 392, 1424  # several tiles each way, and more steps than any ring has stages
@@ -30,13 +23,17 @@ def choices(menu, suits=lambda tiling: True):
         Choice(tiling, swapped, split, 3 if split else 1)
         for tiling, swapped, splits in menu
         for split in (*splits[:1], None)
-        if suits(tiling) and split != "stream"
+        if suits(tiling)
     ]
 
 
 def promotes(tiling):
     budget = 128 if tiling.consumers == 3 else 192
     return not tiling.pingpong and tiling.accumulator_registers + tiling.tile_n // 2 <= budget
+
+
+def suits_int8(tiling):
+    return tiling.tile_n <= 32 or tiling.tile_n % 16 == 0
 
 
 def ids(value):
@@ -70,8 +67,8 @@ PROMOTED = [
 @pytest.mark.parametrize(
     ("choice", "case"),
     [
-        *zip(choices(MENU, promotes), itertools.cycle(PROMOTED)),
-        *itertools.product(choices(PROMOTED_FP8_MENU), PROMOTED[:2]),
+        *zip(choices(PLAIN, promotes), itertools.cycle(PROMOTED)),
+        *itertools.product(choices(PROMOTED_FP8), PROMOTED[:2]),
     ],
     ids=ids,
 )
@@ -82,7 +79,7 @@ def test_every_promoted_tiling(choice, case):
 @on_hopper
 def test_packed_scales_may_end_within_a_vector():
     case = Case((299, 136, 1296), "block", scale_layout="packed")
-    plan = quantised.check(FAMILY, case, choices(PROMOTED_FP8_MENU)[0], sm_count=FEW_SMS)
+    plan = quantised.check(FAMILY, case, choices(PROMOTED_FP8)[0], sm_count=FEW_SMS)
     assert plan.config.scale_rings[0].kind == "packed"
 
 
@@ -108,10 +105,13 @@ UNPROMOTED = [
 @pytest.mark.parametrize(
     ("choice", "case"),
     [
-        *zip([Choice(*entry[:2]) for entry in MENU], itertools.cycle(UNPROMOTED)),
+        *zip(
+            [Choice(*entry[:2]) for entry in PLAIN if suits_int8(entry.tiling)],
+            itertools.cycle(UNPROMOTED),
+        ),
         *(
-            (Choice(*MENU[-1][:2], split, 3), case)
-            for split, case in itertools.product(MENU[-1].splits, UNPROMOTED[:2])
+            (Choice(*PLAIN[-1][:2], split, 3), case)
+            for split, case in itertools.product(PLAIN[-1].splits, UNPROMOTED[:2])
         ),
     ],
     ids=ids,
@@ -133,10 +133,10 @@ def test_the_planners_choice_for_groups(case):
     [
         (case, choice)
         for case in (*groups.PLAIN, groups.SCALED[1], groups.SCALED[5])
-        for choice in choices(RAGGED_MENUS[case.ragged])
+        for choice in choices(RAGGED[case.ragged])
         if not case.scaling or promotes(choice.tiling)
     ]
-    + [(groups.SCALED[0], choice) for choice in choices(GROUPED_FP8_MENU)],
+    + [(groups.SCALED[0], Choice(TWO_SLABS))],
     ids=ids,
 )
 def test_every_grouped_tiling(case, choice):

@@ -1,5 +1,6 @@
 """The Hopper kernel without a GPU: what it compiles to, and what it refuses."""
 
+import contextlib
 import itertools
 import re
 
@@ -18,13 +19,13 @@ from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec
 from hybrid.cute_kernels.tma import ring_layout
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm90_menu import Demands
 from hybrid.dispatch.options import Options
 from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.planner import make_plan
 from hybrid.dispatch.problem import Fusion, Matrix
 from hybrid.dispatch.shape import Shape
 from hybrid.harness.planning import request_for
+from tests.cute_kernels import tilings
 from tests.cute_kernels.binaries import local_memory_bytes, overlaps_wgmmas
 from tests.dispatch.problems import fused_problem, problem
 
@@ -72,14 +73,18 @@ FUSED = [
 
 
 def configs():
-    """Every tiling and split of the menu, each with the next variant that it can be picked for."""
+    """Each sampled tiling and split, with the next variant that it can be picked for."""
     variants = itertools.cycle(VARIANTS)
-    for tiling, swapped, splits in HOPPER.menu:
-        unsplit = () if "cluster" in splits else (None,)
-        for split in *unsplit, *(split for split in splits if split != "stream"):
-            variant = next(v for v in variants if Demands.of(v).are_met(tiling, swapped))
+    for tiling, swapped, splits in tilings.PLAIN:
+        for split in splits if "cluster" in splits else (None, *splits):
             choice = Choice(tiling, swapped, split, 2 if split else 1)
-            yield HOPPER.configure(variant, ARCHS["sm_90"], choice)[0]
+            yield next(filter(None, (config_without_spills(v, choice) for v in variants)))
+
+
+def config_without_spills(variant, choice):
+    with contextlib.suppress(ConfigError):
+        config = HOPPER.configure(variant, ARCHS["sm_90"], choice)[0]
+        return None if config.spills else config
 
 
 @pytest.mark.parametrize("config", list(configs()), ids=str)

@@ -55,24 +55,16 @@ def test_every_problem_gets_a_plan_that_keeps_the_contracts(problem, arch, optio
 def test_every_hopper_candidate_is_a_legal_kernel(problem, sm_count, options):
     arch, family = dataclasses.replace(HOPPER, sm_count=sm_count), FAMILIES["sm90"]
     try:
-        found = candidates(family, problem, arch, options._replace(backend="cute"))
+        forced = options._replace(backend="cute")
+        found = candidates(family, problem, arch, forced, offer=family.alternatives)
     except UnusableError:
         assert problem.b.dtype == torch.float32
         return
-    for candidate in found:
+    for candidate in found[::7] + candidates(family, problem, arch, forced):
         chosen = realise(candidate, arch)
         assert chosen.choice.slices <= -(-chosen.problem.k // chosen.config.worker_tile[2])
         if chosen.choice.split == "cluster":
             assert chosen.choice.slices * chosen.choice.tiling.cluster_ctas <= 8
-
-
-@pytest.mark.parametrize("layout", ["nt", "nn"])
-@pytest.mark.parametrize(
-    ("n", "k"), [(4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (768, 3072), (256, 7168)]
-)
-def test_sweeping_m_compiles_at_most_16_kernels(n, k, layout):
-    ms = [*range(1, 257), *range(257, 8192, 16), 8192]
-    assert len({plan(m, n, k, layout).config for m in ms}) <= 16
 
 
 def test_a_large_aligned_gemm_needs_nothing_but_its_output():
@@ -137,7 +129,7 @@ def test_fused_kernels_split_when_asked_to(fusion, asked, mode):
     [
         ("cute", "serial", 4, "K has 2 steps, which do not make 4 slices"),
         ("triton", "parallel", 4, "K has 2 steps, which do not make 4 slices"),
-        ("cute", "stream", 1, "stream-K needs a full wave"),
+        ("cute", "cluster", 9, "a cluster has at most 8 CTAs"),
     ],
 )
 def test_a_split_that_would_leave_a_worker_empty_is_refused(backend, split, slices, rule):

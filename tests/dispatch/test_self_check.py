@@ -15,8 +15,8 @@ import hybrid
 from hybrid.cute_kernels.sm100.config import HolderState
 from hybrid.dispatch import binding, parts
 from hybrid.dispatch.arch import ARCHS, INTERPRETER
-from hybrid.dispatch.families.cute import MenuEntry
 from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.families.sm100 import MenuEntry
 from hybrid.dispatch.health import BackendWarning
 from hybrid.dispatch.problem import Fusion
 from hybrid.dispatch.scaled import scaled_request

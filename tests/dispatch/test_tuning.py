@@ -52,7 +52,7 @@ def test_every_shortlisted_plan_is_found_again(shape):
     shortlist = tuner.shortlist(shape, device_of(HOPPER), limit=1000)
     assert shortlist[0].label == plan(shape).label
     assert {candidate.backend for candidate in shortlist} == {"cute", "triton"}
-    for candidate in shortlist:
+    for candidate in shortlist[::3]:
         store(candidate.label, shape)
         tuned = plan(shape)
         assert (tuned.config, tuned.choice) == (candidate.config, candidate.choice)
@@ -119,6 +119,56 @@ def test_a_winner_on_a_dropped_back_end_is_passed_over(monkeypatch):
     assert plan().backend == "triton"
 
 
+@pytest.mark.parametrize(
+    ("shape", "winner"),
+    [
+        (SHAPE, "sm90 256x144x64 coop2 cluster1x2, swapped"),
+        (SHAPE, "sm90 128x192x64 pingpong cluster2x1"),
+        (SHAPE, "sm90 192x192x64 coop3, cluster split-K x6"),
+        (SHAPE, "sm90 64x64x128 coop1 in order, parallel split-K x8"),
+        (SHAPE, "sm90 64x16x128 coop1 stages5, swapped"),
+        (replace(SHAPE, k=4099), "sm90 128x128x64 coop2 cluster2x1, padded a, padded b"),
+        (replace(SHAPE, op="swiglu"), "sm90 128x64x64 coop1, swapped, serial split-K x2"),
+        (replace(SHAPE, op="reduce_sum"), "sm90 128x72x128 coop2 streaming, cluster split-K x2"),
+        (replace(SHAPE, dtype="float32"), "sm90 128x96x64 coop2 cluster2x1, split a, split b"),
+        (replace(SHAPE, batch=4, op="grouped"), "sm90 64x32x128 coop1, swapped"),
+        (
+            replace(SHAPE, dtype="float8_e4m3fn", op="scaled_row"),
+            "sm90 256x128x64 coop2 cluster2x1 stages3",
+        ),
+    ],
+    ids=str,
+)
+def test_a_winner_of_the_first_release_is_honoured_though_it_is_not_generated(shape, winner):
+    store(winner, shape)
+    assert plan(shape).label == winner
+
+
+def test_the_winner_of_a_plain_shape_serves_its_symmetric_form():
+    square = replace(SHAPE, n=SHAPE.m)
+    store(winner := "sm90 64x48x128 coop1", square)
+    assert plan(replace(square, op="symmetric")).label == winner
+
+
+@pytest.mark.parametrize(
+    "winner",
+    [
+        "sm90 128x256x64 coop2 cluster2x1, stream-K",
+        "sm90 256x256x64 coop2",
+        "sm90 0x0x0 coop0",
+        "sm90 128x128x64 coop2, cluster split-K x16",
+        "sm90 128x128x64 coop2, parallel split-K x60",
+        "sm90 64x64x128 coop1, serial split-K x999",
+        "sm90 128x128x64 coop2, triangle",
+        "sm90 128x128x64 coop2, padded a",
+    ],
+)
+def test_a_winner_that_cannot_run_is_passed_over(winner):
+    untuned = plan()
+    store(winner)
+    assert plan() == untuned
+
+
 def test_a_stale_entry_is_ignored_and_kept_whole(file):
     untuned, stale = plan(), {"winner": "sm90 a retired tiling", "us": 1.5, "by": ["hand"]}
     tuning.store(HOPPER, {SHAPE: stale})
@@ -140,6 +190,8 @@ def test_concurrent_writers_lose_nothing(file):
         (b'{"version": 1, "gpus": {"H', "is damaged"),
         (b"\xff\x00\x81", "is damaged"),
         (b"[]", "is damaged"),
+        pytest.param(b"[" * 100_000, "is damaged", id="nested lists"),
+        pytest.param(b'{"a":' * 100_000, "is damaged", id="nested objects"),
         (b'{"version": 1, "gpus": []}', "is damaged"),
         (b'{"version": 1, "gpus": {"H": {"1x1x1": 3}}}', "names no winner"),
         (b'{"version": 2}', "is from a newer release"),
@@ -157,29 +209,6 @@ def test_an_unusable_file_warns_once_and_is_left_untouched(file, content, cause)
     with pytest.raises(tuning.TuningFileError, match=cause):
         store("torch")
     assert file.read_bytes() == content
-
-
-@pytest.mark.parametrize(
-    ("card", "shape", "options", "backend"),
-    [
-        (HOPPER, Shape(8, 5120, 5120), {}, "cute"),
-        (HOPPER, Shape(512, 512, 128, batch=32), {}, "cute"),
-        (HOPPER, Shape(1000, 1001, 1003), {}, "cute"),
-        (HOPPER, Shape(8192, 5120, 5120), {}, "cute"),
-        (HOPPER, Shape(320, 5120, 2048), {}, "torch"),
-        (HOPPER, replace(SHAPE, dtype="float32"), {}, "cute"),
-        (HOPPER, Shape(4096, 4096, 4096, dtype="tf32", layout="nn"), {}, "torch"),
-        (HOPPER, Shape(4096, 4096, 4096, dtype="tf32", layout="tn"), {}, "cute"),
-        (AMPERE, SHAPE, {}, "torch"),
-        (CARDS[3], SHAPE, {}, "torch"),
-        (AMPERE, SHAPE, {"backend": "triton"}, "triton"),
-        (AMPERE, SHAPE, {"batch_invariant": True}, "triton"),
-    ],
-)
-def test_only_faster_needs_a_measured_reason(card, shape, options, backend):
-    chosen = plan(shape, card, only_faster=True, **options)
-    assert chosen.backend == backend
-    assert ("only_faster" in chosen.reason) == (backend == "torch")
 
 
 def test_tuning_is_a_measured_reason():

@@ -6,6 +6,7 @@ from hypothesis import given
 
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.families.sm90 import GENERAL
 from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.planner import Candidate, realise
 from hybrid.dispatch.problem import Matrix
@@ -46,7 +47,7 @@ def test_an_operand_that_tma_cannot_read_is_repaired(a, rule):
 @pytest.mark.parametrize(("a", "rule"), FAULTS)
 def test_forced_onto_tma_unrepaired_it_names_the_rule(a, rule):
     hopper, unrepaired = FAMILIES["sm90"], Validated(problem(64, 64, 64, a=a), ())
-    candidate = Candidate(0.0, hopper, TMA, unrepaired, Choice(hopper.menu[0].tiling))
+    candidate = Candidate(0.0, hopper, TMA, unrepaired, Choice(GENERAL))
     with pytest.raises(UnusableError, match=f"^a: .*{rule}"):
         realise(candidate, ARCHS["sm_90"])
 

@@ -1,0 +1,205 @@
+"""What the Hopper planner generates, and what it learns from the device. No GPU is needed."""
+
+import json
+import math
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from cuda.bindings import driver
+
+from bench import fit
+from bench.draw import draw
+from hybrid.cute_kernels.sm90.tiling import Tiling
+from hybrid.dispatch import clusters
+from hybrid.dispatch.arch import ARCHS, arch_of_device
+from hybrid.dispatch.families import sm90_candidates
+from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.families.sm90_cost import RATES
+from hybrid.dispatch.options import Options
+from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.planner import make_plan, stand_in
+from hybrid.dispatch.shape import Shape
+from hybrid.harness.planning import request_for
+from tests.dispatch import mock_gpus
+from tests.dispatch.problems import problem
+
+HOPPER, FAMILY = ARCHS["sm_90"], FAMILIES["sm90"]
+CUTE = Options("cute")
+
+
+def plan(shape, arch=HOPPER, options=CUTE):
+    return make_plan(request_for(shape).problem, arch, options)
+
+
+@pytest.fixture(scope="module")
+def plans():
+    return [plan(case.shape) for case in draw(120, seed=7)]
+
+
+def test_compute_bound_tiles_fill_their_waves():
+    fills = []
+    for m in range(520, 6000, 136):
+        chosen = plan(Shape(m, 5120, 3072, layout="nt"))
+        tiling, seen = chosen.choice.tiling, chosen.problem
+        ctas = (seen.T if chosen.choice.swapped else seen).most_tiles(tiling.tile_m, tiling.tile_n)
+        waves = math.ceil(ctas / HOPPER.sm_count)
+        fills.append(m * 5120 / (waves * HOPPER.sm_count * tiling.tile_m * tiling.tile_n))
+    assert min(fills) > 0.8
+    assert sum(fills) / len(fills) > 0.9
+
+
+def test_pruning_costs_little_by_the_models_own_estimates(plans):
+    def best_us(found):
+        return min(us for us, _ in found)
+
+    losses = [
+        best_us(FAMILY.candidates(x.problem, HOPPER, CUTE))
+        / best_us(FAMILY.alternatives(x.problem, HOPPER, CUTE))
+        for x in plans
+    ]
+    assert sum(losses) / len(losses) < 1.04
+
+
+def test_a_label_names_its_choice(plans):
+    for chosen in plans:
+        ((_, choice),) = FAMILY.named(chosen.label, chosen.problem, HOPPER, CUTE)
+        assert choice == chosen.choice
+        assert Choice.parse(str(choice), Tiling.parse).slices == choice.slices
+
+
+def test_a_known_weight_with_a_nearby_m_is_not_searched_again():
+    plan(Shape(5001, 3584, 1280, layout="nt"))
+    searches = sm90_candidates.likeliest.cache_info().misses
+    for m in range(5002, 5056):
+        plan(Shape(m, 3584, 1280, layout="nt"))
+    assert sm90_candidates.likeliest.cache_info().misses == searches
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {},
+        {"bias": True},
+        {"op": "gelu_residual"},
+        {"op": "swiglu"},
+        {"dtype": "float8_e4m3fn", "op": "scaled_row"},
+        {"op": "grouped", "batch": 8},
+    ],
+    ids=str,
+)
+def test_one_general_kernel_stands_in_for_every_size(kind):
+    shapes = [
+        Shape(m, n, k, layout="nt", **kind)
+        for m in (1, 2, 7, 64, 100, 777, 2047)
+        for n, k in ((256, 7168), (4096, 4096), (1001 * 2, 14336))
+    ]
+    fast = [plan(shape) for shape in shapes]
+    assert len({chosen.config for chosen in fast}) > 3
+    assert len({stand_in(chosen).config for chosen in fast}) == 1
+    assert all(stand_in(chosen).choice.slices == chosen.choice.slices for chosen in fast)
+
+
+def test_a_large_symmetric_product_computes_one_triangle():
+    full, half = (plan(Shape(4096, 4096, 14336, layout="nt", op=op)) for op in ("", "symmetric"))
+    assert (half.choice.triangle, half.mirrors, full.mirrors) == (True, True, False)
+    assert half.estimate_us < 0.7 * full.estimate_us
+
+
+def test_a_small_symmetric_product_is_mirrored_only_if_its_halves_would_differ():
+    assert not plan(Shape(256, 256, 256, layout="nt", op="symmetric")).mirrors
+    assert plan(Shape(256, 256, 256, dtype="float32", layout="nt", op="symmetric")).mirrors
+
+
+@pytest.mark.parametrize(
+    ("dtype", "longest"), [("float16", 2**15), ("bfloat16", 2**18), ("tf32", 2**14)]
+)
+@pytest.mark.parametrize("backend", ["cute", "triton"])
+def test_a_long_sum_is_promoted_whatever_its_result(backend, dtype, longest):
+    options = Options(backend, batch_invariant=True)
+    for k, is_promoted in (longest, False), (longest + 64, True):
+        chosen = plan(Shape(512, 512, k, dtype=dtype, layout="nt"), options=options)
+        assert ("promoted" in str(chosen.config)) == is_promoted
+
+
+def card(name, sm_count, mhz):
+    return SimpleNamespace(**vars(mock_gpus.nvidia(name, 90, sm_count, 227)), clock_rate=mhz * 1000)
+
+
+def test_rates_follow_the_card(monkeypatch, tmp_path):
+    cards = (
+        card("NVIDIA H200", 132, 1980),
+        card("NVIDIA H20", 78, 1980),
+        card("H100 PCIe", 114, 1755),
+    )
+    with mock_gpus.installed(monkeypatch, tmp_path, *cards):
+        h200, h20, pcie = map(arch_of_device, range(3))
+    assert h200.tensor_flops_per_sm == HOPPER.tensor_flops_per_sm
+    assert h20.tensor_flops_per_sm * 78 / (h200.tensor_flops_per_sm * 132) == pytest.approx(
+        1 / 6, 0.15
+    )
+    assert pcie.fma_flops_per_sm / HOPPER.fma_flops_per_sm == pytest.approx(1755 / 1980)
+    float32 = problem(4096, 4096, 4096, "nt", torch.float32)
+    assert make_plan(float32, h200, Options()).problem.in_parts
+    assert not make_plan(float32, h20, Options()).problem.in_parts
+
+
+def test_cluster_capacity_is_asked_of_the_driver(monkeypatch):
+    gpcs, entered, ok = (16, 16, 14, 14, 14, 14, 14, 12), [], driver.CUresult.CUDA_SUCCESS
+
+    def active_clusters(_kernel, launch):
+        assert entered
+        return ok, sum(sms // launch.attrs[0].value.clusterDim.x for sms in gpcs)
+
+    for name in (
+        "cuDeviceGet",
+        "cuDevicePrimaryCtxRetain",
+        "cuModuleLoadData",
+        "cuModuleGetFunction",
+    ):
+        monkeypatch.setattr(driver, name, lambda *_: (ok, 1))
+    for name in "cuDevicePrimaryCtxRelease", "cuFuncSetAttribute":
+        monkeypatch.setattr(driver, name, lambda *_: (ok,))
+    monkeypatch.setattr(driver, "cuCtxPushCurrent", lambda x: entered.append(x) or (ok,))
+    monkeypatch.setattr(driver, "cuCtxPopCurrent", entered.pop)
+    monkeypatch.setattr(driver, "cuOccupancyMaxActiveClusters", active_clusters)
+    arch = replace(HOPPER, sm_count=114, cluster_reach=clusters.reach_of(0, 114))
+    assert [arch.sms_in_clusters(size) for size in (1, 2, 4, 8)] == [114, 114, 104, 80]
+
+    monkeypatch.setattr(driver, "cuModuleLoadData", lambda _: (driver.CUresult(218), None))
+    assert clusters.reach_of(0, 114) is None
+    assert not entered
+
+
+@pytest.mark.gpu
+def test_the_driver_answers_for_a_hopper_gpu():
+    arch = arch_of_device(0)
+    if arch.capability != 90:
+        pytest.skip("needs a Hopper GPU")
+    reach = clusters.reach_of(0, arch.sm_count)
+    assert reach == arch.cluster_reach
+    assert reach[0] == 1
+    assert all(0.5 < share <= 1 for share in reach)
+
+
+def test_the_fit_finds_the_rates_of_a_made_up_card(tmp_path):
+    shapes = [Shape(m, n, 2048, layout="nt") for m in (8, 90, 700) for n in (512, 3072)]
+    problems = [fit._problem(shape) for shape in shapes]
+    rows = [
+        {
+            "shape": asdict(shape),
+            "torch_us": 1.0,
+            "us": {f"sm90 {c}": 1.0 for _, c in FAMILY.candidates(x, HOPPER, CUTE)},
+        }
+        for shape, x in zip(shapes, problems, strict=True)
+    ]
+    stored = {"card": {name: getattr(HOPPER, name) for name in fit.CARD}, "rows": rows}
+    (path := tmp_path / "timings.json").write_text(json.dumps(stored))
+    arch, samples = fit.load(path)
+    true = RATES._replace(launch=3.0, multiply=1.2)
+    for sample in samples:
+        times = fit.estimates(sample, arch, true)
+        sample.timed[:] = (x._replace(us=us) for x, us in zip(sample.timed, times, strict=True))
+    fitted = fit.fit_rates(samples, arch)
+    assert (fitted.launch, fitted.multiply) == pytest.approx((3.0, 1.2), rel=0.1)
