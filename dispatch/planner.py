@@ -15,6 +15,7 @@ from .problem import Problem
 from .validation import Requirements, UnusableError, Validated, normalise, require_usable, validate
 
 REPAIR_LAUNCH_US = 2.0
+FURTHER_LAUNCH_US = 0.7  # it overlaps the one before it
 REPAIR_EFFICIENCY = 0.8  # of the memory bandwidth
 
 Offer = Callable[[Problem, Arch, Options], Iterator[tuple[float, Choice]]]
@@ -162,7 +163,8 @@ def _repair_us(validated: Validated, arch: Arch) -> float:
     # Parts take two more launches: their flag's zeroing, and the standby.
     launches = len(validated.repairs) + 2 * (validated.problem.whole is not None)
     traffic = 2 * sum(repair.bytes for repair in validated.repairs)
-    return launches * REPAIR_LAUNCH_US + traffic / (REPAIR_EFFICIENCY * arch.memory_bandwidth)
+    launch_us = REPAIR_LAUNCH_US + (launches - 1) * FURTHER_LAUNCH_US
+    return launch_us + traffic / (REPAIR_EFFICIENCY * arch.memory_bandwidth)
 
 
 def mirror_us(problem: Problem, arch: Arch) -> float:

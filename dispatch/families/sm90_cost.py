@@ -103,7 +103,7 @@ def estimate_us(
 
     sm_us = _sm_us(kernel, steps, waves, sums, arch, rates)
     read_rows = _rows_read(work, kernel, rows, columns, waves, arch, rates) * ctas
-    l2_us = ELEMENT_BYTES * read_rows * tile_k * steps / rates.l2_load
+    l2_us = ELEMENT_BYTES * read_rows * tile_k * steps * kernel.loads / rates.l2_load
     # TMA zero-fills rows past the edge far more slowly than it loads real ones. A tile that has a
     # neighbour moves inward instead.
     missing = max(tiling.tile_m - work.m, 0) * columns + max(tiling.tile_n - work.n, 0) * rows
@@ -149,7 +149,7 @@ def _step_us(kernel: Kernel, arch: Arch, rates: Rates) -> float:
     if kernel.has_strided_scales:
         multiply *= STRIDED_SCALES_SLOWDOWN
     loading = max(kernel.stage_bytes / rates.sm_load, kernel.load_lines * rates.sm_line)
-    return max(multiply, loading, rates.latency / (kernel.stages - 1))
+    return max(multiply, kernel.loads * max(loading, rates.latency / (kernel.stages - 1)))
 
 
 def _sm_us(kernel: Kernel, steps: int, waves: int, sums: int, arch: Arch, rates: Rates) -> float:

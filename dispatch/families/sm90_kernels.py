@@ -64,6 +64,7 @@ class Kernel:
     split: Split | None
     step_k: int  # of a workload. Slices of operands in parts are cut between their blocks
     stages: int
+    loads: float  # stages for each step. Several products share a stage of operands in parts
     stage_bytes: int
     load_lines: int  # that TMA fetches for a stage
     store_bytes: float  # what storing one sum costs, as so many bytes through TMA
@@ -95,6 +96,7 @@ class Kernel:
             spec.split,
             tiling.tile_k * (len(spec.products) or 1),
             config.stages,
+            config.stages_per_step / (len(spec.products) or 1),
             config.stage_bytes,
             load_lines=sum(x.tile_bytes // x.swizzle_bytes for x in (config.a_ring, config.b_ring)),
             store_bytes=stored * (DIRECT_STORE_SLOWDOWN if is_direct else 1),

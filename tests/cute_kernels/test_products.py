@@ -155,7 +155,7 @@ def test_accurate_and_repeatable_on_the_whole_gpu(choice):
 
 def float32_choices(tf32):
     """Those whose tiling can run float32."""
-    large, arch = problem(4096, 4096, 4096, "nt", FP32, tf32=tf32), ARCHS[f"sm_{FAMILY.name[2:]}"]
+    large, arch = problem(512, 512, 4096, "nt", FP32, tf32=tf32), ARCHS[f"sm_{FAMILY.name[2:]}"]
     candidate = candidates(FAMILY, large, arch, Options("cute"))[0]
 
     def can_run(choice):
