@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import tuning
+from hybrid.dispatch import samples, tuning
 from hybrid.dispatch.planner import realise, stand_in
 from hybrid.dispatch.shape import Shape
 from hybrid.harness import contest, tuner
@@ -57,7 +57,7 @@ def results(plan, shape, request, operands):
 def test_a_sample_of_the_candidates(kind, seed):
     rng = random.Random(f"{kind} {seed}")
     shape = drawn(kind, rng)
-    operands = shape.tensors(DEVICE)
+    operands = samples.operands(shape, DEVICE)
     with hybrid.options(backend="cute", sm_count=rng.choice([3, 8, 20])), precision_of(shape):
         request = request_for(shape, DEVICE)
         arch = request.arch()
