@@ -91,7 +91,7 @@ class Results:
                 for case in saved["cases"]
             ]
             return Results(**saved | {"cases": cases})
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise ValueError(f"{path} does not hold a benchmark's results: {error}") from None
 
     def write(self, path: Path) -> None:

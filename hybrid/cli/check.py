@@ -43,13 +43,18 @@ class Finding(NamedTuple):
 CASES = (
     Case(Shape(256, 384, 320)),
     Case(Shape(200, 264, 136, dtype="float16", layout="nt", bias=True)),
-    Case(Shape(1, 512, 1024, layout="nt")),
+    Case(Shape(1, 40, 1024, layout="nt")),
     Case(Shape(72, 80, 96, batch=3, layout="tt")),
     Case(Shape(129, 67, 203)),
     Case(Shape(128, 128, 1024, layout="tn"), Options(split_k=4, split_k_mode="parallel")),
     Case(Shape(128, 128, 1024, layout="tn"), Options(split_k=4, split_k_mode="serial")),
     Case(Shape(96, 160, 128, dtype="float32")),
     Case(Shape(96, 160, 128, dtype="tf32", layout="nt")),
+    Case(Shape(136, 136, 96, layout="nt", op="symmetric")),
+    Case(Shape(27, 1, 520, dtype="float32")),
+    Case(Shape(1201, 3, 3, dtype="float32", bias=True)),
+    Case(Shape(12, 5, 4099, dtype="float32", layout="tn")),
+    Case(Shape(17, 13, 19, batch=256, layout="nt")),
     Case(Shape(136, 72, 96, layout="nt", op="bias_gelu_slopes")),
     Case(Shape(136, 72, 96, dtype="float16", op="bias_relu_residual")),
     Case(Shape(136, 144, 96, layout="nt", op="swiglu")),
@@ -65,7 +70,9 @@ CASES = (
 )
 GPU_CASES = (
     *CASES,
+    Case(Shape(1, 512, 1024, layout="nt")),
     Case(Shape(4096, 4096, 1024, layout="nt")),
+    Case(Shape(2048, 2048, 4096, layout="nt", op="symmetric")),
     # Large enough for float32 to be cut into parts, on the GPUs where that gains.
     Case(Shape(2048, 2048, 1024, dtype="float32", layout="nt")),
     Case(Shape(8192, 24, 8192, dtype="float32", op="reduce_sumsq_of_bfloat16")),

@@ -9,6 +9,7 @@ import typer
 
 from .. import shapes
 from ..dispatch import tuning
+from ..dispatch.files import require_replaceable
 from ..dispatch.options import changed, using
 from ..harness import tuner
 from ..harness.compiling import compile_ahead
@@ -24,7 +25,7 @@ def tune(
 ) -> None:
     """Time each shape's candidates and torch, and store the winners."""
     listed = shapes.read(shapes_file)
-    tuning.require_writable()
+    require_replaceable(tuning.require_writable())
     device = the_gpu()
 
     rows, untuned = [], 0
