@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import health, parts, repairs
+from . import parts, repairs
 from .families.registry import FAMILIES
 from .lowering import Layout
 from .plan import Plan
@@ -125,9 +125,11 @@ def _with_repairs(execute: Execute, plan: Plan, result: Layout, device: torch.de
     index, (allocate, stream_of) = device.index or 0, _device_functions(device)
     copies = {repair.operand: repairs.bind(repair, plan.arch, index) for repair in plan.repairs}
     inputs = [name for name in copies if name != "out"]
-    with health.blaming("triton"):
-        standby = plan.standby and _bind_launch(plan.standby, device)
+    standby = plan.standby and _bind_launch(plan.standby, device)
     descaling = parts.descaling(plan.problem) if standby else 1.0
+    flag_count = (
+        parts.flag_count(plan.standby.problem) if plan.standby and plan.problem.in_parts else 0
+    )
 
     def repair_and_execute(
         a: Tensor,
@@ -144,20 +146,20 @@ def _with_repairs(execute: Execute, plan: Plan, result: Layout, device: torch.de
             buffers = {repair.operand: repairs.allocate(repair, device) for repair in plan.repairs}
         except torch.OutOfMemoryError as error:
             raise RepairMemoryError(str(error)) from error
-        flag_buffer = parts.new_flag(plan.problem, alpha, device) if standby else None
-        stream, flag = stream_of(index), _address(flag_buffer)
+        flag_buffer = parts.new_flags(flag_count, alpha, device) if flag_count else None
+        stream, flags = stream_of(index), _address(flag_buffer)
         given = {"a": a, "b": b, "addend": addend, **(extras._asdict() if extras else {})}
         for turn, name in enumerate(inputs):
-            copies[name](given[name], buffers[name], stream, flag, turn > 0)
+            copies[name](given[name], buffers[name], stream, flags, turn > 0)
         given |= buffers
         operands = given["a"], given["b"], given["addend"]
         further = extras and Extras(*map(given.get, Extras._fields))
         execute(*operands, alpha * descaling, beta, buffers.get("out", out), further)
         if "out" in copies:
-            copies["out"](out, buffers["out"], stream, flag, False)
+            copies["out"](out, buffers["out"], stream, flags, False)
         if standby:
             bias = _address(addend)
-            standby(*map(_address, (a, b, out)), bias, 0, flag, alpha, beta, stream, extras)
+            standby(*map(_address, (a, b, out)), bias, 0, flags, alpha, beta, stream, extras)
         return out
 
     return repair_and_execute

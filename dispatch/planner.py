@@ -5,10 +5,11 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from . import health
+from . import health, parts
 from .arch import Arch
 from .families.base import Family
 from .families.registry import FAMILIES, families_of
+from .families.triton import standby_plan
 from .options import Options
 from .plan import Choice, Plan
 from .problem import Problem
@@ -83,6 +84,10 @@ def candidates(
     for requirements in family.ways(problem, arch, options):
         if found and not allow_copies:
             break  # stricter requirements differ only in what they would copy
+        is_free = options.backend is None and offer is None  # a tuner may find otherwise
+        if requirements.form == "parts" and is_free and not parts.may_gain(problem, arch):
+            fault = "splitting float32 in memory would gain nothing at these sizes"
+            continue
         try:
             validated = _validate(problem, requirements, options)
         except UnusableError as error:
@@ -125,7 +130,7 @@ def _plan_of(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None) 
         workspace,
         estimate_us,
         rejected or {},
-        standby=problem.whole and _standby(problem.whole, arch),
+        standby=problem.whole and standby_plan(problem.whole, arch),
         mirrors=problem.symmetric and _mirrors(family, problem, choice),
     )
 
@@ -161,9 +166,9 @@ def _repair_us(validated: Validated, arch: Arch) -> float:
     if not validated.repairs:
         return 0.0
     # Parts take two more launches: their flag's zeroing, and the standby.
-    launches = len(validated.repairs) + 2 * (validated.problem.whole is not None)
+    further_us = 2 * FURTHER_LAUNCH_US if validated.problem.whole else 0.0
+    launch_us = len(validated.repairs) * REPAIR_LAUNCH_US + further_us
     traffic = 2 * sum(repair.bytes for repair in validated.repairs)
-    launch_us = REPAIR_LAUNCH_US + (launches - 1) * FURTHER_LAUNCH_US
     return launch_us + traffic / (REPAIR_EFFICIENCY * arch.memory_bandwidth)
 
 
@@ -175,12 +180,6 @@ def mirror_us(problem: Problem, arch: Arch) -> float:
 
 def _mirrors(family: Family, problem: Problem, choice: Choice) -> bool:
     return choice.triangle or family.is_asymmetric(problem, choice)
-
-
-def _standby(whole: Problem, arch: Arch) -> Plan:
-    found = candidates(FAMILIES["triton"], whole, arch, Options(split_k=1), allow_copies=False)
-    plan = realise(min(found, key=attrgetter("estimate_us")), arch)
-    return replace(plan, config=replace(plan.config, standby=True))
 
 
 def _why_torch(problem: Problem, arch: Arch, options: Options) -> str | None:

@@ -13,11 +13,12 @@ from .packing import Repair
 from .plan import Plan
 from .problem import Matrix, Problem, two_level
 from .validation import KERNEL_BATCH_DIMS, needs_wide_offsets
+from .workspace import FLAG_BYTES
 
 LONG_ROW = 256
 OVERREAD = 20  # bytes: how far past a line's end a copy in words may read
 
-# (the user's tensor, buffer, stream, the address of the flag that `parts` describes, whether it
+# (the user's tensor, buffer, stream, the address of the flags that `parts` describes, whether it
 # comes straight after another input's copy)
 Copy = Callable[[torch.Tensor, torch.Tensor, int, int, bool], None]
 Mirror = Callable[[torch.Tensor, int], None]  # (the matrices that the kernel wrote, stream)
@@ -41,7 +42,8 @@ def copy_config(repair: Repair) -> CopyConfig | None:
         return None
     source, packed = _by_rows(repair)
     own_rows = packed.rows > source.rows
-    cut = Parts((parts.COLUMN_MULTIPLE, parts.BLOCK), parts.SCALE, parts.LIMIT, own_rows)
+    limit = None if own_rows else parts.limit(source.cols)
+    cut = Parts((parts.COLUMN_MULTIPLE, parts.BLOCK), own_rows, limit)
     access, in_words = triton.access(source), False
     if source.dtype.itemsize == 1:
         # What it reads past a line must be the next line's, or lie between the two.
@@ -60,15 +62,9 @@ def copy_config(repair: Repair) -> CopyConfig | None:
 def bind(repair: Repair, arch: Arch, device: int) -> Copy:
     """The copy into the buffer or, for `out`, back from it."""
     config = copy_config(repair)
-    if repair.action != "copy":  # torch cannot stand in for these
-        assert config is not None
-        with health.blaming("triton"):
-            return _bind_triton(repair, config, arch, device)
-    if config is not None and not health.failure("triton"):
-        try:
-            return _bind_triton(repair, config, arch, device)
-        except Exception as error:
-            health.drop("triton", error)
+    if repair.action != "copy" or (config and not health.failure("triton")):
+        assert config is not None  # torch stands in only for a plain copy
+        return _bind_triton(repair, config, arch, device)
 
     def copy(tensor: torch.Tensor, buffer: torch.Tensor, *_launch: int) -> None:
         users = _view(tensor, repair.batch, repair.source)
@@ -81,16 +77,11 @@ def bind(repair: Repair, arch: Arch, device: int) -> Copy:
 def bind_mirror(problem: Problem, arch: Arch, device: int) -> Mirror:
     """The copy of the lower triangle of a problem's `out` onto the upper."""
     if not health.failure("triton"):
-        try:
-            return _bind_triton_mirror(problem, arch, device)
-        except Exception as error:
-            health.drop("triton", error)
+        return _bind_triton_mirror(problem, arch, device)
 
     def mirror(tensor: torch.Tensor, _stream: int) -> None:
-        out, index = (
-            _view(tensor, problem.batch, problem.out),
-            torch.arange(problem.n, device=tensor.device),
-        )
+        out = _view(tensor, problem.batch, problem.out)
+        index = torch.arange(problem.n, device=tensor.device)
         out.copy_(torch.where(index[:, None] >= index, out, out.mT))
 
     return mirror
@@ -116,11 +107,12 @@ def _bind_triton(repair: Repair, config: CopyConfig, arch: Arch, device: int) ->
     source, packed = _by_rows(repair)
     shape = source.rows, source.cols, *two_level(repair.batch, 1)
     launch = bind_copy(config, shape, triton.strides(source), packed.row_stride, kernel)
+    first_flag = FLAG_BYTES if repair.operand == "b" and config.parts and config.parts.limit else 0
 
     def copy(
-        tensor: torch.Tensor, buffer: torch.Tensor, stream: int, flag: int, follows: bool
+        tensor: torch.Tensor, buffer: torch.Tensor, stream: int, flags: int, follows: bool
     ) -> None:
-        launch(stream, tensor.data_ptr(), buffer.data_ptr(), flag, int(follows))
+        launch(stream, tensor.data_ptr(), buffer.data_ptr(), flags + first_flag, int(follows))
 
     return copy
 

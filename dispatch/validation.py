@@ -40,6 +40,7 @@ class Requirements(NamedTuple):
     # "parts": float32 comes as the bfloat16 parts that `parts` describes.
     form: Literal["k_major", "rounded", "parts"] | None = None
     packed_scales: bool = False  # see `are_packed`
+    transposes: Literal["a", "b"] | None = None  # "k_major" spares this operand
 
 
 class Validated(NamedTuple):
@@ -177,7 +178,7 @@ def _repaired(problem: Problem, repairs: tuple[Repair, ...]) -> Problem:
 
 
 def _why_k_major(name: str, problem: Problem, requirements: Requirements) -> str | None:
-    if requirements.form is not None:
+    if requirements.form is not None and name != requirements.transposes:
         return f"the tensor cores read {8 if problem.is_quantised else 32}-bit values only along K"
     if requirements.access != "any" and problem.ragged == ("m" if name == "a" else "n"):
         return "a group may start anywhere, and a wide load only on a multiple of 16 bytes"

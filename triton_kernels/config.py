@@ -1,5 +1,6 @@
 """What a Triton kernel is compiled for and what it is told at launch. Free of Triton."""
 
+import re
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
@@ -8,6 +9,10 @@ ELEMENT_BYTES = {
     **dict.fromkeys(("float16", "bfloat16"), 2),
     **dict.fromkeys(("float32", "int32"), 4),
 }
+PART_SCALE = 2.0**23  # makes the parts of every float32 value normal numbers, subnormals' too
+FLAG_LINES = 32  # the rows of A, or columns of B, that share a flag of `parts.split`
+
+_TILING = re.compile(r"(\d+)x(\d+)x(\d+) warps([1248]) stages([1-9])( bf16x3( symmetric)?)?")
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Tiling:
     tile_k: int
     warps: int
     stages: int
+    bf16x3: bool = False  # float32 values are split into three bfloat16 parts, in registers
+    symmetric: bool = False  # those are summed in an order that treats A and B alike
 
     def __post_init__(self) -> None:
         for name in ("tile_m", "tile_n", "tile_k"):
@@ -34,8 +41,21 @@ class Tiling:
             if extent < 16 or extent & (extent - 1):
                 raise ValueError(f"{name} must be a power of two of at least 16, not {extent}")
 
+    @staticmethod
+    def parse(text: str) -> "Tiling | None":
+        """The inverse of `str`."""
+        if (found := _TILING.fullmatch(text)) is None:
+            return None
+        m, n, k, warps, stages = map(int, found.groups()[:5])
+        return Tiling(m, n, k, warps, stages, bool(found[6]), bool(found[7]))
+
     def __str__(self) -> str:
-        return f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps{self.warps} stages{self.stages}"
+        tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps{self.warps} stages{self.stages}"
+        return tile + " bf16x3" * self.bf16x3 + " symmetric" * self.symmetric
+
+    @property
+    def area(self) -> int:
+        return self.tile_m * self.tile_n
 
     @property
     def fills_warpgroups(self) -> bool:
@@ -43,7 +63,7 @@ class Tiling:
         return self.tile_m >= 64 and self.warps >= 4
 
     def smem_bytes(self, element_bytes: int) -> int:
-        """An upper bound: every stage of both operands."""
+        """Every stage of both operands."""
         return (self.tile_m + self.tile_n) * self.tile_k * element_bytes * self.stages
 
 
@@ -77,7 +97,7 @@ class GemmConfig:
     reduction: str | None = None  # "sum" or "sumsq" of each row of a
     tf32: Literal["round", "rounded"] | None = None  # whether the kernel has to round
     part_block: int | None = None  # the operands are from `parts.split`, in blocks of this K
-    standby: bool = False  # does nothing unless the first flag is raised
+    standby: bool = False  # redoes only the tiles that a product in parts could not compute
     masks_last_step: bool = True  # some tile of the last K step reaches outside an operand
     wide_offsets: bool = False  # some offset needs 64 bits
     split: Literal["serial", "parallel"] | None = None
@@ -86,6 +106,7 @@ class GemmConfig:
     decodes: bool = False  # FP8 becomes float16 in registers
     ragged: Literal["m", "k"] | None = None  # the mode that offsets cut into groups
     triangle: bool = False  # leaves out the tiles that lie wholly above the diagonal
+    registers: int | None = None  # the most that a thread may use
     general: bool = False  # is told at launch where K is cut and promoted
 
     def __post_init__(self) -> None:
@@ -94,6 +115,8 @@ class GemmConfig:
             raise ValueError(f"tile_k must divide the scales' {block}, not {self.tiling.tile_k}")
         if self.reduction and self.tiling.tile_k < 32:
             raise ValueError(f"row sums need a tile_k of at least 32, not {self.tiling.tile_k}")
+        if self.tiling.bf16x3 and (self.b.dtype != "float32" or self.tf32 or self.reduction):
+            raise ValueError("bf16x3 is for full float32, without row sums")
         if self.ragged and self.split:
             raise ValueError(f"a grouped product is not split, and split is {self.split!r}")
 
@@ -145,9 +168,8 @@ class Parts:
     """How a copy cuts float32 values into bfloat16 parts."""
 
     block: tuple[int, int]  # the rows and columns that it pads to
-    scale: float
-    limit: float  # of the magnitudes that do not raise the flag
     own_rows: bool  # the parts are neighbouring rows, and not neighbouring blocks of columns
+    limit: float | None  # of the magnitudes that raise no flag, if there are flags
 
 
 @dataclass(frozen=True)

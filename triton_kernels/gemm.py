@@ -5,11 +5,12 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .epilogue import finish
+from .float32 import multiply_float32
 from .mainloop import multiply, multiply_parts
 from .row_sums import total_of
 from .runtime import loop
 from .scales import locate_factors, multiply_promoted, scale
-from .tiles import locate, wrap
+from .tiles import columns_of, locate, wrap
 
 
 # fmt: off
@@ -30,18 +31,16 @@ def portable_gemm(
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, MASK_LAST: tl.constexpr, INDEX: tl.constexpr,
     SCALED: tl.constexpr, ADDEND: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    REDUCTION: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr, STANDBY: tl.constexpr,
+    REDUCTION: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr,
     PROMOTED: tl.constexpr, A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    TRIANGLE: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    BF16X3: tl.constexpr, SYMMETRIC: tl.constexpr, TRIANGLE: tl.constexpr,
+    FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """`n` counts the output's columns. With GATED, `b` has twice as many."""
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
-    if STANDBY:  # noqa: SIM102 (decided when compiling)
-        if tl.load(flags) == 0:
-            return
     OUT_N: tl.constexpr = TILE_N // (1 + GATED)
     unit, k_steps = tl.program_id(0), tl.cdiv(k, TILE_K)
     tile, k_slice = unit // slices, unit % slices
@@ -52,13 +51,8 @@ def portable_gemm(
     k_begin, k_end = _k_range(k_steps, k_slice, slices, cut_steps, SPLIT)
 
     a_rows = a + inner * a_inner + outer * a_outer + wrap(rows, m, VECTOR_M)[:, None] * a_row
-    b_start = b + inner * b_inner + outer * b_outer
-    if GATED:
-        # Neighbouring columns share a thread, which so holds each gate beside its up.
-        pair, is_up = col + tl.arange(0, TILE_N) // 2, tl.arange(0, TILE_N) % 2
-        b_cols, cols_inside = b_start + (pair % n + is_up * n)[None, :] * b_col, pair < n
-    else:
-        b_cols, cols_inside = b_start + wrap(cols, n, VECTOR_N)[None, :] * b_col, cols < n
+    of_b, cols_inside = columns_of(col, n, TILE_N, VECTOR_N, GATED)
+    b_cols = b + inner * b_inner + outer * b_outer + of_b[None, :] * b_col
 
     # fmt: off
     if scale_a is not None:
@@ -70,6 +64,11 @@ def portable_gemm(
         acc = multiply_promoted(
             a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
             of_rows, of_cols, scale_a_col, scale_b_row, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, FORM,
+        )
+    elif BF16X3:
+        acc = multiply_float32(
+            a_rows, b_cols, a_col, b_row, k, k_begin, k_end,
+            TILE_K, MASK_LAST, SYMMETRIC, INDEX, SOFT_BFLOAT16,
         )
     elif PART_BLOCK is not None:
         acc = multiply_parts(

@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .epilogue import write
+from .float32 import multiply_float32
 from .groups import bounds_of, find_tile
 from .mainloop import multiply
 from .scales import locate_factors, multiply_promoted, scale
@@ -28,7 +29,7 @@ def grouped_gemm(
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, VECTOR_K: tl.constexpr,
     MASK_LAST: tl.constexpr, INDEX: tl.constexpr, RAGGED: tl.constexpr, PROMOTED: tl.constexpr,
     A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    BF16X3: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """`m` and `k` are totals, and the inner batch counts the groups."""
@@ -74,6 +75,11 @@ def grouped_gemm(
         acc = multiply_promoted(
             a_rows, b_cols, a_col, b_row, rows < m, cols < n, k, 0, k_steps,
             of_rows, of_cols, scale_a_col, scale_b_row, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, FORM,
+        )
+    elif BF16X3:
+        acc = multiply_float32(
+            a_rows, b_cols, a_col, b_row, k, 0, k_steps,
+            TILE_K, MASK_LAST, False, INDEX, SOFT_BFLOAT16,
         )
     else:
         acc, _lanes = multiply(

@@ -23,6 +23,7 @@ from .mirror import mirror
 from .repack import repack
 from .repack_bytes import repack_bytes
 from .runtime import Launcher, Specialisation
+from .standby import standby_gemm
 from .target import Target
 
 VECTOR_BYTES = 16
@@ -33,7 +34,7 @@ NO_EXTRAS = 0, 0, 0, 0, 0, 0
 # (a, b, out, addend, partials, flags, alpha, beta, stream, extras), where the extras are None or
 # (residual, slopes, row sums, scale_a, scale_b, offsets)
 GemmLaunch = Callable[..., None]
-CopyLaunch = Callable[[int, int, int, int, int], None]  # (stream, source, packed, flag, follows)
+CopyLaunch = Callable[[int, int, int, int, int], None]  # (stream, source, packed, flags, follows)
 
 
 def specialise(
@@ -46,6 +47,8 @@ def specialise(
         return [_specialise_mirror(config, target)]
     if config.ragged:
         return [_specialise_grouped(config, target)]
+    if config.standby:
+        return [_specialise_standby(config, target)]
     kernels = [_specialise_gemm(config, target)]
     if config.split == "parallel":
         kernels.append(_specialise_reduction(config, target))
@@ -78,6 +81,18 @@ def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher
     return launch_and_reduce if config.split == "parallel" else launch
 
 
+def bind_standby(geometry: Geometry, programs: int, kernel: Launcher) -> GemmLaunch:
+    sizes = geometry.m, geometry.n, geometry.k, geometry.inner, geometry.tiles
+    strides = *geometry.a, *geometry.b, *geometry.out, *geometry.addend, *geometry.residual
+
+    def launch(*arguments: Any) -> None:
+        *matrices, _, flags, alpha, beta, stream, extras = arguments
+        fused = (extras or NO_EXTRAS)[:2]
+        kernel(programs, stream, *matrices, flags, alpha, beta, *fused, *sizes, *strides)
+
+    return launch
+
+
 def bind_copy(
     config: CopyConfig, shape: Sequence[int], strides: Strides, pitch: int, kernel: Launcher
 ) -> CopyLaunch:
@@ -107,7 +122,7 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
         "REDUCTION": config.reduction,
         "SPLIT": config.split,
         "PART_BLOCK": config.part_block,
-        "STANDBY": config.standby,
+        "SYMMETRIC": config.tiling.symmetric,
         "TRIANGLE": config.triangle,
     }
     if config.split is None:
@@ -115,6 +130,16 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
     if not config.general:
         gemm.constants["cut_steps"] = 1
     return gemm
+
+
+def _specialise_standby(config: GemmConfig, target: Target) -> Specialisation:
+    standby = _with_mainloop(standby_gemm, config, target)
+    _add_epilogue(standby, config, target)
+    standby.add_pointer("flags", "int32" if config.a.dtype == "float32" else None, 4)
+    for settings in standby.types, standby.constants, standby.divisors:
+        for name in settings.keys() - standby_gemm.arg_names:  # for scales, splits and the like
+            del settings[name]
+    return standby
 
 
 def _specialise_reduction(config: GemmConfig, target: Target) -> Specialisation:
@@ -140,6 +165,7 @@ def _specialise_grouped(config: GemmConfig, target: Target) -> Specialisation:
 def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Specialisation:
     tiling, scaling = config.tiling, config.scaling or Scaling()
     kernel = Specialisation(function, tiling.warps, tiling.stages, contracts=False)
+    kernel.registers = config.registers
     for name, access, extents in ("a", config.a, "mk"), ("b", config.b, "kn"):
         is_untyped = config.decodes and access.dtype == "float8_e4m3fn"
         typed = replace(access, dtype="uint8") if is_untyped else access
@@ -152,6 +178,7 @@ def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Special
         "MASK_LAST": int(config.masks_last_step),
         "A_ROWS": scaling.a_rows,
         "B_COLS": scaling.b_cols,
+        "BF16X3": tiling.bf16x3,
         "FORM": _form(config, target),
     }
     if not config.has_any_run:
@@ -189,12 +216,23 @@ def _add_output(kernel: Specialisation, config: GemmConfig, target: Target) -> N
         "SOFT_BFLOAT16": not target.has_bfloat16,
         **_common(config.wide_offsets, target),
     }
+    # Triton allocates TMEM before anything else. None may be held while waiting for another
+    # kernel, which may need it, so a kernel that can have some starts only after the one before.
+    if kernel.kernel is not reduce_slices and _may_hold_tmem(config, target):
+        kernel.constants["PDL"] = False
+
+
+def _may_hold_tmem(config: GemmConfig, target: Target) -> bool:
+    has_tmem = target.platform == "cuda" and int(target.instructions) in range(100, 120)
+    return has_tmem and config.tiling.fills_warpgroups
 
 
 def _form(config: GemmConfig, target: Target) -> str | None:
     """What `multiply_add` does to the operands."""
     if config.decodes:
         return "decode_by_ptx" if target.platform == "cuda" else "decode"
+    if config.tf32 == "round" and target.platform == "cuda":
+        return "nudge"  # its tensor cores drop the low bits themselves
     return "widen" if config.a.dtype == "int8" and not target.has_int8 else config.tf32
 
 
@@ -208,7 +246,7 @@ def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
     rows, cols = _copy_block(config)
     copy = Specialisation(kernel, warps=8 if rows * cols > 8192 else 4)
     copy.add_matrix("source", config.source, "mn", config.wide_offsets)
-    copy.add_pointer("flag", "int32" if of_parts else None, 4)
+    copy.add_pointer("flags", "int32" if config.parts and config.parts.limit else None, 4)
     copy.types["pitch"] = "i64" if config.wide_offsets else "i32"
     if config.in_words:
         copy.add_pointer("packed", "uint32", VECTOR_BYTES)
@@ -221,7 +259,7 @@ def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
     if kernel is repack:
         copy.constants["TF32"] = config.action == "round"
     if cut := config.parts:
-        copy.constants |= {"OWN_ROWS": cut.own_rows, "SCALE": cut.scale, "LIMIT": cut.limit}
+        copy.constants |= {"OWN_ROWS": cut.own_rows, "LIMIT": cut.limit}
     return copy
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .numerics import decode_fp8, round_to_tf32, widen
+from .numerics import decode_fp8, nudge_for_tf32, round_to_tf32, widen
 from .row_sums import LANES, add_to_lanes
 from .runtime import loop
 
@@ -60,7 +60,7 @@ def multiply_parts(
     TILE_K: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
-    """For operands from `parts.split`: the six products that reach float32's last place."""
+    """For operands from `parts.split`."""
     acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), tl.float32)
     for step in loop(k_begin, k_end):
         block, within = step // (BLOCK // TILE_K), step % (BLOCK // TILE_K)
@@ -68,14 +68,36 @@ def multiply_parts(
         a, b = a_rows + ks[None, :], b_cols + ks[:, None]
         a_high, a_middle, a_low = tl.load(a), tl.load(a + BLOCK), tl.load(a + 2 * BLOCK)
         b_high, b_middle, b_low = tl.load(b), tl.load(b + BLOCK), tl.load(b + 2 * BLOCK)
-        # The smallest come first and the sum restarts, so that truncation costs them nothing.
-        run = multiply_add(a_low, b_high, tl.zeros_like(acc), None, SOFT_BFLOAT16)
+        acc += six_products(a_high, a_middle, a_low, b_high, b_middle, b_low, False, SOFT_BFLOAT16)
+    return acc
+
+
+# fmt: off
+@triton.jit
+def six_products(
+    a_high: tl.tensor, a_middle: tl.tensor, a_low: tl.tensor,
+    b_high: tl.tensor, b_middle: tl.tensor, b_low: tl.tensor,
+    SYMMETRIC: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+) -> tl.tensor:
+    # fmt: on
+    """One step's products of parts that reach float32's last place.
+
+    The smallest come first and the sum starts at zero, so that truncation costs them nothing. With
+    SYMMETRIC, exchanging the operands gives the same bits.
+    """
+    zeros = tl.zeros((a_high.shape[0], b_high.shape[1]), tl.float32)
+    run = multiply_add(a_low, b_high, zeros, None, SOFT_BFLOAT16)
+    if SYMMETRIC:
+        run = multiply_add(a_middle, b_high, run, None, SOFT_BFLOAT16)
+        other = multiply_add(a_high, b_low, zeros, None, SOFT_BFLOAT16)
+        run += multiply_add(a_high, b_middle, other, None, SOFT_BFLOAT16)
+        run = multiply_add(a_middle, b_middle, run, None, SOFT_BFLOAT16)
+    else:
         run = multiply_add(a_middle, b_middle, run, None, SOFT_BFLOAT16)
         run = multiply_add(a_high, b_low, run, None, SOFT_BFLOAT16)
         run = multiply_add(a_middle, b_high, run, None, SOFT_BFLOAT16)
         run = multiply_add(a_high, b_middle, run, None, SOFT_BFLOAT16)
-        acc += multiply_add(a_high, b_high, run, None, SOFT_BFLOAT16)
-    return acc
+    return multiply_add(a_high, b_high, run, None, SOFT_BFLOAT16)
 
 
 # fmt: off
@@ -162,7 +184,9 @@ def multiply_add(
     a: tl.tensor, b: tl.tensor, acc: tl.tensor, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr
 ) -> tl.tensor:
     """FORM says what the tensor cores are fed, if not the operands as they are."""
-    if FORM == "round":
+    if FORM == "nudge":
+        acc = tl.dot(nudge_for_tf32(a), nudge_for_tf32(b), acc, input_precision="tf32")
+    elif FORM == "round":
         acc = tl.dot(round_to_tf32(a), round_to_tf32(b), acc, input_precision="tf32")
     elif FORM == "rounded":
         acc = tl.dot(a, b, acc, input_precision="tf32")

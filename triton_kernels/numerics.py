@@ -46,10 +46,19 @@ def narrow(values: tl.tensor, dtype: tl.constexpr, SOFT_BFLOAT16: tl.constexpr) 
 
 
 @triton.jit
+def nudge_for_tf32(values: tl.tensor) -> tl.tensor:
+    """Add half of TF32's last place to each magnitude, which makes dropping the low bits round.
+
+    Tensor cores drop them, and rounding instead cuts the error by more than half. A float
+    addition keeps Inf and NaN as they are, which an integer one would need a test for.
+    """
+    power = (values.to(tl.uint32, bitcast=True) >> 23 << 23).to(tl.float32, bitcast=True)
+    return tl.fma(power, 2.0**-11, values)
+
+
+@triton.jit
 def round_to_tf32(values: tl.tensor) -> tl.tensor:
-    """Tensor cores drop the low 13 bits. Rounding first cuts the error by more than half."""
-    bits = values.to(tl.uint32, bitcast=True)
-    bits = tl.where(values == values, (bits + 0x1000) >> 13 << 13, 0x7FC00000)
+    bits = nudge_for_tf32(values).to(tl.uint32, bitcast=True) >> 13 << 13
     return bits.to(tl.float32, bitcast=True)
 
 
@@ -74,3 +83,25 @@ def decode_fp8(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
         else:
             wide = (upper.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
     return wide
+
+
+@triton.jit
+def split_in_three(values: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The high, middle and low bfloat16 parts of float32 values.
+
+    Cutting off, unlike rounding, leaves exactly eight bits for each part, so they add up exactly.
+    """
+    rest = _trailing_bits(values)
+    return leading_bits(values), leading_bits(rest), leading_bits(_trailing_bits(rest))
+
+
+@triton.jit
+def leading_bits(values: tl.tensor) -> tl.tensor:
+    """From float32 to bfloat16, towards zero."""
+    bits = values.to(tl.uint32, bitcast=True) >> 16
+    return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def _trailing_bits(values: tl.tensor) -> tl.tensor:
+    return values - (values.to(tl.uint32, bitcast=True) >> 16 << 16).to(tl.float32, bitcast=True)

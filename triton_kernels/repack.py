@@ -10,7 +10,7 @@ from .numerics import round_to_tf32
 # fmt: off
 @triton.jit
 def repack(
-    source: tl.tensor, packed: tl.tensor, flag: None, follows: int,
+    source: tl.tensor, packed: tl.tensor, flags: None, follows: int,
     m: int, n: int, inners: int, pitch: int,
     source_row: int, source_col: int, source_inner: int, source_outer: int,
     ROWS: tl.constexpr, COLS: tl.constexpr, TF32: tl.constexpr,

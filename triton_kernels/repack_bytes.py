@@ -13,7 +13,7 @@ from .repack import block_origin, leave_block
 # fmt: off
 @triton.jit
 def repack_bytes(
-    source: tl.tensor, packed: tl.tensor, flag: None, follows: int,
+    source: tl.tensor, packed: tl.tensor, flags: None, follows: int,
     m: int, n: int, inners: int, pitch: int,
     source_row: int, source_col: int, source_inner: int, source_outer: int,
     ROWS: tl.constexpr, COLS: tl.constexpr, TRANSPOSES: tl.constexpr,

@@ -43,3 +43,21 @@ def wrap(indices: tl.tensor, extent: int, VECTOR: tl.constexpr) -> tl.tensor:
     if VECTOR == 1:  # no load can widen, so the hint only lays a warp's lanes along the line
         wrapped = tl.max_contiguous(wrapped, indices.shape[0])
     return wrapped
+
+
+@triton.jit
+def columns_of(
+    col: int, n: int, TILE_N: tl.constexpr, VECTOR: tl.constexpr, GATED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The wrapped columns of B that a tile reads, and which of them it needs.
+
+    `col` and `n` are the output's. A gated tile takes gate and up columns in turn. Neighbouring
+    columns share a thread, which so holds each gate beside its up.
+    """
+    if GATED:
+        cols, is_up = col + tl.arange(0, TILE_N) // 2, tl.arange(0, TILE_N) % 2
+        wrapped = cols % n + is_up * n
+    else:
+        cols = col + tl.arange(0, TILE_N)
+        wrapped = wrap(cols, n, VECTOR)
+    return wrapped, cols < n

@@ -1,6 +1,7 @@
 """The adapter of the portable Triton kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal, cast
 
 from ...triton_kernels.config import (
@@ -28,17 +29,38 @@ from ..problem import (
     kernel_strides,
     two_level,
 )
-from ..validation import FP8_DTYPES, PARTS_DTYPES, Requirements, needs_wide_offsets, vector_width
+from ..validation import (
+    FP8_DTYPES,
+    PARTS_DTYPES,
+    Requirements,
+    needs_wide_offsets,
+    vector_width,
+    whole_vector_width,
+)
 from ..workspace import Workspace, row_sums_of
 from .base import Family, Kernel, likely_tiles, with_operands_swapped
 from .splits import require_cuttable, split_choices
-from .triton_general import general_tiling, generalised
-from .triton_tilings import decodes, depth, estimator, run_on, tilings_for
+from .triton_cost import Estimator
+from .triton_general import SPLIT_TILING, general_tiling, generalised
+from .triton_tilings import (
+    SQUARE_AREA,
+    Demands,
+    Method,
+    decodes,
+    demands_of,
+    depth,
+    methods_for,
+    run_on,
+    split_registers,
+    tilings_for,
+)
 
 MIXED = "bfloat16 by float32", "float16 by float32"
 BYTE_DTYPES = FP8_DTYPES | {"int8"}
 DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED, *BYTE_DTYPES})
 SPLITS: tuple[Split, ...] = "parallel", "serial"
+MANY_WAVES, TIGHT_COVER = 4, 1.1
+STANDBY_CTAS_PER_SM = 2
 
 
 class TritonFamily(Family):
@@ -63,30 +85,39 @@ class TritonFamily(Family):
             return ways[-1:]
         # What float32's forms gain depends on the GPU's rates, which only the table has.
         is_rated = arch.known and arch.has_tensor_core_code
-        return [way for way in ways if way.form in (None, "k_major") or is_rated]
+        ways = [way for way in ways if way.form in (None, "k_major") or is_rated]
+        return [way for way in ways if way.form != "parts" or problem.k >= parts.SHORTEST_K]
 
     def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        problem, modes = _oriented(problem), () if problem.ragged else SPLITS
-        narrowest = min(x.vector * ELEMENT_BYTES[x.dtype] for x in _operands(problem))
-        estimate_us, row_sums = estimator(problem, arch, narrowest / VECTOR_BYTES), problem.row_sums
-        for tiling in tilings_for(problem, arch, options.batch_invariant):
-            tiles, k_steps = _likely_tiles(problem, tiling), -(-depth(problem) // tiling.tile_k)
-            elements = tiling.tile_m * tiling.tile_n
-            for split, slices in split_choices(
-                modes, options, tiles, elements, k_steps, arch.sm_count, row_sums=row_sums
-            ):
-                choice = Choice(tiling, False, split, slices)
-                yield estimate_us(choice, tiles), choice
-            # The workspace has room for every tile, which a forced split's limit must allow for.
-            if problem.symmetric and (lower := _lower_tiles(problem, tiling)) < tiles:
-                counted = tiles if options.split_k else lower
-                for split, slices in split_choices(
-                    modes, options, counted, elements, k_steps, arch.sm_count
-                ):
-                    choice = Choice(tiling, False, split, slices, triangle=True)
-                    yield estimate_us(choice, lower), choice
+        return _estimates(_oriented(problem), arch, options, methods_for(problem, arch)[0])
+
+    def alternatives(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        yield from self.candidates(problem, arch, options)
+        if not (options.batch_invariant or options.split_k):
+            for method in methods_for(problem, arch)[1:]:
+                yield from _estimates(_oriented(problem), arch, options, method)
+
+    def named(
+        self, label: str, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """Any tiling that suits the problem, whether or not it would be generated today."""
+        choice = Choice.parse(label.removeprefix(f"{self.name} "), Tiling.parse)
+        if choice is None or choice.swapped or (choice.triangle and not problem.symmetric):
+            return
+        methods, problem, tiling = methods_for(problem, arch), _oriented(problem), choice.tiling
+        for method in (method for method in methods if (method == "bf16x3") == tiling.bf16x3):
+            demands = demands_of(problem, arch, method, tiling.symmetric)
+            if tiling.smem_bytes(demands.element_bytes) > arch.smem_bytes:
+                continue
+            found = _choices(problem, arch, options, demands, [tiling], choice.triangle)
+            yield from (pair for pair in found if pair[1] == choice)
+
+    def is_asymmetric(self, problem: Problem, choice: Choice) -> bool:
+        return problem.in_parts or (choice.tiling.bf16x3 and not choice.tiling.symmetric)
 
     def configure(
         self, problem: Problem, arch: Arch, choice: Choice
@@ -94,7 +125,7 @@ class TritonFamily(Family):
         problem = _oriented(problem)
         tiling, addend, fusion = choice.tiling, problem.addend, problem.fusion
         require_cuttable(choice, k_steps=-(-depth(problem) // tiling.tile_k))
-        (a, b), run = _operands(problem), run_on(problem, arch)
+        (a, b), run = _operands(problem, tiling.bf16x3), run_on(problem, arch)
         has_tf32 = problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code
         matrices = filter(None, (*problem.matrices.values(), problem.slopes, *_factors(problem)))
         config = GemmConfig(
@@ -119,6 +150,7 @@ class TritonFamily(Family):
             decodes=decodes(problem, arch),
             ragged=cast("Literal['m', 'k'] | None", problem.ragged),
             triangle=choice.triangle,
+            registers=split_registers(tiling, arch) if tiling.bf16x3 else None,
         )
         if choice.imitates:
             config = generalised(config)
@@ -141,7 +173,7 @@ class TritonFamily(Family):
         return {name: data for files in kernels for name, data in files.items()}
 
     def bind(self, plan: Plan, device: int) -> Kernel:
-        from ...triton_kernels.launch import bind_gemm
+        from ...triton_kernels.launch import bind_gemm, bind_standby
 
         assert plan.arch is not None
         assert plan.choice is not None
@@ -159,8 +191,65 @@ class TritonFamily(Family):
             *map(strides, (problem.a, problem.b, problem.out, problem.addend, problem.residual)),
             *map(strides, _factors(problem)),
         )
-        kernel = bind_gemm(plan.config, geometry, load(plan.config, target_of(plan.arch), device))
+        kernels = load(plan.config, target_of(plan.arch), device)
+        if plan.config.standby:
+            wave = min(geometry.tiles, STANDBY_CTAS_PER_SM * plan.arch.sm_count)
+            return bind_standby(geometry, wave, *kernels)
+        kernel = bind_gemm(plan.config, geometry, kernels)
         return with_operands_swapped(kernel, problem) if plan.problem.ragged == "n" else kernel
+
+
+def standby_plan(whole: Problem, arch: Arch) -> Plan:
+    """What follows a product in parts. It is a general kernel, since it so seldom has work."""
+    family, choice = TritonFamily(), Choice(SPLIT_TILING)
+    bare = whole._replace(tf32=False, fusion=whole.fusion._replace(reduction=None))
+    config = replace(generalised(family.configure(bare, arch, choice)[0]), split=None, standby=True)
+    return Plan(family.backend, family.name, family.describe(arch), whole, arch, choice, config)
+
+
+def _estimates(
+    problem: Problem, arch: Arch, options: Options, method: Method
+) -> Iterator[tuple[float, Choice]]:
+    # A triangle is mirrored, so its sums may have any order. A row of a batch-invariant product
+    # has the same bits whether or not the rows around it make the product symmetric.
+    is_invariant = options.batch_invariant
+    for triangle in (False, True)[: 1 + problem.symmetric]:
+        is_symmetric = is_invariant or (problem.symmetric and not triangle)
+        demands = demands_of(problem, arch, method, is_symmetric)
+        tilings = tilings_for(problem, arch, demands, is_invariant)
+        yield from _choices(problem, arch, options, demands, tilings, triangle)
+
+
+def _choices(
+    problem: Problem,
+    arch: Arch,
+    options: Options,
+    demands: Demands,
+    tilings: Sequence[Tiling],
+    triangle: bool,
+) -> Iterator[tuple[float, Choice]]:
+    """Each of some tilings, largest first, with the splits that suit it."""
+    narrowest = min(x.vector * ELEMENT_BYTES[x.dtype] for x in _operands(problem))
+    costs = Estimator(problem, arch, demands, narrowest / VECTOR_BYTES)
+    modes, k, row_sums = () if problem.ragged else SPLITS, depth(problem), problem.row_sums
+    elements, sm_count = problem.m * problem.n * problem.batch_count, arch.sm_count
+    for tiling in tilings:
+        every, step = _likely_tiles(problem, tiling), costs.step_of(tiling)
+        tiles = _lower_tiles(problem, tiling) if triangle else every
+        if triangle and tiles == every:
+            continue
+        # The workspace has room for every tile, which a forced split's limit must allow for.
+        cuts = modes, options, every if options.split_k else tiles, step.area, -(-k // step.tile_k)
+        splits = [*split_choices(*cuts, sm_count, row_sums=row_sums)]
+        if tiling.bf16x3 and step.resident > 1:  # it takes several CTAs to keep an SM busy
+            splits += (x for x in split_choices(*cuts, sm_count * step.resident) if x not in splits)
+        for split, slices in splits:
+            choice = Choice(tiling, False, split, slices, triangle)
+            yield costs.estimate_us(step, tiles, split, slices), choice
+        # Smaller tiles can gain only by filling more SMs, or by leaving less of a tile empty.
+        is_tight = not problem.ragged and every * step.area < TIGHT_COVER * elements
+        if is_tight and tiles > MANY_WAVES * sm_count and step.area <= SQUARE_AREA:
+            return
 
 
 def access(matrix: Matrix) -> Access:
@@ -173,7 +262,7 @@ def access(matrix: Matrix) -> Access:
 def _workspace(problem: Problem, choice: Choice) -> Workspace:
     tiling, row_sums = choice.tiling, row_sums_of(problem, choice.slices)
     tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n)
-    elements = tiles * tiling.tile_m * tiling.tile_n
+    elements = tiles * tiling.area
     if choice.split == "serial":
         return Workspace(tiles, elements, row_sums)
     return Workspace(0, elements * choice.slices if choice.split else 0, row_sums)
@@ -194,13 +283,20 @@ def _factors(problem: Problem) -> tuple[Matrix | None, Matrix | None]:
     return (problem.scales.a, problem.scales.b) if problem.scales else (None, None)
 
 
-def _operands(problem: Problem) -> tuple[Access, Access]:
-    a, b = access(problem.a), problem.b
+def _operands(problem: Problem, whole_vectors: bool = False) -> tuple[Access, Access]:
+    """With `whole_vectors`, no vector reaches past a line's end, and only K needs a mask."""
+    describe = _whole_access if whole_vectors else access
+    a, b = describe(problem.a), problem.b
     if problem.ragged == "m" and a.unit_stride == "row":  # a group may start inside a vector
         a = Access(a.dtype, "row")
     # Gate and up columns are loaded in turn, so no vector can run along them.
     is_interleaved = problem.fusion.gated and b.row_major
-    return a, Access(dtype_name(b.dtype)) if is_interleaved else access(b)
+    return a, Access(dtype_name(b.dtype)) if is_interleaved else describe(b)
+
+
+def _whole_access(matrix: Matrix) -> Access:
+    vector = whole_vector_width(matrix)
+    return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, vector > 1)
 
 
 def _addend(addend: Matrix, problem: Problem) -> Access:

@@ -12,6 +12,7 @@ from ..arch import Arch
 TILING = Tiling(64, 64, 32, 4, 2)
 # Under 64 rows, Triton multiplies with `mma.sync` on every GPU.
 NARROW_TILING = Tiling(16, 64, 32, 4, 2)
+SPLIT_TILING = Tiling(32, 64, 32, 4, 3, bf16x3=True)
 
 
 def general_tiling(config: GemmConfig, arch: Arch) -> Tiling:
@@ -19,6 +20,8 @@ def general_tiling(config: GemmConfig, arch: Arch) -> Tiling:
     own, is_converted = config.tiling, _follows_layout(config)
     if arch.platform == "hip":  # the shape of its instructions follows the tile
         return own
+    if own.bf16x3:
+        return replace(SPLIT_TILING, tile_k=own.tile_k, symmetric=own.symmetric)
     # On an H100, `mma.sync` and WGMMA gave the same sums of 16-bit values. Other types are untried.
     has_one_sum = config.b.dtype in ("float16", "bfloat16") and not arch.has_tmem
     has_one_sum |= config.a.dtype == "int8" or (config.b.dtype == "float32" and not config.tf32)
@@ -45,6 +48,7 @@ def generalised(config: GemmConfig) -> GemmConfig:
         masks_last_step=True,
         wide_offsets=True,
         split=None if config.ragged else "serial",
+        registers=None,
         general=True,
     )
     return replace(general, promote_every=None) if general.has_any_run else general

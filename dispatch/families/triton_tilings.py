@@ -1,65 +1,86 @@
-"""The Triton tilings that suit each kind of GPU, and what each would cost."""
+"""The Triton tilings that are worth costing, generated from a problem's sizes."""
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 from ...triton_kernels.config import Tiling
 from .. import parts
 from ..arch import Arch
-from ..plan import Choice
 from ..problem import SCALE_BLOCK, Problem
-from ..workspace import PARTIAL_BYTES
+from ..validation import whole_vector_width
 from .accuracy import promotion_run
 
-KIB = 1024
+# What multiplies. "plain": the tensor cores, with the operands as they are loaded. "converted": the
+# same, after registers have rounded or decoded them. "parts" and "bf16x3": float32 that repairs
+# have split, or that registers split.
+Method = Literal["plain", "converted", "parts", "bf16x3", "fma"]
 
-# Each menu starts with its largest tile. The second is the one of batch-invariant mode.
-SMALL = Tiling(64, 128, 64, 4, 4), Tiling(64, 64, 64, 4, 4), Tiling(16, 64, 128, 4, 4)
-LARGE_SMEM = Tiling(128, 256, 64, 8, 3), Tiling(128, 128, 64, 8, 3), *SMALL  # A100 and up
-SMALL_SMEM = Tiling(128, 256, 32, 8, 3), Tiling(128, 128, 32, 8, 4), *SMALL  # 99 KiB
-CONSERVATIVE = Tiling(128, 128, 32, 4, 2), Tiling(64, 64, 32, 4, 2), Tiling(16, 64, 64, 4, 2)
-FLOAT32 = Tiling(128, 128, 32, 8, 3), Tiling(64, 64, 32, 4, 3), Tiling(16, 64, 32, 4, 3)
-# A step holds three parts of each operand, and its six products hide the loads of the next.
-IN_PARTS = (
-    Tiling(128, 128, 32, 8, 3),
-    Tiling(128, 64, 32, 8, 2),
-    Tiling(64, 64, 32, 4, 2),
-    Tiling(16, 64, 32, 4, 3),
-)
+WARP_THREADS = 32
+SHORTEST_SIDE, LONGEST_SIDE = 16, 256
+SHORTEST_STEP = 32
+# Elements of a tile. The largest leaves no registers for a second set of sums or of results.
+LARGEST_AREA, SQUARE_AREA, NARROW_AREA = 128 * 256, 128 * 128, 32 * 64
+STEP_BYTES = 128  # of a line of one stage, which is then a whole cache line
+# A warp's share of a bf16x3 tile under `mma.sync`. Triton lines up the warps of chained products
+# along the longer side, and each splits all of the shorter one for itself.
+WARP_SIDE = 32
+SCHEDULERS = 4  # of an SM, each of which issues one warp's instruction in a cycle
+REGISTERS_PER_SM, MOST_REGISTERS = 65536, 255
 
-LAUNCH_US = 2.5
-SM_BYTES_PER_US = 70e3
-HALF_RATE, TF32_RATE = 0.95, 0.45  # of the tensor cores' 16-bit rate
-# Where the tensor cores read shared memory, rounding takes a detour through registers, and so
-# does transposing.
-ROUNDING_RATE, TRANSPOSING_RATE = 0.25, 0.08
-# 8-bit values: as they are, with each step promoted, and as FP8 decoded to float16. An operand that
-# does not run along K is gathered from shared memory byte by byte.
-BYTE_RATE, PROMOTED_RATE, DECODED_RATE, GATHERED_RATE = 1.6, 1.2, 0.5, 0.2
-# A smaller tile reads more shared memory for each product. This is the pace at 64 x 64, where that
-# of 128 x 256 is 1. It is an estimate, which keeps a slightly fuller wave from outweighing size.
-SMALL_TILE_PACE = 1.25
+# Shares of the table's rates. Triton's FMA kernel meets bank conflicts on a B that runs along K.
+BF16X3_SHARE, FMA_SHARE, K_MAJOR_FMA_SHARE = 0.7, 1.2, 0.45
 
 
-def tilings_for(problem: Problem, arch: Arch, batch_invariant: bool) -> tuple[Tiling, ...]:
-    """One tiling for every M keeps one instruction, and so one rounding, for every M."""
+class Demands(NamedTuple):
+    """All that the tilings follow from, besides the sizes and the GPU."""
+
+    method: Method
+    element_bytes: int  # of a value of B, in shared memory
+    is_doubled: bool  # the kernel holds a second set of sums or of results
+    is_symmetric: bool = False  # bf16x3 must give a product and its transpose the same bits
+    has_narrow_loads: bool = False  # of bf16x3, where each value then needs a pointer of its own
+
+
+def methods_for(problem: Problem, arch: Arch) -> tuple[Method, ...]:
+    """The likeliest first. The order does not depend on M, which batch-invariant mode needs."""
     if problem.in_parts:
-        # Triton 3.6 gives each of the six products its own TMEM, which the largest tile overflows.
-        return _fitting(IN_PARTS[arch.has_tmem :], parts.PARTS * 2, arch)
-    size = problem.b.dtype.itemsize
-    menu = _menu(size, arch)
-    if size == 1 and arch.has_tensor_core_code and not decodes(problem, arch):
-        menu = _deepened(menu)
-    tilings = _fitting(menu, size, arch)
-    if batch_invariant:
-        return tilings[1:2]
-    # The largest tile leaves no registers for a second set of sums or of results.
-    has_head = problem.ragged == "k" and problem.layout != "tn"
+        return ("parts",)
+    if not arch.has_tensor_core_code:
+        return ("fma",)
+    if problem.b.dtype.itemsize < 4:
+        return ("converted",) if decodes(problem, arch) else ("plain",)
+    if problem.tf32 and arch.platform != "hip":
+        return ("plain",) if problem.rounded else ("converted",)
+    is_bare = not (problem.is_mixed or problem.fusion.reduction or _has_head(problem))
+    if not (is_bare and arch.known and arch.platform == "cuda" and problem.k >= parts.SHORTEST_K):
+        return ("fma",)
+    split_rate = arch.tensor_flops_per_sm * BF16X3_SHARE / len(parts.PRODUCTS)
+    return ("bf16x3", "fma") if split_rate > fma_rate(problem, arch) else ("fma", "bf16x3")
+
+
+def demands_of(problem: Problem, arch: Arch, method: Method, is_symmetric: bool = False) -> Demands:
     fusion = problem.fusion
-    is_doubled = run_on(problem, arch) or has_head or fusion.reduction or fusion.saves_slopes
-    return tilings[1:] if is_doubled else tilings
+    if method == "bf16x3":  # it has two sets of sums anyway, and its symmetric form a third
+        is_narrow = 1 in map(whole_vector_width, (problem.a, problem.b))
+        return Demands(method, 4, is_symmetric or fusion.saves_slopes, is_symmetric, is_narrow)
+    is_doubled = run_on(problem, arch) or fusion.reduction or fusion.saves_slopes
+    size = problem.b.dtype.itemsize * (parts.PARTS if method == "parts" else 1)
+    return Demands(method, size, bool(is_doubled) or _has_head(problem))
+
+
+def tilings_for(
+    problem: Problem, arch: Arch, demands: Demands, batch_invariant: bool = False
+) -> tuple[Tiling, ...]:
+    """Largest first. One tiling for every M keeps one instruction, and so one rounding."""
+    m = LONGEST_SIDE if batch_invariant else problem.m
+    k = SCALE_BLOCK if problem.is_quantised or problem.ragged == "k" else problem.k
+    tilings = _generate(demands, _side(m), _side(problem.n), _side(k), arch)
+    if not batch_invariant:
+        return tilings
+    largest = SQUARE_AREA if demands.element_bytes < 4 else SQUARE_AREA // 4
+    return tuple(tiling for tiling in tilings if tiling.area <= largest)[:1]
 
 
 def decodes(problem: Problem, arch: Arch) -> bool:
@@ -79,76 +100,135 @@ def depth(problem: Problem) -> int:
     return problem.k // parts.PARTS if problem.in_parts else problem.k
 
 
-def _menu(element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
-    if element_bytes == 4 or not arch.has_tensor_core_code:
-        return FLOAT32
+def fma_rate(problem: Problem, arch: Arch) -> float:
+    """FLOP per microsecond, on one SM."""
+    return arch.fma_flops_per_sm * (FMA_SHARE if problem.b.row_major else K_MAJOR_FMA_SHARE)
+
+
+def reads_smem(tiling: Tiling, arch: Arch) -> bool:
+    """Whether it multiplies with WGMMA or tcgen05."""
+    return arch.multiplies_from_smem and tiling.fills_warpgroups
+
+
+def split_values(tiling: Tiling, arch: Arch) -> int:
+    """How many values each thread of a bf16x3 kernel splits in one step."""
+    short, long = sorted((tiling.tile_m, tiling.tile_n))
+    lines = short / tiling.warps if reads_smem(tiling, arch) else short
+    return int((lines + long / tiling.warps) * tiling.tile_k / WARP_THREADS)
+
+
+def split_registers(tiling: Tiling, arch: Arch) -> int:
+    """A limit that keeps a bf16x3 kernel's rare paths from costing its mainloop a resident CTA."""
+    sums = tiling.area // (tiling.warps * WARP_THREADS)
+    needed = (2 + tiling.symmetric) * sums + 2 * split_values(tiling, arch) + 16
+    threads = max(tiling.warps, SCHEDULERS) * WARP_THREADS  # each scheduler has its own registers
+    ctas = max(REGISTERS_PER_SM // (needed * threads), 1)
+    return min(REGISTERS_PER_SM // (ctas * threads) // 8 * 8, MOST_REGISTERS)
+
+
+def resident_ctas(tiling: Tiling, demands: Demands, arch: Arch) -> int:
+    """How many CTAs one SM holds at a time."""
+    threads = tiling.warps * WARP_THREADS
+    if demands.method == "bf16x3":
+        registers = split_registers(tiling, arch)
+    else:
+        registers = min((1 + demands.is_doubled) * tiling.area // threads + 64, MOST_REGISTERS)
+    ring = _ring_bytes(tiling, demands, arch)
+    return max(min(REGISTERS_PER_SM // (registers * threads), arch.smem_bytes // ring), 1)
+
+
+def _has_head(problem: Problem) -> bool:
+    """Whether a group of K may start inside a vector, before which its values are summed apart."""
+    return problem.ragged == "k" and problem.layout != "tn"
+
+
+def _side(extent: int) -> int:
+    """The shortest side of a tile that covers an extent, if any does."""
+    return min(max(1 << (extent - 1).bit_length(), SHORTEST_SIDE), LONGEST_SIDE)
+
+
+@functools.cache
+def _generate(demands: Demands, rows: int, cols: int, k: int, arch: Arch) -> tuple[Tiling, ...]:
+    complete = _split_tiling if demands.method == "bf16x3" else _tiling
+    shapes = sorted(
+        set(_shapes(demands, rows, cols, arch)), key=lambda s: (-math.prod(s), sum(s), s[1])
+    )
+    tilings = (complete(*shape, k, demands, arch) for shape in shapes)
+    return tuple(t for t in tilings if t and t.smem_bytes(demands.element_bytes) <= arch.smem_bytes)
+
+
+def _shapes(demands: Demands, rows: int, cols: int, arch: Arch) -> Iterator[tuple[int, int]]:
+    """For each area, the shapes that load the least among those no larger than the output."""
+    method = demands.method
+    is_roomy = method == "plain" or (method == "converted" and demands.element_bytes == 1)
+    area = LARGEST_AREA if is_roomy and arch.known and not demands.is_doubled else SQUARE_AREA
+    if method == "parts" and arch.has_tmem:  # Triton 3.6 gives each product its own TMEM
+        area //= 2
+    # A tile of few rows, for an M that is small or is cut into small groups, and for `mma.sync`.
+    heights = rows, min(rows, WARP_SIDE), SHORTEST_SIDE
+    by_warps = method in ("converted", "bf16x3") and demands.element_bytes == 4
+    while area >= min(NARROW_AREA // 2, rows * cols):
+        square = 1 << (area.bit_length() - 1) // 2
+        for most_rows in heights:
+            tile_m = min(max(square, area // cols), most_rows)
+            tile_n = area // tile_m
+            is_wanted = most_rows == rows or tile_m == SHORTEST_SIDE or by_warps
+            widest = min(cols, 4 * tile_m, LONGEST_SIDE if area == LARGEST_AREA else 128)
+            if is_wanted and SHORTEST_SIDE <= tile_n <= widest:
+                yield tile_m, tile_n
+                if method == "bf16x3" and tile_n <= rows and tile_m <= cols:
+                    yield tile_n, tile_m
+        area //= 2
+
+
+def _tiling(tile_m: int, tile_n: int, k: int, demands: Demands, arch: Arch) -> Tiling:
+    method, size, is_doubled, *_ = demands
+    area = tile_m * tile_n
+    # Under `mma.sync`, four warps share more of what they read from shared memory than eight do.
+    has_room = method == "plain" and not (is_doubled or arch.multiplies_from_smem)
+    is_large = area > SQUARE_AREA or (area == SQUARE_AREA and not has_room)
+    warps = 8 if is_large or (method == "parts" and 2 * area == SQUARE_AREA) else 4
+    if method == "parts":  # a step's six products hide the loads of the next
+        stages = 3 if area == SQUARE_AREA or area <= NARROW_AREA else 2
+        return Tiling(tile_m, tile_n, SHORTEST_STEP, warps, stages)
+    if method == "fma":
+        return Tiling(tile_m, tile_n, SHORTEST_STEP, warps, 3)
     if not arch.known:
-        return CONSERVATIVE
-    return LARGE_SMEM if arch.smem_bytes >= 160 * KIB else SMALL_SMEM
+        return Tiling(tile_m, tile_n, max(STEP_BYTES // 2 // size, SHORTEST_STEP), warps, 2)
+
+    # A narrow tile does little in a step, and so takes longer ones. Decoded FP8 has 16 bits.
+    step_bytes = 2 * STEP_BYTES if area <= NARROW_AREA else STEP_BYTES
+    tile_k = step_bytes // (max(size, 2) if method == "converted" else size)
+    tile_k = max(min(tile_k, k, SCALE_BLOCK), SHORTEST_STEP)
+    tiling = Tiling(tile_m, tile_n, tile_k, warps, 3 if area >= SQUARE_AREA else 4)
+    # Two CTAs to an SM hide each other's epilogues. The largest tile has the SM to itself.
+    if area > SQUARE_AREA:
+        fits = tiling.smem_bytes(size) <= arch.smem_bytes
+    else:
+        fits = 2 * _ring_bytes(tiling, demands, arch) <= arch.smem_bytes
+    if fits or tile_k == SHORTEST_STEP:
+        return tiling
+    return Tiling(tile_m, tile_n, tile_k // 2, warps, 3 if area > SQUARE_AREA else 4)
 
 
-@functools.cache
-def _deepened(menu: tuple[Tiling, ...]) -> tuple[Tiling, ...]:
-    """For 8-bit values: steps of as many bytes, but within one block of the scales."""
-    return tuple(replace(tiling, tile_k=min(2 * tiling.tile_k, SCALE_BLOCK)) for tiling in menu)
+def _split_tiling(tile_m: int, tile_n: int, _k: int, demands: Demands, arch: Arch) -> Tiling | None:
+    """Sums restart at every step, so one length of step gives every tile the same bits."""
+    (short, long), area = sorted((tile_m, tile_n)), tile_m * tile_n
+    if arch.capability == 90 and tile_m >= 64:
+        largest = SQUARE_AREA // (4 if demands.has_narrow_loads else 1 + demands.is_doubled)
+        if area > largest or tile_m > 128 or tile_n > tile_m:
+            return None
+        return Tiling(
+            tile_m, tile_n, SHORTEST_STEP, tile_m // SHORTEST_SIDE, 3, True, demands.is_symmetric
+        )
+    # The six products would each take TMEM of their own, so with it two warps is the most.
+    warps = min(long // SHORTEST_SIDE, 2 if arch.has_tmem and tile_m >= 64 else 4)
+    if short > WARP_SIDE or long > warps * WARP_SIDE:
+        return None
+    return Tiling(tile_m, tile_n, SHORTEST_STEP, warps, 3, True, demands.is_symmetric)
 
 
-@functools.cache
-def _fitting(menu: tuple[Tiling, ...], element_bytes: int, arch: Arch) -> tuple[Tiling, ...]:
-    return tuple(tiling for tiling in menu if tiling.smem_bytes(element_bytes) <= arch.smem_bytes)
-
-
-def estimator(problem: Problem, arch: Arch, vector_share: float) -> Callable[[Choice, int], float]:
-    """From a choice and its tile count to microseconds.
-
-    `vector_share` is the width of the narrower operand's loads, over 16 bytes.
-    """
-    k, sm_count, flops_per_us = depth(problem), arch.sm_count, _flops_per_us(problem, arch)
-    size = problem.b.dtype.itemsize * (problem.k // k)
-    # Narrow loads take more instructions, and below 4 bytes they cannot be asynchronous.
-    elements_per_us = SM_BYTES_PER_US * vector_share / size
-    memory_us = problem.traffic_bytes / arch.memory_bandwidth
-    if problem.ragged == "k":
-        k = -(-k // problem.batch_count)
-
-    def estimate_us(choice: Choice, tiles: int) -> float:
-        tiling, split, slices = choice.tiling, choice.split, choice.slices
-        elements = tiling.tile_m * tiling.tile_n
-        multiply = 2 * elements * tiling.tile_k / flops_per_us * _pace(tiling)
-        load = (tiling.tile_m + tiling.tile_n) * tiling.tile_k / elements_per_us
-        steps = -(-k // (tiling.tile_k * slices))
-        tile_us = steps * (multiply**4 + load**4) ** 0.25 + elements * size / SM_BYTES_PER_US
-        total = LAUNCH_US + math.hypot(-(-tiles * slices // sm_count) * tile_us, memory_us)
-        if split is not None:
-            partial_us = 2 * elements * PARTIAL_BYTES / SM_BYTES_PER_US
-            total += LAUNCH_US + partial_us * (slices if split == "serial" else 1)
-        return total
-
-    return estimate_us
-
-
-def _flops_per_us(problem: Problem, arch: Arch) -> float:
-    if problem.is_quantised:
-        return arch.tensor_flops_per_sm * _byte_rate(problem, arch)
-    if problem.b.dtype.itemsize == 2:
-        products = len(parts.PRODUCTS) if problem.in_parts else 1
-        return arch.tensor_flops_per_sm * HALF_RATE / products
-    if not problem.tf32:
-        return arch.fma_flops_per_sm
-    if problem.rounded or not arch.multiplies_from_smem:
-        return arch.tensor_flops_per_sm * TF32_RATE
-    return arch.tensor_flops_per_sm * (TRANSPOSING_RATE if problem.b.row_major else ROUNDING_RATE)
-
-
-def _byte_rate(problem: Problem, arch: Arch) -> float:
-    if problem.layout != "nt":
-        return GATHERED_RATE
-    if decodes(problem, arch):
-        return DECODED_RATE
-    return PROMOTED_RATE if run_on(problem, arch) else BYTE_RATE
-
-
-def _pace(tiling: Tiling) -> float:
-    large, small = 1 / 128 + 1 / 256, 2 / 64
-    reads = 1 / tiling.tile_m + 1 / tiling.tile_n
-    return 1 + (SMALL_TILE_PACE - 1) * (reads - large) / (small - large)
+def _ring_bytes(tiling: Tiling, demands: Demands, arch: Arch) -> int:
+    """Unless the tensor cores read shared memory, one stage is in registers."""
+    stages = tiling.stages - (not reads_smem(tiling, arch))
+    return tiling.smem_bytes(demands.element_bytes) * stages // tiling.stages

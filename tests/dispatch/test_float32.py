@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import executor, planner
+from hybrid.dispatch import executor, parts, planner
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.gemm import forget_plans, fused_gemm
 from hybrid.dispatch.options import Options
@@ -66,13 +66,49 @@ def test_parts_carry_every_bit_of_every_magnitude(on_tensor_cores, monkeypatch):
     assert torch.equal(in_parts(eye, a.mT), a.mT)
 
 
-@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, LARGEST, -(2.0**26)], ids=str)
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, LARGEST, -(2.0**30)], ids=str)
 @pytest.mark.parametrize("operand", [0, 1])
 def test_values_that_parts_cannot_carry_come_out_as_in_torch(on_tensor_cores, operand, value):
     a, b = integers((24, 40), FP32).sign(), integers((40, 32), FP32).sign()
     a[3], b[:, 5] = 0, 0
     a[3, 7], b[7, 5] = (value, 1) if operand == 0 else (1, value)
     assert_exact(in_parts(a, b), a.double() @ b.double())
+
+
+def test_a_large_value_needs_no_standby(on_tensor_cores, monkeypatch):
+    without_standby(monkeypatch)
+    a, b = normal((24, 40), FP32), normal((40, 32), FP32)
+    a[3, 7] = b[7, 5] = 1e8
+    assert_accurate(in_parts(a, b), a, b, a @ b)
+    assert parts.limit(40) > 1e8
+
+
+@pytest.mark.parametrize("a_batch", [(2, 2), (2, 1), (1, 2)], ids=str)
+def test_the_standby_redoes_only_the_tiles_that_a_value_touches(
+    on_tensor_cores, monkeypatch, a_batch
+):
+    a, b = integers((*a_batch, 40, 16), FP32), integers((2, 2, 16, 72), FP32)
+    a[-1, -1, 35, 0], b[0, 1, 3, 70] = math.inf, 2.0**100
+    bind = executor._bind_launch
+
+    def bind_only_standby(plan, device):
+        return bind(plan, device) if getattr(plan.config, "standby", False) else lambda *_: None
+
+    monkeypatch.setattr(executor, "_bind_launch", bind_only_standby)
+    out = hybrid.matmul(a, b, out=torch.full((2, 2, 40, 72), 0.5, device=DEVICE))
+    is_touched = torch.zeros_like(out, dtype=torch.bool)
+    is_touched[..., 32:, :] = a.isinf().any(-1).any(-1)[..., None, None]
+    is_touched[0, 1, :, 64:] = True
+    assert_exact(out, torch.where(is_touched, a.double() @ b.double(), 0.5))
+
+
+def test_the_standby_applies_the_whole_epilogue(on_tensor_cores):
+    """An activation may hide the Inf that its gate or up overflowed to."""
+    x, weight = integers((8, 16), FP32).abs(), integers((80, 16), FP32)
+    weight[75], x[:, 2] = 0, 1
+    weight[75, 2] = 2.0**110
+    gate, up = (x.double() @ weight.double().T).chunk(2, -1)
+    assert_exact(fused_gemm(x, weight.T, Fusion("relu", gated=True))[0], gate.relu() * up)
 
 
 @pytest.mark.parametrize(("alpha", "first"), [(0.5, 1), (0.5, math.inf), (3 * 2.0**-120, 1)])
@@ -109,7 +145,9 @@ def test_tf32_rounds_to_nearest_in_every_layout(on_tensor_cores, layout):
         ("sm_80", (4096, 4096, 4096), {}, True),
         ("sm_90", (128, 128, 128), {}, False),
         ("sm_90", (4, 4096, 4096), {}, False),  # bound by memory
-        ("sm_89", (4096, 4096, 4096), {}, False),  # its FMA units are over a sixth as fast
+        ("sm_90", (500_000, 32, 96), {}, False),  # the copies would outweigh the product
+        ("sm_120", (4096, 4096, 4096, "nn"), {}, False),  # its FMA units are over a sixth as fast
+        ("sm_80", (8192, 8192, 8), {}, False),  # too few products to hide those left out
         ("sm_90", (4096, 4096, 4096), {"batch_invariant": True}, False),
     ],
 )

@@ -12,7 +12,7 @@ import torch
 import hybrid
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.triton_tilings import tilings_for
+from hybrid.dispatch.families.triton_tilings import demands_of, methods_for, tilings_for
 from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.request import Request
 from tests import support
@@ -47,7 +47,8 @@ def arch(request):
 def tilings(dtype):
     x = embedded((4096, 4096), dtype)
     request = Request.of(x, x)
-    return tilings_for(request.problem, request.arch(), False)
+    problem, arch = request.problem, request.arch()
+    return tilings_for(problem, arch, demands_of(problem, arch, methods_for(problem, arch)[0]))
 
 
 def check(choice, a, b, out, addend=None, alpha=1.0, beta=1.0):

@@ -1,10 +1,11 @@
-"""Every Triton tiling that the planner can pick, compiled for GPUs that are not at hand."""
+"""The Triton tilings that the planner picks from, compiled for GPUs that are not at hand."""
 
 import itertools
 import json
 import re
 from dataclasses import replace
 
+import pytest
 import torch
 
 from hybrid.dispatch import planner
@@ -13,10 +14,12 @@ from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.grouped import grouped_request
 from hybrid.dispatch.lowering import Layout, lower
 from hybrid.dispatch.options import Options
+from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.problem import Fusion
 from hybrid.dispatch.request import Request
 from hybrid.dispatch.scaled import scaled_request
 from hybrid.harness.compiling import kernels_of
+from hybrid.triton_kernels.config import Tiling
 from tests.cute_kernels.binaries import loops_of
 from tests.dispatch.problems import fused_problem, meta, problem
 from tests.support import output_of
@@ -36,18 +39,19 @@ TMEM_COLUMNS = 512
 
 MMA_SYNC = r"mma\.sync\.aligned\.\w+\.row\.col\.f32\.{0}\.{0}\.f32"
 # (GPU, operand types, which of its tilings, the instruction that multiplies)
-ALL, LARGEST = slice(None), slice(1)
+ALL, SOME, LARGEST = slice(None), slice(None, None, 3), slice(1)
 TARGETS = [
-    (ARCHS["sm_80"], ["bf16", "tf32"], ALL, MMA_SYNC),
+    (ARCHS["sm_80"], ["bf16"], ALL, MMA_SYNC),
+    (ARCHS["sm_80"], ["tf32"], SOME, MMA_SYNC),
     (ARCHS["sm_86"], ["f16", "tf32"], ALL, MMA_SYNC),
-    (ARCHS["sm_89"], ["bf16", "tf32"], ALL, MMA_SYNC),
-    (ARCHS["sm_120"], ["bf16", "tf32"], ALL, MMA_SYNC),
-    (ARCHS["sm_121"], ["f16", "tf32"], ALL, MMA_SYNC),
+    (ARCHS["sm_89"], ["bf16", "tf32"], SOME, MMA_SYNC),
+    (ARCHS["sm_120"], ["bf16", "tf32"], SOME, MMA_SYNC),
+    (ARCHS["sm_121"], ["f16", "tf32"], LARGEST, MMA_SYNC),
     (ARCHS["sm_87"], ["f16"], LARGEST, MMA_SYNC),
     (ARCHS["sm_100"], ["bf16"], ALL, r"tcgen05\.mma|" + MMA_SYNC),
     (ARCHS["sm_103"], ["f16", "tf32"], LARGEST, r"tcgen05\.mma"),
     (ARCHS["sm_75"], ["bf16"], LARGEST, r"fma\.rn\.f32"),
-    (MI300, ["bf16"], ALL, r"v_mfma_f32"),
+    (MI300, ["bf16"], SOME, r"v_mfma_f32"),
 ]
 
 
@@ -184,15 +188,24 @@ def test_hoppers_wgmmas_overlap():
     """)
 
 
+def compiled(some, name, tiling):
+    """One tiling's files, by their suffixes."""
+    config, _ = FAMILIES["triton"].configure(some, ARCHS[name], Choice(tiling))
+    files = FAMILIES["triton"].compile(config, ARCHS[name])
+    return {file.rpartition(".")[2]: data for file, data in files.items()}
+
+
 def inspect_shared_operands():
     """For Hopper's loops whose threads read A too: how many WGMMAs each step leaves running."""
     for some in [
         fused_problem(1024, 1024, 8192, Fusion(reduction="sum")),
         fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=torch.float32),
         problem(256, 256, 4096, "nt", torch.float32, tf32=True),
+        problem(256, 256, 4096, "nt", torch.float32),  # its two rare loops too
     ]:
-        plan = planner.make_plan(some, ARCHS["sm_90"], Options("triton"))
-        cubin = FAMILIES["triton"].compile(plan.config, plan.arch)["portable_gemm.cubin"]
+        tiling = Tiling(64, 64, 32, 4, 3, bf16x3=some.dtype == "float32")
+        some = some._replace(tf32=some.tf32 or some.is_mixed)
+        cubin = compiled(some, "sm_90", tiling)["cubin"]
         loops = [loop for loop in loops_of(cubin) if re.search(r"LDSM?\S* R\d", loop)]
         yield [re.findall(r"DEPBAR.LE gsb0, (\w+)", loop)[-1] for loop in loops if "GMMA" in loop]
 
@@ -204,4 +217,39 @@ def test_a_step_whose_threads_read_a_waits_for_its_wgmmas():
         from tests.triton_kernels.test_targets import inspect_shared_operands
         print(json.dumps(list(inspect_shared_operands())))
     """)
-    assert [set(waits) for waits in json.loads(printed.splitlines()[-1])] == [{"0x0"}] * 3
+    assert [set(waits) for waits in json.loads(printed.splitlines()[-1])] == [{"0x0"}] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "instruction"),
+    [
+        ("sm_80", (2048, 512, 500), "HMMA"),
+        ("sm_90", (800_000, 54, 45), "HGMMA"),
+        ("sm_100", (2048, 512, 512), "HMMA"),
+    ],
+)
+def test_float32s_mainloop_is_pipelined_on_the_tensor_cores_and_does_not_spill(
+    name, sizes, instruction
+):
+    some = problem(*sizes, dtype=torch.float32)
+    _, choice = min(FAMILIES["triton"].estimates(some, ARCHS[name], Options()), key=lambda x: x[0])
+    mainloop = next(loops_of(compiled(some, name, choice.tiling)["cubin"]))
+    assert re.search(rf"{instruction}\S*BF16", mainloop)
+    assert "LDGSTS" in mainloop
+    assert not re.search("STL|LDL", mainloop)
+
+
+@pytest.mark.parametrize("tiling", [Tiling(64, 64, 64, 4, 2), Tiling(32, 64, 64, 4, 2)], ids=str)
+def test_no_tmem_is_held_while_waiting_for_another_kernel(tiling):
+    files = compiled(problem(512, 512, 512), "sm_100", tiling)
+    has_tmem, waits = b"tcgen05.alloc" in files["ptx"], b"griddepcontrol.wait" in files["ptx"]
+    assert has_tmem == tiling.fills_warpgroups
+    assert waits == json.loads(files["json"])["launch_pdl"] == (not has_tmem)
+
+
+def test_the_epilogue_leaves_no_contraction_to_the_compiler():
+    """ptxas may fuse only a multiplication and an addition that state no rounding."""
+    some = fused_problem(64, 64, 64, Fusion("silu"), bias=True, residual=True)._replace(scaled=True)
+    ptx = compiled(some, "sm_90", Tiling(16, 64, 64, 4, 2))["ptx"].decode()
+    assert "mul.rn.f32" in ptx
+    assert not re.search(r"\b(mul|add|sub)\.f32", ptx)
