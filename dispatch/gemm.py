@@ -1,5 +1,6 @@
 """The way in: plain tensors to a cached, bound plan."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -8,13 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, float32
-from torch._C import _get_sm_carveout_experimental as sm_carveout
 
+from . import tuning
 from .binding import OBSERVERS, Observer, Run, leave_to_torch, prepare, with_extras
+from .flags import READERS, tf32_allowed
+from .internals import sm_carveout
 from .lowering import Layout, result_shape
-from .options import TORCHS_TURN, scoped_options
+from .only_faster import is_too_small
+from .options import TORCHS_TURN, Options, process_defaults, scoped_options
+from .plan import Plan
 from .problem import Fusion
-from .request import Request, tf32_allowed
+from .request import Request
 from .stats import CALLS
 from .validation import UnusableError
 
@@ -28,6 +33,7 @@ AdmitFused = Callable[..., Tensor]
 
 _runs: dict[Hashable, Run] = {}
 _runs_lock = threading.Lock()
+_count_as_torchs = CALLS["torch"].add
 
 
 def gemm(
@@ -51,21 +57,29 @@ def gemm(
     options = scoped_options()
     if options is TORCHS_TURN:
         return None
+    dtype = a.dtype
+    read_flags = READERS.get(dtype)
+    is_torchs = read_flags is None or (only_faster and dtype is float32 and is_too_small(a, b))
+    if is_torchs and not (backend or a.is_meta or _needs_plan(options, read_flags is not None)):
+        _count_as_torchs()
+        return None
     try:
-        a_address, b_address, dtype = a.data_ptr(), b.data_ptr(), a.dtype
+        a_address, b_address = a.data_ptr(), b.data_ptr()
         # fmt: off
         key: Hashable = (
             a.shape, a.stride(), dtype, a.device, a_address & 15 if a_address else None,
             b.shape, b.stride(), b.dtype, b.device, b_address & 15 if b_address else None,
             a_address == b_address, out_dtype, backend, only_faster, admit, options, sm_carveout(),
-            dtype is float32 and tf32_allowed(),
+            read_flags and read_flags(),
         )
         # fmt: on
-        if addend is not None or out is not None or alpha != 1:
+        if out is not None or alpha != 1.0 or beta != 1.0:
             alpha, beta = float(alpha), float(beta)
             key = key, _describe(addend), _describe(out), alpha == 1, alpha == 0, beta == 0
+        elif addend is not None:
+            key, alpha, beta = (key, _describe(addend)), 1.0, 1.0
     except (RuntimeError, TypeError):  # a sparse or nested tensor, or a complex scalar
-        CALLS["torch"].add()
+        _count_as_torchs()
         return None
     run = _runs.get(key)
     if run is None:
@@ -94,9 +108,8 @@ def fused_gemm(
     if options is TORCHS_TURN:
         return None
     tensors, choices = (a, b, addend, residual), (fusion, out_dtype, backend, admit)
-    tf32 = b.dtype is float32 and tf32_allowed()
     try:
-        key = *map(_describe, tensors), choices, options, sm_carveout(), tf32
+        key = *map(_describe, tensors), choices, options, _context(a, b)
         run = _runs.get(key)
     except (RuntimeError, TypeError):  # a sparse or nested tensor, or a list for a name
         return None
@@ -117,7 +130,7 @@ def gemm_with_column_sums(
     if options is TORCHS_TURN:
         return None
     try:
-        key = _describe(a), _describe(b), column_major, backend, options, sm_carveout()
+        key = _describe(a), _describe(b), column_major, backend, options, _context(a, b)
     except RuntimeError:  # a sparse or batched gradient
         return None
     run = _runs.get(key)
@@ -155,6 +168,7 @@ def forget_plans() -> None:
     """Make every call plan again, because something that plans depend on has changed."""
     with _runs_lock:
         _runs.clear()
+    _needs_plan.cache_clear()
 
 
 def observe(observer: Observer) -> None:
@@ -163,12 +177,27 @@ def observe(observer: Observer) -> None:
     forget_plans()
 
 
+@functools.lru_cache
+def _needs_plan(options: Options | None, has_kernels: bool) -> bool:
+    """For a call that torch gets unless the user has said otherwise, or wants to hear of it."""
+    options = options or process_defaults()
+    if OBSERVERS or options.backend:
+        return True
+    return has_kernels and not (tuning.admits_torch(options) and tuning.is_empty())
+
+
 def _describe(tensor: Tensor | None) -> Hashable:
     if tensor is None:
         return None
     address = tensor.data_ptr()
     alignment = address & 15 if address else None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment
+
+
+def _context(a: Tensor, b: Tensor) -> Hashable:
+    """What a plan depends on, besides the layouts and the options."""
+    read_flags = READERS.get(b.dtype)
+    return a.data_ptr() == b.data_ptr(), sm_carveout(), read_flags and read_flags()
 
 
 def _remember(key: Hashable, run: Run) -> Run:
@@ -230,7 +259,8 @@ def _first_fused_sight(
     if _lack_memory(a, b, addend, residual):
         return _leave_uncounted
     request = Request.of(a, right, addend, False, None, out_dtype, backend, False, residual, fusion)
-    return _leave_uncounted if request.plan().backend == "torch" else _fused_run(request, a, right)
+    plan = request.plan()
+    return _leave_uncounted if plan.backend == "torch" else _fused_run(request, plan, a, right)
 
 
 def _first_sight_of_sums(
@@ -244,24 +274,23 @@ def _first_sight_of_sums(
     fused = Request.of(b.T, a, out=out.T, backend=backend, fusion=Fusion(reduction="sum"))
     plain = Request.of(*((b.T, a) if column_major else (a.T, b)), backend=backend)
     try:
-        is_worthwhile = fused.plan().backend == plain.plan().backend != "torch"
+        plan = fused.plan()
+        if plan.backend == "torch" or plan.backend != plain.plan().backend:
+            return _leave_uncounted
     except UnusableError:  # a forced back end may yet have the plain product
-        is_worthwhile = False
-    if not is_worthwhile:
         return _leave_uncounted
-    return _fused_run(replace(fused, result=Layout.of(out), has_out=False), b.T, a)
+    return _fused_run(replace(fused, result=Layout.of(out), has_out=False), plan, b.T, a)
 
 
-def _fused_run(request: Request, a: Tensor, b: Tensor) -> Callable[..., Any]:
+def _fused_run(request: Request, plan: Plan, a: Tensor, b: Tensor) -> Callable[..., Any]:
     shape = result_shape(a.shape, b.shape)
-    return with_extras(
-        prepare(request), request.problem, shape, shape[:-1] if b.ndim > 1 else shape
-    )
+    rows = shape[:-1] if b.ndim > 1 else shape
+    return with_extras(prepare(request, plan), request.problem, shape, rows)
 
 
 def _lack_memory(*tensors: Tensor | None) -> bool:
     """Meta tensors and autograd's symbolic zeros have elements but no memory."""
-    return any(x.is_meta or (x.numel() and not x.data_ptr()) for x in tensors if x is not None)
+    return any(x.is_meta or (not x.data_ptr() and x.numel()) for x in tensors if x is not None)
 
 
 def _with_resize(shape: tuple[int, ...], choices: tuple[Any, ...]) -> Run:
@@ -270,7 +299,7 @@ def _with_resize(shape: tuple[int, ...], choices: tuple[Any, ...]) -> Run:
     ) -> Tensor | None:
         assert out is not None
         if out is a or out is b or out is addend:  # resizing would change an input
-            CALLS["torch"].add()
+            _count_as_torchs()
             return None
         if out.numel():
             warnings.warn(

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from .executor import Extras
+from .flags import tf32_allowed
 from .gemm import run_for
 from .lowering import Layout
 from .options import changed
 from .problem import Matrix, Problem, Ragged, dtype_name
-from .request import Request, require_one_device, require_tensors, result_dtype, tf32_allowed
+from .request import Request, require_one_device, require_tensors, result_dtype
 from .scaling import lower_scales, scaled_result_dtype
 
 # By the dimensions of a and b. Two stacks of matrices are a plain batch.

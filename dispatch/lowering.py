@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from .problem import NO_FUSION, VECTOR_BYTES, Fusion, Matrix, Problem
+from .symbolic import surely
 
 
 class Layout(NamedTuple):
@@ -30,8 +31,10 @@ class Layout(NamedTuple):
 
     @property
     def matrix(self) -> Matrix:
-        dtype, (*_, rows, cols), (*batch_strides, row_stride, col_stride), alignment = self
-        return Matrix(dtype, rows, cols, row_stride, col_stride, tuple(batch_strides), alignment)
+        dtype, shape, strides, alignment = self
+        return Matrix(
+            dtype, shape[-2], shape[-1], strides[-2], strides[-1], strides[:-2], alignment
+        )
 
     def unsqueeze(self, from_end: int) -> "Layout":
         at = len(self.shape) - from_end
@@ -57,14 +60,20 @@ def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
             f"a and b cannot be multiplied: a {tuple(a)} has K = {a[-1]}, "
             f"and b {tuple(b)} has K = {k}"
         )
-    rank = max(len(a), len(b), 2) - 2
+    if len(b) == 2:
+        return *a[:-1], b[1]
+    if len(b) == 1:
+        return tuple(a[:-1])
+    rank = max(len(a), len(b)) - 2
     a_batch, b_batch = ((1,) * (rank - len(s[:-2])) + tuple(s[:-2]) for s in (a, b))
-    if any(x != y and x != 1 and y != 1 for x, y in zip(a_batch, b_batch, strict=True)):
-        raise RuntimeError(
-            f"the batch dimensions of a {tuple(a)} and b {tuple(b)} do not broadcast"
-        )
-    batch = (y if x == 1 else x for x, y in zip(a_batch, b_batch, strict=True))
-    return *batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ())
+    batch = []
+    for x, y in zip(a_batch, b_batch, strict=True):
+        if surely(x != y) and surely(x != 1) and surely(y != 1):
+            raise RuntimeError(
+                f"the batch dimensions of a {tuple(a)} and b {tuple(b)} do not broadcast"
+            )
+        batch.append(y if surely(x == 1) else x)
+    return *batch, *a[-2:-1], b[-1]
 
 
 def lower(
@@ -78,29 +87,22 @@ def lower(
     fusion: Fusion = NO_FUSION,
 ) -> Problem:
     """The problem for an `out` of the result's shape, to which addend and residual broadcast."""
-    results = {"out": out}
     if addend is not None:
         product = (*out.shape[:-1], b.shape[-1]) if fusion.gated else out.shape
-        results["addend"] = broadcast("addend", addend, product)
+        addend = broadcast("addend", addend, product)
     if residual is not None:
-        results["residual"] = broadcast("residual", residual, out.shape)
-    if len(b.shape) == 1:
-        b, results = b.unsqueeze(0), {name: x.unsqueeze(0) for name, x in results.items()}
-    if len(a.shape) == 1:
-        a, results = a.unsqueeze(1), {name: x.unsqueeze(1) for name, x in results.items()}
-    batch = results["out"].shape[:-2]
-    a, b = broadcast("a", a, batch + a.shape[-2:]), broadcast("b", b, batch + b.shape[-2:])
-    matrices = {name: x.matrix for name, x in results.items()}
-    problem = Problem(
-        batch,
-        a.matrix,
-        b.matrix,
-        scaled=scaled,
-        tf32=tf32,
-        fusion=fusion,
-        **matrices,  # type: ignore[arg-type]
-    )
-    return _fold_batch_into_rows(merge_batches(problem))
+        residual = broadcast("residual", residual, out.shape)
+    if len(b.shape) == 1:  # a column, whose dimension the result lacks
+        b, out = b.unsqueeze(0), out.unsqueeze(0)
+        addend, residual = addend and addend.unsqueeze(0), residual and residual.unsqueeze(0)
+    if len(a.shape) == 1:  # a row, likewise
+        a, out = a.unsqueeze(1), out.unsqueeze(1)
+        addend, residual = addend and addend.unsqueeze(1), residual and residual.unsqueeze(1)
+    if batch := out.shape[:-2]:
+        a, b = broadcast("a", a, batch + a.shape[-2:]), broadcast("b", b, batch + b.shape[-2:])
+    terms = addend and addend.matrix, scaled, tf32, residual and residual.matrix
+    problem = Problem(batch, a.matrix, b.matrix, out.matrix, *terms, fusion)
+    return _fold_batch_into_rows(merge_batches(problem)) if batch else problem
 
 
 def with_symmetry(problem: Problem, a: torch.Tensor, b: torch.Tensor) -> Problem:
@@ -162,6 +164,8 @@ def broadcast(name: str, layout: Layout, shape: tuple[int, ...]) -> Layout:
     if layout.shape == shape:
         return layout
     missing = len(shape) - len(layout.shape)
+    if missing > 0 and layout.shape == shape[missing:] and 1 not in layout.shape:  # as a bias is
+        return Layout(layout.dtype, shape, (0,) * missing + layout.strides, layout.alignment)
     sizes, strides = (1,) * missing + layout.shape, (0,) * missing + layout.strides
     if missing < 0 or any(size not in (1, full) for size, full in zip(sizes, shape, strict=True)):
         raise RuntimeError(f"{name} {layout.shape} does not broadcast to {shape}")

@@ -8,19 +8,17 @@ from torch import Tensor
 
 from . import tuning
 from .arch import INTERPRETER, Arch, arch_named, arch_of_device, emulate
+from .flags import split_k_allowed, tf32_allowed
+from .internals import sm_carveout
 from .lowering import Layout, lower, result_shape, with_symmetry
+from .only_faster import plan_if_faster
 from .options import Options, changed
 from .plan import Plan
 from .planner import make_plan, torch_plan
 from .problem import NO_FUSION, Fusion, Problem, dtype_name
-from .validation import UnusableError, normalise, tma_can_store
+from .validation import UnusableError
 
 HALF_TYPES = torch.float16, torch.bfloat16
-
-
-def tf32_allowed() -> bool:
-    """Both of torch's ways to allow TF32 show here, and reading this one never raises."""
-    return bool(torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
 
 
 def result_dtype(dtype: torch.dtype, out_dtype: torch.dtype | None) -> torch.dtype:
@@ -57,6 +55,7 @@ class Request:
     has_out: bool = False
     only_faster: bool = False
     allow_copies: bool = True
+    may_split: bool = True  # whether torch's flags let K be split
 
     @staticmethod
     def of(
@@ -95,8 +94,11 @@ class Request:
             residual=None if residual is None else Layout.of(residual),
             fusion=fusion,
         )
-        problem = with_symmetry(problem, a, b)
-        return Request(problem, result, a.device, options, out is not None, only_faster)
+        if problem.tf32 and _is_vector_product(problem, a, b, options):
+            problem = problem._replace(tf32=False)
+        problem, has_out = with_symmetry(problem, a, b), out is not None
+        may_split = split_k_allowed(b.dtype)
+        return Request(problem, result, a.device, options, has_out, only_faster, True, may_split)
 
     def arch(self) -> Arch | None:
         """What to plan for. None where our kernels cannot run."""
@@ -104,7 +106,7 @@ class Request:
         if self.device.type == "cuda":
             arch = arch_of_device(self.device.index)
             arch = emulate(wanted, arch) if wanted else arch
-            free = arch.sm_count - (torch._C._get_sm_carveout_experimental() or 0)
+            free = arch.sm_count - (sm_carveout() or 0)
         elif self.device.type == "meta" and wanted:
             arch, free = wanted, wanted.sm_count
         elif self.device.type == "cpu" and self.options.backend == "triton" and interpreting():
@@ -124,32 +126,26 @@ class Request:
 
     def _plan_for(self, arch: Arch) -> Plan:
         """The user's options come first, then their tuning, then the cost model."""
-        if tuned := tuning.tuned_plan(self.problem, arch, self.options, self.allow_copies):
+        problem, options, allow_copies = self.problem, self.options, self.allow_copies
+        # Torch keeps its own flags, so they bind our kernels without ruling it out.
+        ours = options if self.may_split or options.split_k else options._replace(split_k=1)
+        tuned = tuning.tuned_plan(problem, arch, options, allow_copies)
+        if tuned and tuned.backend != "torch" and ours is not options:
+            tuned = tuning.tuned_plan(problem, arch, ours, allow_copies)
+        if tuned:
             return tuned
-        plan = make_plan(self.problem, arch, self.options, self.allow_copies)
-        may_yield = (
-            self.only_faster and plan.backend != "torch" and tuning.admits_torch(self.options)
-        )
-        if may_yield and not measured_to_win(plan):
-            rejected = {plan.kernel: "it is untuned; `hybrid tune` would time it", **plan.rejected}
-            reason = f"only_faster is set, and nothing measured says that we win on {arch.name}"
-            return torch_plan(normalise(self.problem), arch, reason, rejected)
-        return plan
+        if self.only_faster and tuning.admits_torch(options):
+            return plan_if_faster(problem, arch, ours, allow_copies)
+        return make_plan(problem, arch, ours, allow_copies)
 
 
-def measured_to_win(plan: Plan) -> bool:
-    """Whether our benchmarks are reason enough to take an untuned GEMM from torch."""
-    if plan.backend != "cute" or plan.arch is None or plan.arch.name != "sm_90":
-        return False
-    problem = plan.problem
-    if problem.is_quantised or problem.ragged:
+def _is_vector_product(problem: Problem, a: Tensor, b: Tensor, options: Options) -> bool:
+    """Torch keeps these in float32, as they are bound by memory and TF32 would gain nothing."""
+    if 1 in (problem.n, problem.k):
         return True
-    if problem.tf32 and [repair.operand for repair in plan.repairs] == ["b"]:
-        return False  # the copy costs more than our kernel gains
-    # In between these, our lead is within the difference between two runs.
-    is_unaligned = bool(plan.repairs) or not tma_can_store(problem.out)
-    is_large = min(problem.m, problem.n) >= 1024 and (plan.estimate_us or 0) >= 100
-    return problem.m <= 64 or problem.batch_count > 1 or is_unaligned or is_large
+    # Torch folds a batch of rows into one matrix only if `b` has no batch.
+    rows = a.shape[-2] if a.ndim > 1 and b.ndim > 2 else problem.m
+    return rows == 1 and not options.batch_invariant  # a lone row must match the same among many
 
 
 def interpreting() -> bool:

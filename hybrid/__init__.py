@@ -1,6 +1,6 @@
 """A drop-in replacement for `torch.matmul` that picks the right kernel for the GPU."""
 
-from . import nn
+from . import flops, nn
 from .dispatch.stats import stats
 from .dropin import disable, enable, is_enabled, override
 from .functional import (
@@ -18,6 +18,8 @@ from .functional import (
 from .inspection import explain
 from .scaled.quantization import quantize
 from .scope import options
+
+flops.register()
 
 __all__ = [
     "addmm",

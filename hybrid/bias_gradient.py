@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .dispatch.gemm import gemm, gemm_with_column_sums
+from .dispatch.internals import FunctionalTensor, is_profiling, never_compiled
 from .dispatch.options import in_torchs_turn
 from .eager import is_eager, is_transforming
-from .internals import never_compiled
 from .library import define
+from .profiling import profiled
 
 # (x, grad, column_major, backend) -> (x.T @ grad in that layout, grad.sum(0)), for matrices
 Gradients = Callable[[Tensor, Tensor, bool, str | None], tuple[Tensor, Tensor]]
@@ -21,7 +21,7 @@ def way(x: Tensor, grad: Tensor) -> Gradients | None:
     if torch.is_grad_enabled():
         return None
     if is_eager(x, grad):
-        return _compute
+        return _profiled if is_profiling() else _compute
     # Plans depend on sizes and options, so a compiled graph has to choose as it runs.
     is_compiling = isinstance(x, FunctionalTensor) and isinstance(grad, FunctionalTensor)
     return layer_gradients_op if is_compiling and not is_transforming() else None
@@ -38,6 +38,9 @@ def _compute(
     if product is None:
         product = in_torchs_turn(torch.mm, a, b)
     return product.mT if column_major else product, grad.sum(0, dtype=grad.dtype)
+
+
+_profiled = profiled("hybrid::layer_gradients", _compute)
 
 
 def _fake(

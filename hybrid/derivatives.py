@@ -6,9 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd.forward_ad import unpack_dual
 
-from . import bias_gradient
+from . import autocast, bias_gradient
+from .dispatch.internals import (
+    SingleLevelFunction,
+    compiled_autograd_key,
+    in_dual_level,
+    set_forward_mode,
+)
 from .dispatch.lowering import result_shape
 from .dispatch.options import pin_options
 from .dispatch.request import HALF_TYPES
@@ -18,15 +24,17 @@ Multiply = Callable[[Tensor, Tensor, float, torch.dtype | None, str | None], Ten
 Times = Callable[[Tensor, Tensor], Tensor]
 # (multiply, alpha, beta, out_dtype, backend). Naming the fields would cost every call 0.4 us.
 Settings = tuple[Any, ...]
+# All that a backward pass needs, besides the saved operands. `describe` makes it.
+Description = tuple[Any, ...]
 
 
-class Node(torch.autograd.function._SingleLevelFunction):
+class Node(SingleLevelFunction):  # type: ignore[misc]
     """`autograd.Function` without what it adds for `torch.func`, which costs microseconds.
 
     Transforms reach these through an operator, and so one level at a time.
     """
 
-    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+    _compiled_autograd_key = staticmethod(compiled_autograd_key)
 
 
 class Product(Node):
@@ -38,24 +46,23 @@ class Product(Node):
         a: Tensor,
         b: Tensor,
         addend: Tensor | None,
-        compute: Callable[[], Tensor],
-        settings: Settings,
+        call: tuple[Callable[[], Tensor], Description],
     ) -> Tensor:
+        compute, ctx.call = call  # one argument, as each shows in host time
         needs = ctx.needs_input_grad
         # An operand is kept only for the other's gradient. Its own needs no more than its layout.
         ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
-        addend_shape = addend.shape if addend is not None and needs[2] else None
-        ctx.call = settings, b.dtype, a.shape, a.stride(), b.shape, b.stride(), addend_shape
-        if forward_ad._current_level >= 0:
+        if in_dual_level():
             ctx.save_for_forward(a, b)
             ctx.set_materialize_grads(False)  # an input without a tangent costs no product
         return compute()
 
     @staticmethod
+    @autocast.ignored
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return None, None, None, None, None
-        return *gradients(ctx.call, grad, *ctx.saved_tensors), None, None
+            return None, None, None, None
+        return *gradients(ctx.call, grad, *ctx.saved_tensors), None
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Tensor:
@@ -64,8 +71,8 @@ class Product(Node):
         of_a, of_b, of_addend = tangents[:3]
         shape, dtype = result_shape(a.shape, b.shape), out_dtype or a.dtype
         # An outer `torch.func.jvp` needs forward mode on, and this level must then see no duals.
-        a, b = (torch._unpack_dual(x, 0)[0] for x in (a, b))
-        with forward_ad._set_fwd_grad_enabled(True):
+        a, b = (primal(x) for x in (a, b))
+        with set_forward_mode(True):
             pairs = (of_a, b), (a, of_b)
             terms = [
                 multiply(x, y, alpha, out_dtype, backend)
@@ -77,6 +84,17 @@ class Product(Node):
             return sum(terms[1:], terms[0])  # type: ignore[no-any-return]
 
 
+def primal(x: Tensor) -> Tensor:
+    """A dual tensor without its tangent."""
+    values: Tensor = unpack_dual(x, level=0).primal  # type: ignore[no-untyped-call]
+    return values
+
+
+def describe(a: Tensor, b: Tensor, addend: Tensor | None, settings: Settings) -> Description:
+    addend_shape = addend.shape if addend is not None and addend.requires_grad else None
+    return settings, b.dtype, a.shape, a.stride(), b.shape, b.stride(), addend_shape
+
+
 def record(
     a: Tensor,
     b: Tensor,
@@ -85,15 +103,15 @@ def record(
     settings: Settings,
 ) -> Tensor:
     """`compute()`, made differentiable."""
-    result: Tensor = Product.apply(a, b, addend, compute, settings)  # type: ignore[attr-defined]
+    result: Tensor = Product.apply(a, b, addend, (compute, describe(a, b, addend, settings)))
     pin_options(result)
     return result
 
 
 def gradients(
-    call: tuple[Any, ...], grad: Tensor, a: Tensor | None, b: Tensor | None
+    call: Description, grad: Tensor, a: Tensor | None, b: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Of a, b and the addend, for a `Product`'s `ctx.call`. An operand asks for the other's."""
+    """Of a, b and the addend. An operand asks for the other's."""
     settings, dtype, a_shape, a_strides, b_shape, b_strides, addend_shape = call
     multiply: Multiply = settings[0]
     alpha, beta, _, backend = settings[1:]

@@ -1,13 +1,16 @@
 """The switch that sends torch's own GEMMs to our kernels, for the whole process."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .aten import Overrides
+from .dispatch import head_start
+from .dispatch.internals import never_compiled
+from .dispatch.options import Options
 from .dispatch.request import interpreting
-from .internals import never_compiled
 
 
 @dataclass(eq=False)
@@ -25,7 +28,7 @@ class _Switch:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.settings = [_Setting()]
-        self.options_blocks = 0
+        self.options_blocks: list[Options] = []  # those that are open, in any thread
         self.overrides: Overrides | None = None
         self.retired: Overrides | None = None  # calls in other threads may still be inside it
 
@@ -39,9 +42,14 @@ class _Switch:
         if setting.enabled:
             if self.overrides is None:
                 self.overrides = Overrides(["CUDA", "CPU"] if interpreting() else ["CUDA"])
+                head_start.begin()
             self.overrides.only_faster = setting.only_faster
             if self.options_blocks:
                 self.overrides.follow_options()
+            # The variable's value is not read until the first GEMM.
+            is_default = "HYBRID_BATCH_INVARIANT" in os.environ
+            if is_default or any(block.batch_invariant for block in self.options_blocks):
+                self.overrides.keep_rows_invariant()
         elif self.overrides is not None:
             self.overrides.remove()
             self.retired, self.overrides = self.overrides, None
@@ -88,12 +96,12 @@ def override(only_faster: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def following_options() -> Iterator[None]:
-    """Around an `options` block, so that the backward pass of torch's operators keeps them."""
+def following_options(options: Options) -> Iterator[None]:
+    """Around an `options` block, so that torch's operators and their backward pass keep them."""
     try:
         with _switch.changing():
-            _switch.options_blocks += 1
+            _switch.options_blocks.append(options)
         yield
     finally:
         with _switch.lock:
-            _switch.options_blocks -= 1
+            _switch.options_blocks.remove(options)

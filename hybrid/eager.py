@@ -1,16 +1,17 @@
 """When a call may skip torch's dispatcher."""
 
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _has_torch_function_variadic,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
+from torch.overrides import has_torch_function_unary
 
-from .internals import is_jit_tracing
+from .dispatch.internals import (
+    count_dispatch_modes,
+    has_names,
+    in_dual_level,
+    is_functorch_active,
+    is_jit_tracing,
+)
 
 PLAIN = frozenset({Tensor, Parameter})
 
@@ -20,16 +21,21 @@ def is_eager(first: Tensor, *others: Tensor | None) -> bool:
     if is_dynamo_compiling():
         return False
     for tensor in first, *others:
-        if tensor is not None and (type(tensor) not in PLAIN or tensor.is_neg()):
+        if tensor is not None and not is_plain(tensor):
             return False
     return not (
-        _has_torch_function_variadic(first)  # of a plain tensor, this asks whether a mode is on
-        or _len_torch_dispatch_stack()
+        has_torch_function_unary(first)  # of a plain tensor, this asks whether a mode is on
+        or count_dispatch_modes()
         or is_transforming()
         or is_jit_tracing()
     )
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is no more than its memory and its layout."""
+    return type(tensor) in PLAIN and not (tensor.is_neg() or has_names(tensor))
+
+
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return is_functorch_active() or in_dual_level()

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from .dispatch.gemm import Admit
+from .dispatch.internals import disable_autocast, int_mm
 from .dispatch.options import in_torchs_turn
 from .dispatch.problem import VECTOR_BYTES
 from .dispatch.request import result_dtype
+from .dispatch.symbolic import surely
 from .eager import is_eager
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Form:
     """A function as a case of alpha * a @ b + beta * addend."""
 
@@ -38,22 +40,31 @@ def matrix_and_vector(a: Tensor, b: Tensor, _addend: Tensor | None) -> Tensor | 
     return b if a.ndim == 2 and b.ndim == 1 else None
 
 
+def vectors(a: Tensor, b: Tensor, _addend: Tensor | None) -> Tensor | None:
+    return b if a.ndim == 1 and b.ndim == 1 else None
+
+
 def input_and_weight(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     if bias is None:
         return weight.t() if weight.ndim <= 2 else None
-    return weight.t() if weight.ndim == 2 and (bias.ndim <= 1 or x.ndim == 2) else None
+    return weight.t() if weight.ndim == 2 and (x.ndim == 2 or is_one_row(bias, x)) else None
+
+
+def is_one_row(bias: Tensor, x: Tensor) -> bool:
+    """Whether a bias means the same however the leading dimensions of `x` are arranged."""
+    return bias.ndim <= 1 or (bias.ndim == 2 and bias.shape[0] == 1 and x.ndim >= 2)
 
 
 def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
     if len(shape) > len(full):
         return False
     sizes = zip(shape, full[len(full) - len(shape) :], strict=True)
-    return all(size == whole or size == 1 for size, whole in sizes)
+    return all(surely(size == 1) or size == whole for size, whole in sizes)
 
 
 def without_kernels(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """Make a call that was left to torch from its operators, which autocast leaves alone."""
-    with torch._C._DisableAutocast():
+    with disable_autocast():
         return in_torchs_turn(function, *arguments)
 
 
@@ -77,6 +88,8 @@ def _calling(function: Callable[..., Tensor], adds: bool = False) -> Callable[..
         out_dtype: torch.dtype | None,
     ) -> Tensor:
         operands = (addend, a, b) if adds else (a, b)
+        if out is None and out_dtype is None and alpha == 1 and beta == 1:
+            return function(*operands)
         # A subclass may not expect keywords that its user never gave.
         keywords = {name: x for name, x in (("alpha", alpha), ("beta", beta)) if x != 1}
         if out is not None:
@@ -98,7 +111,7 @@ def _of_integers(
 ) -> Tensor:
     """int8 by int8 in int32. Torch has one kernel for it, and float64 holds any such sum."""
     if suits_cublas(a, b) and a.shape[0] > 16 and torch.cuda.get_device_capability(a.device)[0] > 7:
-        result = torch._int_mm(a, b)
+        result = int_mm(a, b)
     else:
         result = function(a.double(), b.double()).long().int()
     if out is None:

@@ -4,15 +4,22 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
+from torch import DispatchKeySet
 
-from .internals import Library, any_requires_grad, never_compiled
+from .dispatch.internals import (
+    Library,
+    allow_single_level_functions,
+    any_requires_grad,
+    below_autograd,
+    disable_autocast,
+    in_dual_level,
+    is_forward_mode_enabled,
+    keys_below_autograd,
+    never_compiled,
+    set_forward_mode,
+)
 
 LIBRARY = Library("hybrid", "DEF")
-
-_AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCUDA) | DispatchKeySet(DispatchKey.AutocastCPU)
 
 
 def define(schema: str, compute: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -30,20 +37,20 @@ def register_autograd(op: Any, record: Callable[..., Any]) -> None:
 
     @never_compiled
     def kernel(keys: DispatchKeySet, *arguments: Any) -> Any:
-        def below_autograd() -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        def redispatch() -> Any:
+            with below_autograd():
+                return op.redispatch(keys_below_autograd(keys), *arguments)
 
-        reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
-        if not (reverse and any_requires_grad(*arguments)) and forward_ad._current_level < 0:
-            return below_autograd()
+        reverse, forward = torch.is_grad_enabled(), is_forward_mode_enabled()
+        if not (reverse and any_requires_grad(*arguments)) and not in_dual_level():
+            return redispatch()
 
         def compute() -> Any:
             # A Function turns both modes off, which would hide the call from an outer transform.
-            with torch.set_grad_enabled(reverse), forward_ad._set_fwd_grad_enabled(forward):
-                return below_autograd()
+            with torch.set_grad_enabled(reverse), set_forward_mode(forward):
+                return redispatch()
 
-        with enable_single_level_autograd_function():
+        with allow_single_level_functions():
             return record(compute, *arguments)
 
     LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
@@ -55,7 +62,7 @@ def register_autocast(op: Any, cast: Callable[..., tuple[Any, ...]]) -> None:
     @never_compiled
     def kernel(*arguments: Any) -> Any:
         arguments = cast(*arguments)
-        with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
+        with disable_autocast():
             return op(*arguments)
 
     LIBRARY.impl(op, kernel, "AutocastCUDA")

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from . import autocast, derivatives
 from .dispatch.gemm import gemm
+from .dispatch.internals import never_compiled
 from .dispatch.lowering import result_shape
 from .dispatch.options import in_torchs_turn
 from .dispatch.request import result_dtype
 from .forms import GENERAL
-from .internals import never_compiled
 from .library import LIBRARY, define, register_autocast, register_autograd
 
 

@@ -4,30 +4,36 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _are_functorch_transforms_active,
-    _has_torch_function_variadic,
-    _is_any_autocast_enabled,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 from . import autocast, derivatives
 from .dispatch.gemm import gemm
+from .dispatch.internals import (
+    count_dispatch_modes,
+    has_names,
+    in_dual_level,
+    is_any_autocast_enabled,
+    is_functorch_active,
+    is_jit_tracing,
+    is_profiling,
+    never_compiled,
+)
 from .dispatch.lowering import result_shape
 from .dispatch.options import check_backend, in_torchs_turn, scoped_options
 from .dispatch.validation import FLOAT_TYPES
-from .eager import PLAIN
+from .eager import PLAIN, is_plain
 from .forms import GENERAL, Form, broadcasts, store
-from .internals import is_jit_tracing, never_compiled
 from .ops import gemm_op
+from .profiling import profiled
 from .scope import options
 from .subclasses import takes_our_operators
 
 _DEVICE_TYPES = "cuda", "cpu", "meta"
 
 never_compiled(gemm)
+_profiled_gemm = profiled("hybrid::gemm", gemm)
 
 
 class _Call(NamedTuple):
@@ -60,18 +66,20 @@ def route(
         is_dynamo_compiling()
         or type(a) not in PLAIN
         or type(b) not in PLAIN
-        or _has_torch_function_variadic(a)  # of a plain tensor, this asks whether a mode is on
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or has_torch_function_unary(a)  # of a plain tensor, this asks whether a mode is on
+        or count_dispatch_modes()
+        or is_functorch_active()
+        or in_dual_level()
         or is_jit_tracing()
         or a.is_neg()
         or b.is_neg()
-        or (addend is not None and (type(addend) not in PLAIN or addend.is_neg()))
-        or (out is not None and not _can_write(out))
+        or has_names(a)
+        or has_names(b)
+        or (addend is not None and not is_plain(addend))
+        or (out is not None and (not is_plain(out) or is_protected(out)))
     ):
         return _through_operator(_Call(form, a, b, addend, alpha, beta, out, out_dtype), backend)
-    if _is_any_autocast_enabled() and out is None and out_dtype is None:
+    if is_any_autocast_enabled() and out is None and out_dtype is None:
         a, b, addend = autocast.cast(a, b, addend)
     records = (
         a.requires_grad or b.requires_grad or (addend is not None and addend.requires_grad)
@@ -79,21 +87,23 @@ def route(
     if records and out is not None:
         return form.by_torch(a, b, addend, alpha, beta, out, out_dtype)  # which refuses it
 
-    result = gemm(a, b, addend, alpha, beta, out, out_dtype, backend, False, form.admit)
+    run = _profiled_gemm if is_profiling() else gemm
+    result = run(a, b, addend, alpha, beta, out, out_dtype, backend, False, form.admit)
     if result is None:
-        call = _Call(form, a, b, addend, alpha, beta, out, out_dtype)
+        arguments = a, b, addend, alpha, beta, out, out_dtype
         # Where torch was only the choice, the backward products have choices of their own.
-        if not (records and (a.is_cuda or backend or scoped_options()) and _covered(call)):
-            return in_torchs_turn(form.by_torch, *call[1:])
+        may_choose = records and (a.is_cuda or backend or scoped_options())
+        if not (may_choose and _covered(_Call(form, *arguments))):
+            return in_torchs_turn(form.by_torch, *arguments)
         with torch.no_grad():
-            result = in_torchs_turn(form.by_torch, *call[1:]).detach()
+            result = in_torchs_turn(form.by_torch, *arguments).detach()
     if records:
         settings = multiply, float(alpha), float(beta), out_dtype, backend
         right = form.admit(a, b, addend)
         assert right is not None
-        return derivatives.record(a, right, addend, lambda: result, settings)
+        return derivatives.record(a, right, addend, [result].pop, settings)
     if out is not None:
-        torch._C._increment_version((out,))
+        increment_version(out)
     return result
 
 
@@ -101,10 +111,6 @@ def multiply(
     a: Tensor, b: Tensor, alpha: float, out_dtype: torch.dtype | None, backend: str | None
 ) -> Tensor:
     return route(GENERAL, a, b, None, alpha, 1.0, None, out_dtype, backend)
-
-
-def _can_write(out: Tensor) -> bool:
-    return type(out) in PLAIN and not out.is_neg() and not is_protected(out)
 
 
 def is_protected(out: Tensor) -> bool:
@@ -157,6 +163,7 @@ def is_dense(tensor: Tensor) -> bool:
         takes_our_operators(type(tensor))
         and tensor.layout == torch.strided
         and not tensor.is_nested
+        and (is_dynamo_compiling() or not has_names(tensor))
         and tensor.device.type in _DEVICE_TYPES
     )
 

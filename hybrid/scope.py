@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .dispatch.internals import never_compiled
 from .dispatch.options import changed, using
 from .dropin import following_options
-from .internals import never_compiled
 
 
 @contextmanager
@@ -18,6 +18,7 @@ def options(
     split_k_mode: str | None = None,
     batch_invariant: bool | None = None,
     sm_count: int | None = None,
+    compile: str | None = None,
 ) -> Iterator[None]:
     """Steer the GEMMs of the current thread. What is left out keeps its value from outside.
 
@@ -31,6 +32,8 @@ def options(
         split_k_mode: "serial" or "parallel".
         batch_invariant: Give a row the same bits whatever M is and wherever the row sits.
         sm_count: Plan for this many SMs, leaving the others to other kernels.
+        compile: What a call does while its fastest kernel compiles. With "auto" a general kernel
+            gives the same bits, "wait" waits, and "background" lets torch run where "auto" waits.
     """
     chosen = changed(
         backend=backend,
@@ -39,6 +42,7 @@ def options(
         split_k_mode=split_k_mode,
         batch_invariant=batch_invariant,
         sm_count=sm_count,
+        compile=compile,
     )
-    with following_options(), using(chosen):
+    with following_options(chosen), using(chosen):
         yield

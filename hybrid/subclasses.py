@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .internals import run_while_tracing
+from .dispatch.internals import run_while_tracing
 from .ops import gemm_op
 
 # These pass on any operator. They are named, as importing some of them is slow.

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..derivatives import Node, Product, Settings, gradients
+from .. import autocast
+from ..derivatives import Node, Settings, describe, gradients
 from ..dispatch.options import pin_options
 from ..dispatch.problem import Fusion
 from ..ops import gemm_op
@@ -37,7 +38,7 @@ class Epilogue(Node):
     ) -> Tensor:
         out, slopes = results()
         needs = ctx.needs_input_grad
-        Product.forward(ctx, a, b, addend, lambda: out, settings)
+        ctx.call = describe(a, b, addend, settings)
         ctx.fusion = fusion
         ctx.residual_shape = residual.shape if residual is not None and needs[3] else None
         if slopes is not None and _is_curved(fusion):
@@ -48,6 +49,7 @@ class Epilogue(Node):
         return out
 
     @staticmethod
+    @autocast.ignored
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needs, fusion, (settings, dtype, *_) = ctx.needs_input_grad, ctx.fusion, ctx.call
         grad_residual = None if ctx.residual_shape is None else grad.sum_to_size(ctx.residual_shape)
@@ -74,7 +76,7 @@ class Reduction(Node):
     ) -> tuple[Tensor, Tensor]:
         out, sums = results()
         of_a, of_b = ctx.needs_input_grad[:2]
-        Product.forward(ctx, a, b, None, lambda: out, settings)
+        ctx.call = describe(a, b, None, settings)
         ctx.op, ctx.a_shape = op, a.shape
         ctx.save_for_backward(a if of_b or op == "sumsq" else None, b if of_a else None)
         ctx.set_materialize_grads(False)  # an unused result costs nothing
@@ -83,6 +85,7 @@ class Reduction(Node):
         return out, sums
 
     @staticmethod
+    @autocast.ignored
     def backward(
         ctx: Any, grad: Tensor | None, grad_sums: Tensor | None
     ) -> tuple[Tensor | None, ...]:
@@ -105,7 +108,7 @@ def record_epilogue(
     fusion: Fusion,
 ) -> Tensor:
     """The first of `results`, made differentiable in (a, b, addend, residual)."""
-    out: Tensor = Epilogue.apply(*tensors, lambda: results, settings, fusion)  # type: ignore[attr-defined]
+    out: Tensor = Epilogue.apply(*tensors, lambda: results, settings, fusion)
     pin_options(out)
     return out
 
@@ -113,7 +116,7 @@ def record_epilogue(
 def record_reduction(
     a: Tensor, b: Tensor, results: tuple[Tensor, Tensor], settings: Settings, op: str
 ) -> tuple[Tensor, Tensor]:
-    out, sums = Reduction.apply(a, b, lambda: results, settings, op)  # type: ignore[attr-defined]
+    out, sums = Reduction.apply(a, b, lambda: results, settings, op)
     pin_options(out)
     return out, sums
 

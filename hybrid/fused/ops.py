@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .. import autocast
 from ..dispatch.gemm import fused_gemm
+from ..dispatch.internals import any_requires_grad, below_autograd, never_compiled
 from ..dispatch.lowering import result_shape
 from ..dispatch.problem import Fusion
 from ..dispatch.request import result_dtype
 from ..eager import is_transforming
-from ..internals import any_requires_grad, never_compiled
 from ..library import LIBRARY, define, register_autocast
 from ..ops import compute_gemm, gemm_op, multiply
 from . import unfused
@@ -80,7 +80,7 @@ def _differentiate(
         return unfused.finish(product, residual, activation, gated)
     tensors = a, b, addend, residual
     trains = torch.is_grad_enabled() and any_requires_grad(a, b, addend)
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         if trains and needs_slopes(activation, gated, residual):
             results = fused_gemm_with_slopes_op(*tensors, *settings)
         else:
@@ -128,7 +128,7 @@ def _differentiate_reduction(
 ) -> Pair:
     if is_transforming():
         return multiply(a.to(b.dtype), b, 1.0, out_dtype, backend), unfused.reduce_rows(a, op)
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         results: Pair = gemm_reduce_op(a, b, op, out_dtype, backend)
     if not (torch.is_grad_enabled() and any_requires_grad(a, b)):
         return results

@@ -5,16 +5,21 @@ On the first way, arguments are checked only when the dispatcher first sees thei
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _is_any_autocast_enabled
 
 from .. import autocast
 from ..dispatch.gemm import fused_gemm
+from ..dispatch.internals import (
+    any_requires_grad,
+    is_any_autocast_enabled,
+    is_profiling,
+    never_compiled,
+)
 from ..dispatch.options import check_backend
 from ..dispatch.problem import REDUCTIONS, Fusion
 from ..dispatch.validation import FLOAT_TYPES
 from ..eager import is_eager
 from ..forms import GENERAL, LINEAR, MATMUL
-from ..internals import any_requires_grad, never_compiled
+from ..profiling import profiled
 from ..routing import is_dense, multiply, route
 from ..subclasses import is_distributed
 from . import checks, unfused
@@ -22,6 +27,8 @@ from .derivatives import needs_slopes, record_epilogue, record_reduction
 from .ops import Pair, fused_gemm_op, gemm_reduce_op, without_repeats
 
 never_compiled(fused_gemm)
+_profiled_linear = profiled("hybrid::fused_gemm", fused_gemm)
+_profiled_reduction = profiled("hybrid::gemm_reduce", fused_gemm)
 
 
 def route_linear(
@@ -36,14 +43,15 @@ def route_linear(
     if x is None or weight is None or not is_eager(x, weight, bias, residual):
         return _long_linear(x, weight, bias, residual, activation, gated, backend, watched=True)
     out_dtype = None
-    if _is_any_autocast_enabled():
+    if is_any_autocast_enabled():
         x, weight, bias, residual, out_dtype = autocast.cast_with_residual(
             x, weight, bias, residual
         )
     records = is_grad_enabled() and any_requires_grad(x, weight, bias, residual)
     trains = records and any_requires_grad(x, weight, bias)
     fusion = Fusion(activation, gated, trains and needs_slopes(activation, gated, residual))
-    results = fused_gemm(x, weight, fusion, bias, residual, out_dtype, backend, checks.admit_linear)
+    run = _profiled_linear if is_profiling() else fused_gemm
+    results = run(x, weight, fusion, bias, residual, out_dtype, backend, checks.admit_linear)
     if results is None:
         return _long_linear(x, weight, bias, residual, activation, gated, backend, watched=False)
     if not records:
@@ -57,10 +65,11 @@ def route_reduction(
 ) -> Pair:
     if a is None or b is None or not is_eager(a, b):
         return _long_reduction(a, b, op, out_dtype, backend, watched=True)
-    if _is_any_autocast_enabled() and out_dtype is None:
+    if is_any_autocast_enabled() and out_dtype is None:
         a, b, _ = autocast.cast(a, b, None)
     fusion = Fusion(None, False, False, op)
-    both = fused_gemm(a, b, fusion, None, None, out_dtype, backend, checks.admit_reduction)
+    run = _profiled_reduction if is_profiling() else fused_gemm
+    both = run(a, b, fusion, None, None, out_dtype, backend, checks.admit_reduction)
     if both is None:
         return _long_reduction(a, b, op, out_dtype, backend, watched=False)
     assert both[1] is not None

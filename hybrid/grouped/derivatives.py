@@ -7,11 +7,11 @@ Transposing an operand moves the ragged mode. With ragged M, `grad @ b.mT` has r
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ..derivatives import Node, Times, laid_out
+from .. import autocast
+from ..derivatives import Node, Times, laid_out, primal
+from ..dispatch.internals import in_dual_level, set_forward_mode
 from ..dispatch.options import pin_options
 
 # (a, b, offs, backend) -> the grouped product, itself differentiable
@@ -33,12 +33,13 @@ class GroupedProduct(Node):
         needs = ctx.needs_input_grad
         ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None, offs)
         ctx.call = multiply, backend, a.stride(), b.stride()
-        if forward_ad._current_level >= 0:
+        if in_dual_level():
             ctx.save_for_forward(a, b, offs)
             ctx.set_materialize_grads(False)  # an input without a tangent costs no product
         return compute()
 
     @staticmethod
+    @autocast.ignored
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 6
@@ -50,8 +51,8 @@ class GroupedProduct(Node):
     def jvp(ctx: Any, of_a: Tensor | None, of_b: Tensor | None, *_rest: None) -> Tensor:
         (multiply, backend, *_), (a, b, offs) = ctx.call, ctx.saved_tensors
         # As in `Product.jvp`, an outer level needs forward mode on, and this one's duals gone.
-        pairs = (of_a, torch._unpack_dual(b, 0)[0]), (torch._unpack_dual(a, 0)[0], of_b)
-        with forward_ad._set_fwd_grad_enabled(True):
+        pairs = (of_a, primal(b)), (primal(a), of_b)
+        with set_forward_mode(True):
             present = [(x, y) for x, y in pairs if x is not None and y is not None]
             first, *others = (multiply(x, y, offs, backend) for x, y in present)
             return sum(others, first)  # type: ignore[no-any-return]
@@ -64,7 +65,7 @@ def record(
     backend: str | None,
 ) -> Tensor:
     """`compute()`, made differentiable in the first two of (a, b, offs)."""
-    result: Tensor = GroupedProduct.apply(*tensors, compute, multiply, backend)  # type: ignore[attr-defined]
+    result: Tensor = GroupedProduct.apply(*tensors, compute, multiply, backend)
     pin_options(result)
     return result
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import autocast
 from ..derivatives import Node
 from ..dispatch.options import pin_options
 from ..eager import is_transforming
@@ -36,6 +37,7 @@ class ScaledProduct(Node):
         return compute()
 
     @staticmethod
+    @autocast.ignored
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (multiply, backend, bias_shape), needs = ctx.call, ctx.needs_input_grad
         wide_a, wide_b, a, b, scale_a, scale_b, offs = ctx.saved_tensors
@@ -61,7 +63,7 @@ def record(
 ) -> Tensor:
     """`compute()`, made differentiable. `multiply` is the same product without scales."""
     stand_ins = _stand_in(operands, 0), _stand_in(operands, 1)
-    result: Tensor = ScaledProduct.apply(*stand_ins, bias, compute, operands, multiply, backend)  # type: ignore[attr-defined]
+    result: Tensor = ScaledProduct.apply(*stand_ins, bias, compute, operands, multiply, backend)
     pin_options(result)
     return result
 

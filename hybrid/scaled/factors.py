@@ -4,15 +4,20 @@ import torch
 from torch import Tensor
 
 from ..dispatch.problem import SCALE_BLOCK
+from ..dispatch.symbolic import surely
 from ..grouped.fallback import group_ends
 
 
 def spread(scale: Tensor, values: Tensor) -> Tensor:
     """Repeats each block's factor, so that the scale broadcasts to `values`."""
     for dim in (-2, -1) if scale.ndim >= 2 else ():
-        if scale.shape[dim] != 1 and scale.shape[dim] != values.shape[dim]:
-            blocks = torch.arange(values.shape[dim], device=scale.device) // SCALE_BLOCK
-            scale = scale.index_select(dim, blocks)
+        count, size = scale.shape[dim], values.shape[dim]
+        if surely(count == 1) or surely(count == size):
+            continue
+        if surely(count == (size + SCALE_BLOCK - 1) // SCALE_BLOCK):
+            scale = scale.index_select(dim, torch.arange(size, device=scale.device) // SCALE_BLOCK)
+        else:  # both depend on data. They are taken to be equal, and a graph asserts it as it runs
+            scale = scale.expand(*scale.shape[:dim], size, *scale.shape[scale.ndim + dim + 1 :])
     return scale
 
 
@@ -31,7 +36,7 @@ def dequantize(values: Tensor, factors: Tensor) -> Tensor:
 
 def _by_rows(values: Tensor, scale: Tensor, cuts_k: Tensor | None) -> Tensor:
     """For an operand whose last dimension is K."""
-    if scale.numel() == 1:
+    if surely(scale.numel() == 1):
         return scale.reshape(1, 1)
     if scale.ndim == values.ndim:
         return spread(scale, values)

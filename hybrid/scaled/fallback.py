@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..dispatch.internals import scaled_mm
 from ..dispatch.problem import VECTOR_BYTES
 from ..forms import suits_cublas
 from ..grouped import fallback as grouped
@@ -22,7 +23,7 @@ def product(
 ) -> Tensor:
     out_dtype = out_dtype if out is None else out.dtype
     if not accumulate and _suits_torchs_kernel(a, b, scale_a, scale_b, bias, out_dtype):
-        result = torch._scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
+        result = scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
     else:
         result = torch.mm(*_dequantized(a, b, scale_a, scale_b, None))
         for term in bias, out if accumulate else None:

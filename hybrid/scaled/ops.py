@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from ..dispatch.grouped import grouped_gemm
+from ..dispatch.internals import never_compiled
 from ..dispatch.scaled import scaled_gemm
 from ..forms import without_kernels
 from ..grouped.fallback import grouped_shape
 from ..grouped.ops import route_grouped
-from ..internals import never_compiled
 from ..library import define, register_autograd
 from ..routing import multiply
 from . import fallback
@@ -38,7 +39,7 @@ def compute(
     if result is None:
         return without_kernels(fallback.product, *arguments)
     if out is not None:
-        torch._C._increment_version((out,))
+        increment_version(out)
     return result
 
 

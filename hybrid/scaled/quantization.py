@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..dispatch.problem import SCALE_BLOCK
+from ..dispatch.symbolic import surely
 from ..dispatch.validation import FLOAT_TYPES
 from ..eager import is_transforming
 from ..fused.checks import check_name, check_tensors
@@ -58,7 +59,9 @@ def _check(x: Tensor, scaling: str, dtype: torch.dtype) -> None:
 
 def _peaks(magnitudes: Tensor, scaling: str) -> Tensor:
     if scaling == "tensor":
-        return magnitudes.amax() if magnitudes.numel() else magnitudes.new_zeros(())
+        for dim in range(magnitudes.ndim):
+            magnitudes = _never_empty(magnitudes, dim)
+        return magnitudes.amax()
     rows, columns = SCALINGS[scaling]
     return _peaks_of_runs(_peaks_of_runs(magnitudes, columns).mT, rows).mT
 
@@ -69,6 +72,13 @@ def _peaks_of_runs(magnitudes: Tensor, run: int | None) -> Tensor:
     if run == 1:
         return magnitudes
     if run is None:
-        return (magnitudes if size else pad(magnitudes, (0, 1))).amax(-1, keepdim=True)
+        return _never_empty(magnitudes, magnitudes.ndim - 1).amax(-1, keepdim=True)
     runs = (size + run - 1) // run
     return torch.unflatten(pad(magnitudes, (0, runs * run - size)), -1, (runs, run)).amax(-1)
+
+
+def _never_empty(magnitudes: Tensor, dim: int) -> Tensor:
+    """Nothing has no maximum, and a further zero changes no other."""
+    if surely(magnitudes.shape[dim] > 0):
+        return magnitudes
+    return pad(magnitudes, (0, 0) * (magnitudes.ndim - 1 - dim) + (0, 1))

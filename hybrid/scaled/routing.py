@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, is_grad_enabled
 
+from ..dispatch.internals import is_profiling
 from ..eager import is_eager, is_transforming
 from ..fused.checks import check_tensors
+from ..profiling import profiled
 from ..routing import is_protected
 from .ops import (
     compute,
@@ -13,6 +15,9 @@ from .ops import (
     scaled_gemm_op,
     scaled_grouped_gemm_op,
 )
+
+_profiled = profiled("hybrid::scaled_gemm", compute)
+_profiled_grouped = profiled("hybrid::scaled_grouped_gemm", compute_grouped)
 
 
 def route_scaled(
@@ -39,7 +44,7 @@ def route_scaled(
         )
     arguments = a, b, scale_a, scale_b, bias, out_dtype or torch.bfloat16, fast_accum, backend
     if is_direct:
-        return compute(*arguments, out, accumulate)
+        return (_profiled if is_profiling() else compute)(*arguments, out, accumulate)
     if out is not None:
         scaled_gemm_into_op(out, accumulate, *arguments)
         return out
@@ -52,7 +57,8 @@ def route_scaled_grouped(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor | None, backend: str | None
 ) -> Tensor:
     if _is_direct(a, b, scale_a, scale_b, offs):
-        return compute_grouped(a, b, scale_a, scale_b, offs, backend)
+        run = _profiled_grouped if is_profiling() else compute_grouped
+        return run(a, b, scale_a, scale_b, offs, backend)
     check_tensors({"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b}, {"offs": offs})
     return scaled_grouped_gemm_op(a, b, scale_a, scale_b, offs, backend)  # type: ignore[no-any-return]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..internals import never_compiled
+from ..dispatch.internals import is_functorch_active, never_compiled
 from ..library import LIBRARY, define
 
 
@@ -40,7 +40,7 @@ class Quantized(torch.autograd.Function):
 
 
 def stand_in_for(x: Tensor) -> Tensor:
-    if torch._C._are_functorch_transforms_active():
+    if is_functorch_active():
         raise NotImplementedError("torch.func cannot differentiate quantize or a scaled product")
     return StandIn.apply(x)  # type: ignore[no-any-return]
 

@@ -2,11 +2,13 @@
 
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import hybrid
+from hybrid.dispatch import gemm
 from tests.support import DEVICE, HAS_GPU, assert_exact
 
 # On a GPU the planner chooses. Without one, our kernels run only when asked for by name.
@@ -50,6 +52,23 @@ def expect_ours(count=None):
     ours = made["cute"] + made["triton"]
     assert ours > 0 if count is None else ours == count, made
     assert made["torch"] == 0, made
+
+
+@contextmanager
+def planned():
+    """The list of the requests that are planned inside, where no plan is known beforehand."""
+    requests, prepare = [], gemm.prepare
+
+    def recording(request, *plan):
+        requests.append(request)
+        return prepare(request, *plan)
+
+    gemm.forget_plans()
+    try:
+        with mock.patch.object(gemm, "prepare", recording):
+            yield requests
+    finally:
+        gemm.forget_plans()
 
 
 def small(*shape, dtype=torch.bfloat16, grad=False):

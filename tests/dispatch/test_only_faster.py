@@ -1,0 +1,96 @@
+"""What `only_faster` takes from torch. Speed-ups in comments were measured on an H100."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import hybrid
+from hybrid.dispatch import gemm, health, only_faster, tuning
+from hybrid.dispatch.shape import Shape
+from hybrid.harness.planning import request_for
+from tests.dispatch.problems import meta
+from tests.hybrid.pytorch import planned, small
+from tests.support import allowing_tf32, expect_calls
+
+TAKEN = [
+    Shape(8, 5120, 5120, layout="nt"),
+    Shape(512, 512, 128, batch=32),
+    Shape(4096, 4096, 4100, layout="nt"),  # 2.88
+    Shape(380, 768, 768, layout="nt"),  # 1.27
+    Shape(3787, 1536, 1024, dtype="float32", layout="tn"),  # 2.38
+    Shape(904, 3520, 320, dtype="tf32", layout="nt"),  # 1.47
+    Shape(4096, 4096, 4096, dtype="tf32", layout="tn"),  # 1.41
+]
+LEFT = [
+    Shape(501, 6144, 4096, layout="nt"),  # 0.80
+    Shape(7456, 1536, 8960, layout="nt"),  # 0.88
+    Shape(8, 3584, 5704, layout="tn"),  # 0.91
+    Shape(882299, 5, 6, dtype="float16", layout="nt"),  # 0.60
+    Shape(129, 13, 154730, dtype="float16", layout="tn"),  # 0.70
+    Shape(8192, 1, 8192),
+    Shape(16, 16, 16, batch=20_000),
+    Shape(1657, 320, 960, dtype="float32", layout="nt"),  # 0.44
+    Shape(2, 2304, 256, dtype="float32", layout="nt"),  # 0.27
+    Shape(2744, 384, 896, dtype="tf32", layout="tn"),  # 0.78
+    Shape(4096, 4096, 4096, dtype="tf32", layout="nn"),  # 0.93
+    # These win on the GPU, by less than their repairs cost the host.
+    Shape(513, 513, 513),
+    Shape(600, 1792, 1984, dtype="tf32", layout="tn"),  # 1.20
+]
+
+
+def plan(shape, arch="sm_90", **options):
+    with hybrid.options(arch=arch, **options):
+        return replace(request_for(shape, torch.device("meta")), only_faster=True).plan()
+
+
+@pytest.mark.parametrize("shape", TAKEN, ids=str)
+def test_a_kind_that_wins_is_taken_on_the_gpu_that_measured_it(shape):
+    backends = [plan(shape, arch).backend for arch in ("sm_90", "sm_80", "sm_100")]
+    assert backends == ["cute", "torch", "torch"]
+
+
+@pytest.mark.parametrize("shape", LEFT, ids=str)
+def test_the_others_are_left(shape):
+    left = plan(shape)
+    assert (left.backend, "only_faster" in left.reason) == ("torch", True)
+
+
+@pytest.mark.parametrize("options", [{"backend": "triton"}, {"batch_invariant": True}], ids=str)
+def test_options_that_torch_cannot_honour_come_first(options):
+    assert plan(LEFT[0], "sm_80", **options).backend == "triton"
+
+
+def test_a_dropped_back_end_is_not_asked(monkeypatch):
+    monkeypatch.setitem(health._failures, "cute", "it failed")
+    assert plan(TAKEN[0]).backend == "torch"
+
+
+def test_a_call_of_no_kind_is_not_planned(monkeypatch):
+    monkeypatch.delattr(only_faster, "make_plan")
+    assert plan(LEFT[0]).backend == "torch"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "tf32"])
+def test_sizes_alone_never_leave_what_a_plan_would_take(dtype):
+    verdicts = set()
+    for m, n, k in torch.cartesian_prod(*[torch.tensor([8, 256, 1024, 8192])] * 3).tolist():
+        with allowing_tf32(dtype == "tf32"):
+            is_too_small = only_faster.is_too_small(meta(m, k), meta(k, n))
+        verdicts.add((is_too_small, plan(Shape(m, n, k, dtype=dtype, layout="nt")).backend))
+    assert {(True, "torch"), (False, "cute")} <= verdicts
+    assert (True, "cute") not in verdicts
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_tuned", "lookups"),
+    [(torch.float64, True, 0), (torch.float32, False, 0), (torch.float32, True, 1)],
+)
+def test_a_call_that_cannot_be_ours_is_handed_back_at_once(monkeypatch, dtype, is_tuned, lookups):
+    monkeypatch.setattr(tuning, "is_empty", lambda: not is_tuned)
+    monkeypatch.setattr(gemm, "OBSERVERS", [])
+    a, b = small(8, 16, dtype=dtype), small(16, 8, dtype=dtype)
+    with hybrid.override(only_faster=True), planned() as requests, expect_calls("torch"):
+        a @ b
+    assert len(requests) == lookups
