@@ -1,7 +1,9 @@
-"""Host time of a warm call, beside torch's: `python -m bench.host_time`."""
+"""Eager calls, host time included, beside torch's: `python -m bench.host_time`."""
 
+import functools
 import itertools
 import json
+import os
 import statistics
 import time
 import timeit
@@ -15,17 +17,26 @@ import typer
 
 import hybrid
 from hybrid.cli.common import print_table, run_alone, the_gpu
+from hybrid.dispatch import samples
+from hybrid.dispatch.gemm import forget_plans
 from hybrid.dispatch.options import changed, using
+from hybrid.dispatch.problem import dtype_name
 from hybrid.dispatch.request import Request
-from hybrid.dispatch.shape import Shape
 
-from .model_shapes import draw
+from .cliffs import CLIFFS, Cliff, Step
+from .draw import draw
 
 RESULTS_FILE = Path(__file__).with_name("host_time.json")
 SIZE = 128
 CALLS = 200  # between synchronisations: a launch queue holds about 1,000, and would then block
 ROUNDS = 51
 PLANNED_SHAPES = 300
+CLIFF_ROUNDS = 9
+WARM_UP_STEPS = 30
+ROUND_US = 20_000
+PAUSE_S = 0.005  # before each round, to keep under the power limit
+
+Rows = list[dict[str, Any]]
 
 
 class Contender(NamedTuple):
@@ -54,11 +65,11 @@ TORCHS = [
 ]
 
 
-def ours(backend: str) -> list[Contender]:
+def ours(backend: str, is_first_choice: bool = False) -> list[Contender]:
     @contextmanager
     def as_default() -> Iterator[None]:
         """As on a GPU whose first choice this is."""
-        with using(changed(backend=backend)):
+        with nullcontext() if is_first_choice else using(changed(backend=backend)):
             yield
 
     @contextmanager
@@ -117,48 +128,110 @@ def measure(contenders: list[Contender], names: dict[str, Any]) -> dict[Contende
     }
 
 
-def planning_us(device: torch.device) -> list[float]:
-    """How long each of some unseen shapes takes from its tensors to its plan."""
-    times = []
-    for layout, m, n, k, batch in draw(PLANNED_SHAPES, seed=0):
-        a, b, _ = Shape(m, n, k, batch, layout=layout).tensors(device)
-        start = time.perf_counter()
-        Request.of(a, b).plan()
-        times.append((time.perf_counter() - start) * 1e6)
-    return times
+def warm_calls(device: torch.device) -> Rows:
+    """A small bfloat16 product, on each back end that this GPU has."""
+    a, b, trained = (torch.randn(SIZE, SIZE, device=device).bfloat16() for _ in range(3))
+    names = {"torch": torch, "hybrid": hybrid, "F": torch.nn.functional, "a": a, "b": b}
+    names |= {"bias": b[0].clone(), "trained": trained.requires_grad_()}
+    first = hybrid.explain(a, b).backend
+    backends = [backend for backend in dict.fromkeys([first, "triton"]) if backend != "torch"]
+    contenders = [c for backend in backends for c in ours(backend, backend == first)]
+    return [
+        {"call": c.name, "back end": c.backend or "torch", "us": us, "of torch's": ratio}
+        for c, (us, ratio) in measure(contenders, names).items()
+    ]
+
+
+def eager_us(step: Step, steps: int) -> float:
+    """The time of a step, whichever of the host and the GPU it waits for."""
+    torch.cuda.synchronize()
+    time.sleep(PAUSE_S)
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / steps * 1e6
+
+
+def cliff_row(cliff: Cliff, device: torch.device) -> dict[str, Any]:
+    randn = functools.partial(torch.randn, dtype=cliff.dtype, device=device)
+    programs = {side: cliff.make(randn) for side in ("torch", "hybrid")}
+
+    def timed(side: str, steps: int) -> float:
+        with hybrid.override(cliff.only_faster) if side == "hybrid" else nullcontext():
+            return eager_us(programs[side], steps)
+
+    for side in programs:
+        timed(side, WARM_UP_STEPS)
+    steps = max(round(ROUND_US / max(timed(side, 3) for side in programs)), 3)
+    before = hybrid.stats().calls
+    orders = itertools.islice(itertools.cycle(itertools.permutations(programs)), CLIFF_ROUNDS)
+    rounds = [{side: timed(side, steps) for side in order} for order in orders]
+    made = {name: n - before[name] for name, n in hybrid.stats().calls.items()}
+    return {
+        "program": cliff.name + ", only_faster" * cliff.only_faster,
+        "dtype": dtype_name(cliff.dtype),
+        **{f"{side} us": statistics.median(us[side] for us in rounds) for side in programs},
+        "speed-up": statistics.median(us["torch"] / us["hybrid"] for us in rounds),
+        "target": cliff.target,
+        "share of GEMMs ours": 1 - made["torch"] / sum(made.values()),
+    }
+
+
+def cliffs(device: torch.device) -> Rows:
+    return [cliff_row(cliff, device) for cliff in CLIFFS]
+
+
+def unseen_shapes(device: torch.device) -> Rows:
+    """From tensors to a plan, for drawn shapes; and the whole first call, for a known weight."""
+    planning = []
+    for _, shape, _ in draw(PLANNED_SHAPES, seed=0):
+        if not (shape.work.scaling or shape.work.ragged or shape.work.a_dtype):
+            a, b, *_ = samples.operands(shape, device)
+            planning.append(_us_of(lambda a, b: Request.of(a, b).plan(), a, b))
+    x, weight = (torch.randn(2048, 2048, device=device).bfloat16() for _ in range(2))
+    calls = [functools.partial(hybrid.linear, x[:m], weight) for m in range(1, len(x), 7)]
+    for call in calls:  # compiles and loads their kernels
+        call()
+    forget_plans()
+    times = {"planning a drawn shape": planning, "a call with a new M": list(map(_us_of, calls))}
+    deciles = {name: statistics.quantiles(us, n=10) for name, us in times.items()}
+    return [{"what": name, "median us": d[4], "9 in 10 under": d[8]} for name, d in deciles.items()]
+
+
+def _us_of(function: Callable[..., object], *arguments: Any) -> float:
+    start = time.perf_counter()
+    function(*arguments)
+    return (time.perf_counter() - start) * 1e6
+
+
+PARTS = {"warm": warm_calls, "unseen": unseen_shapes, "cliffs": cliffs}
 
 
 def host_time(
     out: Annotated[Path, typer.Option()] = RESULTS_FILE,
+    part: Annotated[
+        list[str] | None, typer.Option(help=f"Only this: {', '.join(PARTS)}. May be repeated.")
+    ] = None,
 ) -> None:
-    """Time the host's side of a small bfloat16 product, on each back end that this GPU has."""
+    """Time eager calls beside torch's: warm ones, those of unseen shapes, and awkward programs."""
+    if unknown := set(part or ()) - set(PARTS):
+        raise typer.BadParameter(f"there is no part {unknown.pop()!r}", param_hint="--part")
+    # No stand-in is to be timed. An `options` block would add its own cost to every call.
+    os.environ["HYBRID_COMPILE"] = "wait"
     device = the_gpu()
-    a, b, trained = (torch.randn(SIZE, SIZE, device=device).bfloat16() for _ in range(3))
-    names = {"torch": torch, "hybrid": hybrid, "F": torch.nn.functional, "a": a, "b": b}
-    names |= {"bias": b[0].clone(), "trained": trained.requires_grad_()}
-    backends = dict.fromkeys([hybrid.explain(a, b).backend, "triton"])
-    contenders = [c for backend in backends if backend != "torch" for c in ours(backend)]
-
-    rows = [
-        {"call": c.name, "backend": c.backend or "torch", **figures._asdict()}
-        for c, figures in measure(contenders, names).items()
-    ]
-    print_table(
-        ["call", "back end", ">us", ">of torch's"],
-        ([f"{r['call']}", f"{r['backend']}", f"{r['us']:.2f}", f"{r['ratio']:.2f}"] for r in rows),
-    )
-    deciles = statistics.quantiles(planning_us(device), n=10)
-    print(
-        f"Planning an unseen shape: median {deciles[4]:.0f} us, 9 in 10 under {deciles[8]:.0f} us"
-    )
     results: dict[str, Any] = {
         "card": torch.cuda.get_device_name(device),
         "torch": torch.__version__,
-        "rows": rows,
     }
-    results["planning_us"] = {"median": deciles[4], "ninth_decile": deciles[8]}
     out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(json.dumps(results, indent=1) + "\n")
+    for name in part or PARTS:
+        results[name] = rows = PARTS[name](device)
+        print_table(
+            [">" * isinstance(value, float) + title for title, value in rows[0].items()],
+            ([f"{x:.2f}" if isinstance(x, float) else x for x in row.values()] for row in rows),
+        )
+        out.write_text(json.dumps(results, indent=1) + "\n")
 
 
 if __name__ == "__main__":
