@@ -225,6 +225,7 @@ class TileRing:
     depth: int
     halves: int = 1  # 2: each tile stacks rows of the gate on the same rows of the up
     parts: tuple[int, ...] = ()  # which of a block's tiles successive K steps load
+    is_read_by_threads: bool = False  # and not by the tensor cores
 
     @property
     def boxes(self) -> "TileRing":

@@ -16,7 +16,7 @@ EVICT_FIRST = 0x12F0 << 48  # the L2 policy that `createpolicy.fractional.L2::ev
 def ring_layout(ring: TileRing) -> cute.ComposedLayout:
     """The (row, col, slot) layout of a ring. WGMMA and tcgen05 read the same swizzle atoms."""
     swizzle = "INTER" if ring.swizzle_bytes == 16 else f"SW{ring.swizzle_bytes}"
-    if ring.dtype == "tfloat32" and not ring.row_major:
+    if ring.dtype == "tfloat32" and not (ring.row_major or ring.is_read_by_threads):
         swizzle = "SW128_32B"  # the only one in which the tensor core transposes 32-bit values
     kind = tcgen05.SmemLayoutAtomKind[f"{'K' if ring.row_major else 'MN'}_{swizzle}"]
     atom = tcgen05.make_smem_layout_atom(kind, DTYPES[ring.dtype])

@@ -91,6 +91,11 @@ class Sm90Config:
         return self.spec.dtype in FP8_TYPES and self.spec.promote_every is not None
 
     @property
+    def has_a_in_registers(self) -> bool:
+        """WGMMA cannot transpose 32-bit values, so threads do it as they load A's fragments."""
+        return self.spec.dtype == "tfloat32" and not self.spec.a_k_major
+
+    @property
     def unrolled_steps(self) -> int:
         """Of a mainloop that promotes blocks. ptxas hides each next step's wait in a promotion.
 
@@ -124,25 +129,29 @@ class Sm90Config:
     @property
     def register_split(self) -> RegisterSplit | None:
         is_producer_busy = self.spec.block_scales or self.spec.ragged
-        if self.tiling.consumers == 2 and self._sum_registers >= 192 and not is_producer_busy:
+        if self.tiling.consumers == 2 and self._mainloop_registers >= 192 and not is_producer_busy:
             return WIDE_REGISTER_SPLIT
         return REGISTER_SPLIT.get(self.tiling.consumers)
 
     @property
     def spare_registers(self) -> int:
         budget = self.register_split.consumer if self.register_split else MAX_REGISTERS
-        return budget - self._sum_registers - WORKING_REGISTERS
+        return budget - self._mainloop_registers - WORKING_REGISTERS
 
     @property
-    def _sum_registers(self) -> int:
+    def _mainloop_registers(self) -> int:
         run = self.run_rows * self.tiling.tile_n // WARPGROUP_THREADS
-        return self.tiling.accumulator_registers + run
+        # A's fragments for a whole step, and the four addresses that they come from.
+        of_a = self.tiling.consumer_rows * self.tiling.step_bytes // 4 // WARPGROUP_THREADS + 4
+        return self.tiling.accumulator_registers + run + of_a * self.has_a_in_registers
 
     @property
     def spills(self) -> bool:
         """Whether ptxas would keep some of a thread's values in local memory, which is slow."""
         spec, tiling = self.spec, self.tiling
-        beside_sums = self._sum_registers - tiling.accumulator_registers + self._scale_registers
+        beside_sums = (
+            self._mainloop_registers - tiling.accumulator_registers + self._scale_registers
+        )
         if self._has_heavy_epilogue:  # it has the use of a run's registers
             beside_sums = max(beside_sums, HEAVY_EPILOGUE_REGISTERS + 8 * bool(spec.promote_every))
         return (
@@ -207,7 +216,8 @@ class Sm90Config:
 
     @property
     def a_ring(self) -> TileRing:
-        return self._operand_ring("m", self.tiling.tile_m)
+        ring = self._operand_ring("m", self.tiling.tile_m)
+        return replace(ring, is_read_by_threads=self.has_a_in_registers)
 
     @property
     def b_ring(self) -> TileRing:

@@ -15,6 +15,7 @@ from .block_scales import StagedScales
 from .config import Sm90Config
 from .masking import mask_stage
 from .pipeline import Cursor, StageBarriers
+from .transposed import TransposedFragments
 from .wgmma import INSTRUCTION_BYTES, DslWgmma, Product, Tf32Wgmma, fragment_layout
 
 
@@ -87,6 +88,8 @@ class Mainloop:
 
     def _start_stage(self, stage: Int32, accumulate: Boolean) -> int:
         """Returns how many groups of WGMMAs that took."""
+        if self.config.has_a_in_registers:
+            return self._start_from_registers(stage, accumulate)
         if self.row_sums is None:
             self.start(self.acc, Product(stage, stage), accumulate)
             return 1
@@ -94,10 +97,25 @@ class Mainloop:
         # sums that all came after the last one would leave the tensor cores idle.
         self.row_sums.load(stage)
         for piece in range(self.row_sums.pieces):
-            k_bytes = range(piece * INSTRUCTION_BYTES, (piece + 1) * INSTRUCTION_BYTES)
-            self.start(self.acc, Product(stage, stage, 0, k_bytes), True if piece else accumulate)
+            self._start_piece(stage, piece, accumulate)
             self.row_sums.add(piece)
         return self.row_sums.pieces
+
+    def _start_from_registers(self, stage: Int32, accumulate: Boolean) -> int:
+        """Each instruction's fragments are loaded under the WGMMAs before it."""
+        fragments = self.wgmma.a
+        assert isinstance(fragments, TransposedFragments)
+        for piece in range(fragments.instructions):
+            # A WGMMA reads its registers as it runs, so the last one that used these must be done.
+            warpgroup.wait_group(fragments.instructions - 1)
+            fragments.load(stage, piece)
+            self._start_piece(stage, piece, accumulate)
+        return fragments.instructions
+
+    def _start_piece(self, stage: Int32, piece: int, accumulate: Boolean) -> None:
+        """One instruction's worth of K, as a group of its own."""
+        k_bytes = range(piece * INSTRUCTION_BYTES, (piece + 1) * INSTRUCTION_BYTES)
+        self.start(self.acc, Product(stage, stage, 0, k_bytes), True if piece else accumulate)
 
     def start(self, sums: cute.Tensor, product: Product, accumulate: Boolean | bool) -> None:
         """Issue one group of WGMMAs."""

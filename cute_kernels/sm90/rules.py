@@ -72,8 +72,12 @@ def _check_operands(config: "Sm90Config") -> None:
         f"WGMMA operands must be 8-bit, float16, bfloat16 or tfloat32, not {spec.dtype}",
     )
     require(
-        ELEMENT_BYTES[spec.dtype] == 2 or (spec.a_k_major and spec.b_k_major),
-        f"WGMMA cannot transpose {spec.dtype}, so both operands must be K-major",
+        ELEMENT_BYTES[spec.dtype] == 2 or spec.b_k_major,
+        f"WGMMA cannot transpose {spec.dtype}, so B must be K-major",
+    )
+    require(
+        ELEMENT_BYTES[spec.dtype] > 1 or spec.a_k_major,
+        f"WGMMA cannot transpose {spec.dtype}, so A must be K-major",
     )
     require(
         spec.dtype != "int8" or tiling.tile_n <= 32 or tiling.tile_n % 16 == 0,

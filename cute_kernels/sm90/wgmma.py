@@ -1,4 +1,4 @@
-"""One stage's WGMMAs, with both operands in shared memory."""
+"""One stage's WGMMAs."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from ..call import DTYPES
 from ..spec import ELEMENT_BYTES, SWIZZLE_ALIGNMENT, WARPGROUP_THREADS, GemmSpec
 from .config import Sm90Config
 from .tiling import WGMMA_M
+from .transposed import TransposedFragments
 
 INSTRUCTION_BYTES = 32  # of K
 SWIZZLE_BYTES = 128
@@ -92,25 +93,30 @@ class Tf32Wgmma:
     """In inline PTX, as the DSL has no such operation. TMA has already rounded the operands."""
 
     config: cutlass.Constexpr[Sm90Config]
-    a: Int64  # matrix descriptors of the first stage
+    a: "Int64 | TransposedFragments"  # the matrix descriptor of the first stage, if A is K-major
     b: Int64
 
     @staticmethod
     def create(config: Sm90Config, my_rows: cute.Tensor, smem_b: cute.Tensor) -> "Tf32Wgmma":
-        return Tf32Wgmma(config, _descriptor(my_rows), _descriptor(smem_b))
+        a = TransposedFragments.create if config.has_a_in_registers else _descriptor
+        return Tf32Wgmma(config, a(my_rows), _descriptor(smem_b))
 
     def issue(self, acc: cute.Tensor, product: Product, accumulate: Boolean | bool) -> None:
-        a = self.a + Int64(product.a_stage * (self.config.a_ring.tile_bytes // DESCRIPTOR_UNIT))
         b = self.b + Int64(product.b_stage * (self.config.b_ring.tile_bytes // DESCRIPTOR_UNIT))
         for i, k_bytes in enumerate(_instructions(self.config, product)):
             for slab in range(cute.size(acc, [1])):
-                first_row = (product.part * cute.size(acc, [1]) + slab) * WGMMA_M
                 _tf32_wgmma(
                     acc[None, slab, 0],
-                    a + (first_row * SWIZZLE_BYTES + k_bytes) // DESCRIPTOR_UNIT,
+                    self._a(product.a_stage, product.part * cute.size(acc, [1]) + slab, k_bytes),
                     b + k_bytes // DESCRIPTOR_UNIT,
                     Boolean(accumulate if i == 0 else True),
                 )
+
+    def _a(self, stage: Int32, slab: int, k_bytes: int) -> list[Int64] | list[Int32]:
+        if isinstance(self.a, TransposedFragments):
+            return self.a.fragment(slab, k_bytes // INSTRUCTION_BYTES)
+        stage_start = self.a + Int64(stage * (self.config.a_ring.tile_bytes // DESCRIPTOR_UNIT))
+        return [stage_start + (slab * WGMMA_M * SWIZZLE_BYTES + k_bytes) // DESCRIPTOR_UNIT]
 
 
 def _descriptor(tile: cute.Tensor) -> Int64:
@@ -118,16 +124,21 @@ def _descriptor(tile: cute.Tensor) -> Int64:
     return Int64(address) | K_MAJOR_DESCRIPTOR
 
 
-def _tf32_wgmma(acc: cute.Tensor, a: Int64, b: Int64, accumulate: Boolean) -> None:
+def _tf32_wgmma(
+    acc: cute.Tensor, a: list[Int64] | list[Int32], b: Int64, accumulate: Boolean
+) -> None:
+    """`a` is a matrix descriptor, or a fragment's four registers."""
     count = cute.size(acc)
-    registers, inputs = ", ".join(f"${i}" for i in range(count)), 2 * count
+    registers = ", ".join(f"${i}" for i in range(count))
+    *of_a, of_b, of_accumulate = (f"${2 * count + i}" for i in range(len(a) + 2))
+    a_operand, a_kinds = (of_a[0], "l") if len(a) == 1 else (f"{{{', '.join(of_a)}}}", "rrrr")
     shape = f"m{WGMMA_M}n{2 * count}k{INSTRUCTION_BYTES // 4}"
     sums = llvm.inline_asm(
         llvm.StructType.get_literal([Float32.mlir_type] * count),
-        [value.ir_value() for value in (*(acc[i] for i in range(count)), a, b, accumulate)],
+        [value.ir_value() for value in (*(acc[i] for i in range(count)), *a, b, accumulate)],
         f"wgmma.mma_async.sync.aligned.{shape}.f32.tf32.tf32 "
-        f"{{{registers}}}, ${inputs}, ${inputs + 1}, ${inputs + 2}, 1, 1;",
-        ",".join([*["=f"] * count, *map(str, range(count)), "l", "l", "b"]),
+        f"{{{registers}}}, {a_operand}, {of_b}, {of_accumulate}, 1, 1;",
+        ",".join([*["=f"] * count, *map(str, range(count)), *a_kinds, "l", "b"]),
         has_side_effects=True,
     )
     for i in range(count):

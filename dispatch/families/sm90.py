@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from ...cute_kernels.sm90.config import Sm90Config
 from ...cute_kernels.sm90.tiling import Tiling
@@ -52,6 +53,11 @@ class HopperFamily(CuteFamily):
         if problem.dtype == "int8" and promotion_run(problem):
             raise UnusableError(f"K: int32 sums could overflow over {problem.k} products")
         ways = super().ways(problem, arch, options)
+        if problem.dtype == "tf32" and not problem.ragged:
+            # Whichever operand becomes the kernel's A may run either way.
+            across_k = {"a": not problem.a.row_major, "b": problem.b.row_major}
+            names: list[Any] = [name for name, is_across in across_k.items() if is_across]
+            ways = [*(ways[0]._replace(transposes=name) for name in names), *ways]
         if unpacked_scales(problem):
             ways += [way._replace(packed_scales=True) for way in ways]
         return ways
@@ -100,15 +106,16 @@ class HopperFamily(CuteFamily):
         split: Split | None = None if problem.ragged else "serial"
         if problem.fusion.reduction and choice.split == "cluster" and choice.slices > 1:
             split = "cluster"  # which adds up row sums in an order of its own
-        return Choice(GENERAL, False, split, choice.slices, imitates=choice)
+        swapped = problem.tf32 and problem.b.row_major
+        return Choice(GENERAL, swapped, split, choice.slices, imitates=choice)
 
     def views(self, problem: Problem) -> tuple[View, ...]:
-        straight = self.view(problem)
+        views = [self.view(problem)]
         if problem.symmetric:
-            return straight, self.view(problem, triangle=True)
-        if problem.fusion.reduction:  # the consumers reduce the rows that they multiply
-            return (straight,)
-        return straight, self.view(problem, swapped=True)
+            views.append(self.view(problem, triangle=True))
+        elif not problem.fusion.reduction:  # the consumers reduce the rows that they multiply
+            views.append(self.view(problem, swapped=True))
+        return tuple(view for view in views if view.kernels.crews)
 
     def view(self, problem: Problem, swapped: bool = False, triangle: bool = False) -> View:
         work, spec = _workload(problem), self.spec(problem, swapped)

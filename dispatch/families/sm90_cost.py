@@ -14,9 +14,6 @@ from .sm90_workload import Workload
 
 ELEMENT_BYTES = 2
 INSTRUCTIONS_PER_CYCLE = 64  # of an SM, in an epilogue
-# Of FP8, by the rows of the tile, which decide how many consumers take turns. These are not fitted.
-PROMOTION_SLOWDOWN = {64: 2.6, 128: 1.18, 192: 1.07, 256: 1.06}
-STRIDED_SCALES_SLOWDOWN = 1.1
 UNSHARED_ADRIFT = 0.45  # as `Rates.unshared`, where tiles fall out of step. Not fitted
 SOFTNESS = 3  # the norm that stands for a maximum: things that overlap never do so perfectly
 GPC_BLOCKS = 16
@@ -144,10 +141,7 @@ def _step_us(kernel: Kernel, arch: Arch, rates: Rates) -> float:
     tile_m, tile_n = kernel.tiling.tile_m, kernel.tiling.tile_n
     width = tile_n if tile_n >= WGMMA_M else (tile_n + WGMMA_M) / 2  # narrow WGMMAs wait for A
     multiply = 2 * tile_m * width * kernel.tiling.tile_k / arch.tensor_flops_per_sm * rates.multiply
-    if kernel.promotes_blocks:
-        multiply *= PROMOTION_SLOWDOWN[tile_m]
-    if kernel.has_strided_scales:
-        multiply *= STRIDED_SCALES_SLOWDOWN
+    multiply *= kernel.slowdown
     loading = max(kernel.stage_bytes / rates.sm_load, kernel.load_lines * rates.sm_line)
     return max(multiply, kernel.loads * max(loading, rates.latency / (kernel.stages - 1)))
 

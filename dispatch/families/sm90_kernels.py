@@ -18,7 +18,12 @@ NARROW_BELOW = 96  # such tiles wait for memory, so they need many bytes in flig
 PREFETCHED_STEPS, NARROW_PREFETCHED_STEPS = 4, 6
 TWO_SLAB_STAGES, TWO_SLAB_STAGING_BYTES = 3, 32 * 1024
 
+# None of these is fitted. FP8's promotion goes by the tile's rows, which decide how many
+# consumers take turns. The last is only an estimate.
 DIRECT_STORE_SLOWDOWN = 2.0
+PROMOTION_SLOWDOWN = {64: 2.6, 128: 1.18, 192: 1.07, 256: 1.06}
+STRIDED_SCALES_SLOWDOWN = 1.1
+A_IN_REGISTERS_SLOWDOWN = 1.03
 # A fused epilogue's instructions for each result. These are counted, and not fitted.
 ACTIVATION_INSTRUCTIONS = {None: 0, "relu": 2, "gelu": 16}
 OTHER_ACTIVATION_INSTRUCTIONS = 8
@@ -72,8 +77,7 @@ class Kernel:
     subtiles: int
     instructions: float  # for each sum, before it can be stored or held
     buffers_results: bool  # so that the next tile's steps hide their stores
-    promotes_blocks: bool
-    has_strided_scales: bool
+    slowdown: float  # of its WGMMAs
     drifts: bool  # tiles take unequal times, so neighbours fall out of step
     leaves_room: bool
 
@@ -104,8 +108,7 @@ class Kernel:
             subtiles=config.subtiles,
             instructions=instructions / spec.halves,
             buffers_results=(holds and not config.promotes_blocks) or tiling.staging > 2,
-            promotes_blocks=config.promotes_blocks,
-            has_strided_scales=any(ring.kind == "strided" for ring in config.scale_rings),
+            slowdown=_slowdown(config),
             drifts=bool(spec.ragged) or is_direct,
             leaves_room=2 * config.smem_bytes <= SMEM_PER_CTA,
         )
@@ -168,6 +171,15 @@ def complete(spec: GemmSpec, tiling: Tiling) -> Tiling:
         buffers = min(config.subtiles, TWO_SLAB_STAGING_BYTES // config.out_ring.tile_bytes)
         tiling = replace(tiling, staging=max(buffers, tiling.staging))
     return tiling
+
+
+def _slowdown(config: Sm90Config) -> float:
+    has_strided_scales = any(ring.kind == "strided" for ring in config.scale_rings)
+    return (
+        (PROMOTION_SLOWDOWN[config.tiling.tile_m] if config.promotes_blocks else 1)
+        * (STRIDED_SCALES_SLOWDOWN if has_strided_scales else 1)
+        * (A_IN_REGISTERS_SLOWDOWN if config.has_a_in_registers else 1)
+    )
 
 
 def _tiling(spec: GemmSpec, crew: Crew, tile_n: int, placement: Placement) -> Tiling:

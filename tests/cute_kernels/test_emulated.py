@@ -39,6 +39,7 @@ def check(choice, sizes=SIZES, layout="nt", dtype=BF16, **out_layout):
     plan = support.plan_with(FAMILY, choice, a, b, out, sm_count=2)
     assert_exact(support.run_plan(plan, a, b, out), a.double() @ b.double())
     assert_guards_intact(out)
+    return plan
 
 
 @pytest.mark.parametrize(
@@ -79,9 +80,10 @@ def test_groups_with_hostile_offsets(case):
     groups.check(FAMILY, case, groups.OFFSETS["hostile"], Choice(SMALL), sm_count=2)
 
 
-def test_tf32():
+@pytest.mark.parametrize("layout", ["nt", "tt"])
+def test_tf32(layout):
     with support.allowing_tf32():
-        check(Choice(SMALL), dtype=FP32)
+        assert not check(Choice(SMALL), layout=layout, dtype=FP32).repairs
 
 
 def test_a_gate_with_a_bias_and_slopes():

@@ -11,7 +11,7 @@ from hybrid.dispatch.planner import realise, stand_in
 from hybrid.dispatch.shape import Shape
 from hybrid.harness import contest, tuner
 from hybrid.harness.planning import precision_of, request_for
-from hybrid.harness.reference import tensors_in
+from hybrid.harness.reference import Reference, tensors_in
 from tests import support
 from tests.cute_kernels.tilings import FAMILY
 
@@ -29,7 +29,8 @@ KINDS = [
     *({"op": op} for op in ("bias_gelu", "silu_residual", "bias_gelu_tanh_slopes")),
     *({"op": op} for op in ("swiglu", "bias_geglu_slopes", "reduce_sumsq")),
     {"op": "reduce_sum", "layout": "tn"},
-    *({"dtype": dtype} for dtype in ("tf32", "float32", "int8")),
+    *({"dtype": "tf32", "layout": layout} for layout in ("nt", "nn", "tn", "tt")),
+    *({"dtype": dtype} for dtype in ("float32", "int8")),
     *({"dtype": E4M3, "op": f"scaled_{op}"} for op in ("row_bias", "row_fast", "block", "1x128")),
     {"op": "grouped", "batch": 5},
     {"op": "grouped_n", "batch": 5},
@@ -42,8 +43,14 @@ KINDS = [
 PLANS_EACH = 3
 
 
+def name_of(kind):
+    return ",".join(f"{name}={value}" for name, value in kind.items())
+
+
 def drawn(kind, rng):
     m, n, k = rng.randrange(16, 600, 16), rng.randrange(32, 600, 32), rng.randrange(272, 2400, 16)
+    if kind.get("dtype") == "float32" and not support.HAS_GPU:  # its repairs are interpreted
+        m, n, k = m // 4, n // 4, k // 4
     return Shape(m, m if kind.get("op") == "symmetric" else n, k, **{"layout": "nt"} | kind)
 
 
@@ -53,7 +60,7 @@ def results(plan, shape, request, operands):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: "-".join(map(str, kind.values())))
+@pytest.mark.parametrize("kind", KINDS, ids=name_of)
 def test_a_sample_of_the_candidates(kind, seed):
     rng = random.Random(f"{kind} {seed}")
     shape = drawn(kind, rng)
@@ -61,7 +68,10 @@ def test_a_sample_of_the_candidates(kind, seed):
     with hybrid.options(backend="cute", sm_count=rng.choice([3, 8, 20])), precision_of(shape):
         request = request_for(shape, DEVICE)
         arch = request.arch()
-        reference = contest.baseline_for(shape, operands)[0]
+        if shape.out_dtype:  # which torch lacks on a CPU
+            reference = Reference(shape, operands, None)
+        else:
+            reference = contest.baseline_for(shape, operands)[0]
         found = list(tuning.all_candidates(request.problem, arch, request.options))
         for candidate in rng.sample(found, min(PLANS_EACH, len(found))):
             plan = realise(candidate, arch)

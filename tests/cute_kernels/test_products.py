@@ -6,10 +6,13 @@ import itertools
 import pytest
 import torch
 
+import hybrid
 from hybrid.cute_kernels.spec import ConfigError
 from hybrid.dispatch.arch import ARCHS
 from hybrid.dispatch.options import Options
-from hybrid.dispatch.planner import candidates, realise
+from hybrid.dispatch.planner import Candidate, candidates, realise
+from hybrid.dispatch.request import Request
+from hybrid.dispatch.validation import normalise, validate
 from tests import support
 from tests.cute_kernels import tilings
 from tests.cute_kernels.tilings import FAMILY
@@ -172,10 +175,16 @@ def test_tf32(choice, layout):
     m, n, k = ragged_sizes(choice, 5)
     a, b = integers((2, m, k), FP32, layout[0]), integers((2, k, n), FP32, layout[1])
     out = embedded((2, m, n), FP32)
-    with support.allowing_tf32():
-        plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
-    assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
-    assert_guards_intact(out)
+    with support.allowing_tf32(), hybrid.options(backend="cute", sm_count=FEW_SMS):
+        request = Request.of(a, b, out=out)
+    whole, arch, plans = normalise(request.problem), request.arch(), []
+    for way in FAMILY.ways(whole, arch, request.options):
+        with contextlib.suppress(ConfigError):  # its B would not run along K
+            plans.append(realise(Candidate(0.0, FAMILY, way, validate(whole, way), choice), arch))
+    assert plans
+    for plan in plans:
+        assert_exact(run_plan(plan, a, b, out.fill_(torch.nan)), a.double() @ b.double())
+        assert_guards_intact(out)
 
 
 @pytest.mark.parametrize("choice", float32_choices(False), ids=str)

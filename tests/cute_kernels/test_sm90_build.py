@@ -26,7 +26,7 @@ from hybrid.dispatch.problem import Fusion, Matrix
 from hybrid.dispatch.shape import Shape
 from hybrid.harness.planning import request_for
 from tests.cute_kernels import tilings
-from tests.cute_kernels.binaries import local_memory_bytes, overlaps_wgmmas
+from tests.cute_kernels.binaries import local_memory_bytes, loops_of, overlaps_wgmmas
 from tests.dispatch.problems import fused_problem, problem
 
 PLAIN = GemmSpec("bfloat16", "bfloat16")
@@ -110,6 +110,24 @@ def test_the_other_kernels_compile_without_spills(fused, instruction):
     assert overlaps_wgmmas(built.cubin)
 
 
+def test_no_register_of_a_is_written_while_its_wgmma_may_run():
+    chosen = make_plan(problem(4096, 4096, 4096, "nn", FP32, tf32=True), ARCHS["sm_90"], Options())
+    assert not chosen.repairs
+    cubin = build(chosen.config, "sm_90a").cubin
+    assert local_memory_bytes(cubin) == 0
+    loop = min((loop for loop in loops_of(cubin) if "HGMMA" in loop), key=len)
+    in_flight, most = [], 0  # each WGMMA here is a group of its own
+    for instruction in loop.splitlines() * 2:
+        if found := re.search(r"HGMMA\S* R\d+, R(\d+)", instruction):
+            in_flight.append(range(int(found[1]), int(found[1]) + 4))
+            most = max(most, len(in_flight))
+        elif found := re.search(r"DEPBAR.LE gsb0, 0x(\d)", instruction):
+            del in_flight[: max(len(in_flight) - int(found[1]), 0)]
+        elif found := re.match(r"(?:@\S+ )?\S+ R(\d+)", instruction):
+            assert not any(int(found[1]) in registers for registers in in_flight), instruction
+    assert most == 4
+
+
 def test_tf32_describes_its_tiles_as_the_dsl_describes_16_bit_ones():
     ptx = build(Sm90Config(PLAIN, Tiling(64, 64, consumers=1)), "sm_90a").ptx
     assert str(K_MAJOR_DESCRIPTOR) in ptx
@@ -136,7 +154,8 @@ def test_tf32_describes_its_tiles_as_the_dsl_describes_16_bit_ones():
         ({"split": "serial"}, Tiling(128, 128, pingpong=True), "whole tiles"),
         ({"split": "cluster"}, Tiling(128, 256, stages=2), "partial sums in the stages"),
         ({"dtype": "float32"}, Tiling(128, 128), "bfloat16 or tfloat32, not float32"),
-        ({"dtype": "tfloat32", "b_k_major": False}, Tiling(128, 128), "cannot transpose tfloat32"),
+        ({"dtype": "tfloat32", "b_k_major": False}, Tiling(128, 128), "B must be K-major"),
+        ({"dtype": "int8", "a_k_major": False}, Tiling(128, 128), "A must be K-major"),
         ({"dtype": "tfloat32"}, Tiling(64, 64, 128, consumers=1), "one swizzle row"),
         ({"dtype": "tfloat32", "reduction": "sum"}, Tiling(128, 128), "16-bit values of A"),
         ({"reduction": "sum"}, Tiling(128, 128, pingpong=True), "does not reduce"),

@@ -1,4 +1,4 @@
-"""WGMMA, with both operands in shared memory. Each warp computes its own 16 of the 64 rows.
+"""WGMMA. Each warp computes its own 16 of the 64 rows.
 
 A WGMMA reads its operands at the wait that covers it. Until the last WGMMA on a set of accumulators
 has finished, their registers hold garbage.
@@ -75,6 +75,20 @@ def _chunks(operand: Operand, rank: int) -> tuple[np.ndarray, int, int]:
     return chunks, int(chunks.min()) * CHUNK, int(chunks.max() + 1) * CHUNK
 
 
+class Fragment(NamedTuple):
+    """A TF32 A in registers, which must not be written until the WGMMA has finished."""
+
+    slots: list[int]
+    registers: list[np.ndarray]
+
+    def values(self, warp: Warp) -> np.ndarray:
+        if not all(map(operator.is_, (warp.registers[i] for i in self.slots), self.registers)):
+            raise KernelError("a register of A was written while its WGMMA was in flight")
+        # Register 2 j + h of lane 4 r + q is row 8 h + r, and 4 j + q along K.
+        words = np.array(self.registers).view(np.uint32).reshape(2, 2, 8, 4)
+        return FORMATS["tf32"](words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1).view(np.uint8))
+
+
 class Accumulator:
     """Registers with WGMMAs in flight.
 
@@ -96,7 +110,7 @@ class Accumulator:
 
 class Wgmma(NamedTuple):
     accumulator: Accumulator
-    a: Operand
+    a: Operand | Fragment
     b: Operand
     accumulates: bool
     sign: int
@@ -117,11 +131,13 @@ class Wgmma(NamedTuple):
     rf".(?P<a_format>{FORMAT}).(?P<b_format>{FORMAT})"
 )
 def multiply(slots, targets, a, b, scale_d, *immediates, n, kind, a_format, b_format):
-    if isinstance(a, tuple):
-        raise UnmodelledError("a WGMMA whose A is in registers")
+    a_slots = [slots(register) for register in a] if isinstance(a, tuple) else []
+    if a_slots and a_format != "tf32":
+        raise UnmodelledError(f"a WGMMA whose {a_format} A is in registers")
     numbers = [slots(target) for target in targets]
     gather = operator.itemgetter(*numbers)
-    a_slot, b_slot, accumulates = slots(a, "b64"), slots(b, "b64"), slots(scale_d, "pred")
+    a_slot = None if a_slots else slots(a, "b64")
+    b_slot, accumulates = slots(b, "b64"), slots(scale_d, "pred")
     a_sign, b_sign, a_transposed, b_transposed = (
         *map(int, immediates),
         *(1, 1, 0, 0)[len(immediates) :],
@@ -141,7 +157,10 @@ def multiply(slots, targets, a, b, scale_d, *immediates, n, kind, a_format, b_fo
         if mask is not None:
             raise KernelError("a WGMMA needs all 32 lanes")
         first_row, accumulator = warp.index % WARPS * WARP_ROWS, accumulator_of(warp)
-        rows = Operand(warp.uniform(a_slot), first_row, WARP_ROWS, not a_transposed, a_format)
+        if a_slots:
+            rows = Fragment(a_slots, [warp.registers[slot] for slot in a_slots])
+        else:
+            rows = Operand(warp.uniform(a_slot), first_row, WARP_ROWS, not a_transposed, a_format)
         cols = Operand(warp.uniform(b_slot), 0, int(n), not b_transposed, b_format)
         accumulator.in_flight += 1
         warp.wgmmas.append(
