@@ -8,6 +8,7 @@ time to weigh only the likeliest few, and the tuner gets them all.
 import functools
 import math
 from collections.abc import Iterable, Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 from ...cute_kernels.sm90.tiling import WGMMA_M
@@ -21,7 +22,7 @@ from ..workspace import PARTIAL_BYTES
 from .sm90_cost import estimate_us, least_split_us
 from .sm90_kernels import ANYWHERE, Crew, Kernel, Kernels, Placement, unsplit_mode
 from .sm90_workload import Workload
-from .splits import split_choices
+from .splits import MAX_SLICES, split_choices
 
 FEW_WAVES = 4  # beyond them, small steps in width gain too little to be worth a compile
 COARSE_WIDTH = 64
@@ -31,6 +32,7 @@ PARTIALS_PER_LINE = PADDED_PITCH // PARTIAL_BYTES
 
 ROW_EFFORT = 24  # loading a row of an operand keeps an SM about as busy as so many sums do
 SLACK = 1.1  # the most effort, over the least, that is worth an estimate
+FINALISTS = 4
 # What a tile has to gain, by how many unusual traits it has. Less is within the model's error, and
 # would only add kernels to compile.
 RELUCTANCE = 1.0, 1.03, 1.04
@@ -87,7 +89,7 @@ def every(views: tuple[View, ...], arch: Arch, options: Options) -> Iterator[Est
 
 def _whole_tiles(view: View, sm_count: int, prunes: bool = False) -> Iterator[Tile]:
     work, kernels, _ = view
-    for crew, widest in _crews(view, work.sums // sm_count, prunes):
+    for crew, widest in _crews(view, sm_count, 1) if prunes else kernels.crews:
         tile_m, _, pingpong = crew
         rows, columns = work.grid(tile_m, widest)
         rows *= work.batch
@@ -117,7 +119,9 @@ def _cut_tiles(view: View, arch: Arch, options: Options, prunes: bool = False) -
     """Tiles that are too few to fill the GPU, with as many slices as then fill it."""
     work, kernels, _ = view
     spec, is_free = kernels.spec, not (options.split_k or options.split_k_mode)
-    for crew, widest in () if spec.ragged else _crews(view, work.sums, prunes):
+    if spec.ragged:
+        return
+    for crew, widest in _crews(view, arch.sm_count, MAX_SLICES) if prunes else kernels.crews:
         tile_m, _, pingpong = crew
         if pingpong:
             continue
@@ -158,15 +162,18 @@ def _free_cuts(
     return cuts
 
 
-def _crews(view: View, share: int, prunes: bool) -> list[tuple[Crew, int]]:
-    """With their widest tiles: those that may suit SMs that each have `share` sums to compute."""
+def _crews(view: View, sm_count: int, most_slices: int) -> list[tuple[Crew, int]]:
+    """Those whose rows may suit an SM's share of the sums, with their widest tiles."""
     work, crews = view.work, view.kernels.crews
-    if not prunes or len(crews) == 1:
+    if len(crews) == 1:
         return crews
-    rows = work.group_m
-    fewest = 0 if share <= 8 * WGMMA_M**2 or min(rows, work.n) < 4 * WGMMA_M else 2 * WGMMA_M
-    most = 0 if work.n_groups else min(2 * rows - 1, 2 * share**0.5, 4 * round_up(work.n, 8) - 1)
-    return [pair for pair in crews if fewest <= pair[0].tile_m <= max(most, WGMMA_M)]
+    rows, share = work.group_m, work.sums / sm_count
+    is_small = share <= 8 * WGMMA_M**2 or min(rows, work.n) < 4 * WGMMA_M
+    fewest = WGMMA_M if is_small else 2 * WGMMA_M
+    # Neither half padding, nor four times as tall as it is wide.
+    most = min(2 * rows - 1, 2 * math.sqrt(share * most_slices), 4 * round_up(work.n, 8) - 1)
+    most = WGMMA_M if work.n_groups else max(most, WGMMA_M)
+    return [pair for pair in crews if fewest <= pair[0].tile_m <= most]
 
 
 def _is_in_proportion(crew: Crew, tile_n: int, work: Workload) -> bool:
@@ -176,36 +183,39 @@ def _is_in_proportion(crew: Crew, tile_n: int, work: Workload) -> bool:
     return tile_n <= 2 * (SLIM if work.n_groups else WGMMA_M)
 
 
-def _least_effort(tiles: list[Tile], sm_count: int) -> list[Tile]:
+def _least_effort(tiles: Iterable[Tile], sm_count: int) -> list[Tile]:
     """Tiles of one slab wait for memory, and all stay. Larger ones differ mostly in wave fill."""
-    efforts = [_effort(tile, sm_count) if tile.crew.tile_m > WGMMA_M else 0 for tile in tiles]
-    # Ping-pong hides its epilogue, which the effort leaves out, so it has a limit of its own.
-    least = [math.inf, math.inf]
-    for tile, effort in zip(tiles, efforts, strict=True):
-        if 0 < effort < least[tile.crew.pingpong]:
-            least[tile.crew.pingpong] = effort
-    pairs = zip(tiles, efforts, strict=True)
-    return [tile for tile, effort in pairs if effort <= SLACK * least[tile.crew.pingpong]]
-
-
-def _effort(tile: Tile, sm_count: int) -> int:
-    """The busiest SM's, for each unit of K."""
-    view, (tile_m, _, _), tile_n, rows, columns, _, _ = tile
-    waves = -(-rows * columns * view.work.batch // sm_count)
-    return waves * (tile_m * tile_n + ROW_EFFORT * (tile_m + tile_n))
+    kept, cooperative, pingpong = [], [], []
+    for tile in tiles:
+        view, (tile_m, _, is_pingpong), tile_n, rows, columns, _, _ = tile
+        if tile_m == WGMMA_M:
+            kept.append(tile)
+            continue
+        # The busiest SM's effort. It leaves out the epilogue, so ping-pong is ranked apart.
+        waves = -(-rows * columns * view.work.batch // sm_count)
+        effort = waves * (tile_m * tile_n + ROW_EFFORT * (tile_m + tile_n)) * _reluctance(tile)
+        (pingpong if is_pingpong else cooperative).append((effort, tile))
+    for ranked in cooperative, pingpong:
+        ranked.sort(key=itemgetter(0))
+        kept += (tile for effort, tile in ranked[:FINALISTS] if effort <= SLACK * ranked[0][0])
+    return kept
 
 
 def _weighed(tiles: Iterable[Tile], arch: Arch, prunes: bool = False) -> list[Estimate]:
     found = []
     for tile in tiles:
-        (work, _, swapped), crew, tile_n, _, _, _, slices = tile
-        is_odd_shape = crew.tile_m > 2 * WGMMA_M or (tile_n > WGMMA_M and tile_n % WGMMA_M > 0)
-        is_odd_swap = swapped and work.n > 4 * WGMMA_M and not (work.m_groups or work.n_groups)
-        reluctance = RELUCTANCE[is_odd_shape + is_odd_swap]
+        (work, _, swapped), slices, reluctance = tile.view, tile.slices, _reluctance(tile)
         for kernel in _placed(tile, arch.sm_count, prunes):
             us = estimate_us(work, kernel, slices, arch) * reluctance
             found.append((us, Choice(kernel.tiling, swapped, kernel.split, slices, work.triangle)))
     return found
+
+
+def _reluctance(tile: Tile) -> float:
+    (work, _, swapped), (tile_m, _, _), tile_n, _, _, _, _ = tile
+    is_odd_shape = tile_m > 2 * WGMMA_M or (tile_n > WGMMA_M and tile_n % WGMMA_M > 0)
+    is_odd_swap = swapped and work.n > 4 * WGMMA_M and not (work.m_groups or work.n_groups)
+    return RELUCTANCE[is_odd_shape + is_odd_swap]
 
 
 def _placed(tile: Tile, sm_count: int, prunes: bool) -> list[Kernel]:

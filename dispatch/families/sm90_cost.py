@@ -77,13 +77,15 @@ def band(tiling: Tiling, sm_count: int, has_many_waves: bool) -> int:
 
 
 def least_split_us(work: Workload, arch: Arch) -> float:
-    """No plan that splits K has a lower estimate."""
-    multiply_us = 2 * work.sums * work.k / (arch.tensor_flops_per_sm * arch.sm_count)
+    """About the least estimate that a plan can have if it splits K."""
+    sums = 2 * work.sums / arch.sm_count  # of the smallest tile that leaves room for two slices
+    multiply_us = sums * work.k / arch.tensor_flops_per_sm * RATES.multiply
+    load_us = math.sqrt(sums) * work.k * ELEMENT_BYTES / RATES.sm_load  # if it is square
+    sm_us = max(multiply_us, load_us) + sums * ELEMENT_BYTES / RATES.sm_store
     memory_us = work.traffic_bytes / arch.memory_bandwidth / RATES.memory_share
-    busy_us: float = ((multiply_us * RATES.multiply) ** SOFTNESS + memory_us**SOFTNESS) ** (
-        1 / SOFTNESS
-    )
-    return RATES.launch + busy_us + RATES.cluster + 2 * RATES.cluster_slice
+    busy_us: float = (sm_us**SOFTNESS + memory_us**SOFTNESS) ** (1 / SOFTNESS)
+    exchange_us = 2 * (RATES.cluster_slice + sums * PARTIAL_BYTES / RATES.cluster_exchange)
+    return RATES.launch + busy_us + RATES.cluster + exchange_us
 
 
 def estimate_us(
