@@ -30,7 +30,7 @@ from hybrid.dispatch import health
 from hybrid.dispatch.compiler import pool
 from hybrid.dispatch.compiler.kernel import Kernel
 from hybrid.dispatch.kernels import kernels_of
-from hybrid.dispatch.options import COMPILE_MODES, changed, using
+from hybrid.dispatch.options import COMPILE_MODES
 
 Call = Callable[[], None]  # raises if its result is wrong
 
@@ -87,7 +87,7 @@ def program(calls: Sequence[Call], seed: int, cache: str) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
 
     def make(order: Sequence[Call], mode: str, attempt: Callable[[Call], None]) -> None:
-        with using(changed(compile=mode)):
+        with hybrid.options(compile=mode):
             for call in order:
                 attempt(call)
 

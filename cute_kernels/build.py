@@ -15,7 +15,6 @@ from cutlass import Float32, Int32, Int64, cute
 
 from .call import Call
 from .runtime import SYMBOL
-from .runtime import pack as pack
 from .spec import Extras, Geometry, KernelConfig, Partition, Sizes, Strides
 
 OPTIONS = "--enable-tvm-ffi --keep-ptx --keep-cubin"

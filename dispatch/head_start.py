@@ -5,7 +5,6 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Iterator
 
 import torch
 
@@ -17,9 +16,7 @@ from .lowering import Layout, lower
 from .options import options_of_environment
 from .problem import Problem
 
-# Any will do, as long as some have few enough tiles for K to be split, and some too many.
-WEIGHTS = (4096, 4096), (1024, 4096), (16384, 2048)
-TOKENS = 1024
+SIZE = 4096  # of the layer that is planned. General kernels do not depend on it.
 
 
 @functools.cache
@@ -38,24 +35,16 @@ def _start_kernels() -> None:
                 pool.start(kernel, Priority.SPECULATIVE)
 
 
-def likely_problems() -> Iterator[Problem]:
+def likely_problems() -> list[Problem]:
     """A linear layer's products in bfloat16: forward, with a bias, and the two gradients."""
-    dtype = torch.bfloat16
-
-    def rows(*shape: int) -> Layout:
-        return Layout.contiguous(dtype, shape)
-
-    def columns(m: int, n: int) -> Layout:
-        return Layout(dtype, (m, n), (1, m))
-
-    for has_bias in False, True:
-        for n, k in WEIGHTS:
-            yield lower(
-                rows(TOKENS, k), columns(k, n), rows(TOKENS, n), rows(n) if has_bias else None
-            )
-    for n, k in WEIGHTS:
-        yield lower(rows(TOKENS, n), rows(n, k), rows(TOKENS, k))
-        yield lower(columns(n, TOKENS), rows(TOKENS, k), rows(n, k))
+    rows = Layout.contiguous(torch.bfloat16, (SIZE, SIZE))
+    columns, bias = rows._replace(strides=(1, SIZE)), Layout.contiguous(rows.dtype, (SIZE,))
+    return [
+        lower(rows, columns, rows),
+        lower(rows, columns, rows, bias),
+        lower(rows, rows, rows),
+        lower(columns, rows, rows),
+    ]
 
 
 def installed_arch() -> Arch | None:

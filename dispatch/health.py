@@ -1,12 +1,10 @@
 """Which back ends work in this process. One that fails is dropped, with one warning."""
 
 import warnings
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 
 _failures: dict[str, str] = {}
 _mentioned: dict[Hashable, object] = {}
-_CULPRIT = "hybrid_backend"
 
 
 class BackendWarning(UserWarning):
@@ -29,18 +27,7 @@ def failure(backend: str) -> str | None:
     return _failures.get(backend)
 
 
-@contextmanager
-def blaming(backend: str) -> Iterator[None]:
-    """Around one back end's share in another's plan, so that `drop` finds the one at fault."""
-    try:
-        yield
-    except Exception as error:
-        vars(error)[_CULPRIT] = backend
-        raise
-
-
 def drop(backend: str, error: Exception) -> None:
-    backend = vars(error).get(_CULPRIT, backend)
     reason = f"it failed to build a kernel ({summary(error)})"
     _failures.setdefault(backend, reason)
     warn_once(

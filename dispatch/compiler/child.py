@@ -1,6 +1,8 @@
 """A worker's program: `python child.py CONNECTION PACKAGE_FOLDER SYS_PATH...`. See `worker`."""
 
+import os
 import pickle
+import shutil
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -21,15 +23,18 @@ def main() -> None:
     modules["hybrid"].__path__.append(package_folder)
     from hybrid.dispatch.compiler.kernel import report_of
 
-    connection = Connection(int(descriptor))
-    connection.send(None)
+    connection, scratch = Connection(int(descriptor)), os.environ["TMPDIR"]
+    reply: dict[str, bytes] | str | None = None
     while True:
+        connection.send(reply)
         request = connection.recv_bytes()
         try:
+            os.mkdir(scratch, 0o700)
             kernel, cache = pickle.loads(request)
-            connection.send(kernel.build_into(cache))
+            reply = kernel.build_into(cache)
+            shutil.rmtree(scratch)
         except Exception as error:
-            connection.send(report_of(error))
+            reply = report_of(error)
 
 
 if __name__ == "__main__":

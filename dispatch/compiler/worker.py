@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,6 @@ from .kernel import Kernel
 
 CHILD = Path(__file__).with_name("child.py")
 INTERPRET_VARIABLE = "TRITON_INTERPRET"
-LOG = "log"
 ENDING_LIMIT_S = 2.0
 # What a process brings on itself. Any other signal comes from outside.
 FAULTS = signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGTRAP
@@ -38,22 +38,22 @@ class Worker:
         if getattr(sys, "frozen", False):
             raise OSError("a frozen program's executable would run that program again")
         self.has_started = False
+        # The child has this folder only during a compile, so an idle one leaves nothing behind.
+        self._scratch = Path(tempfile.gettempdir(), f"hybrid-compiler-{uuid.uuid4().hex}")
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as childs:
-            self._scratch = tempfile.mkdtemp(prefix="hybrid-compiler-")
-            ours.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+            self._log = ours.enter_context(tempfile.TemporaryFile(buffering=0))
             self.connection, far_end = multiprocessing.Pipe()
             tripwire, self._lifeline = multiprocessing.Pipe(duplex=False)
             for near, far in (self.connection, far_end), (self._lifeline, tripwire):
                 ours.enter_context(near)
                 childs.enter_context(far)
-            log = childs.enter_context(open(Path(self._scratch, LOG), "wb"))
             # Not through `multiprocessing`, which imports the user's script and refuses a daemon.
             self._process = subprocess.Popen(
                 _command(far_end.fileno()),
                 env=_environment(self._scratch),
                 stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
+                stdout=self._log,
+                stderr=self._log,
                 pass_fds=(far_end.fileno(), tripwire.fileno()),
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
@@ -77,10 +77,10 @@ class Worker:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         status = self._process.wait()
+        self._log.seek(0)
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
         self.disown()
-        words = [signal.strsignal(-status) if status < 0 else f"exit status {status}"]
-        with contextlib.suppress(OSError):
-            words += Path(self._scratch, LOG).read_text(errors="replace").strip().splitlines()[-1:]
+        words = [signal.strsignal(-status) if status < 0 else f"exit status {status}", *last_words]
         shutil.rmtree(self._scratch, ignore_errors=True)
         was_killed = status < 0 and -status not in FAULTS
         return Ending(was_killed, f"the compiler's process ended ({'; '.join(map(str, words))})")
@@ -89,6 +89,7 @@ class Worker:
         """Close this process's ends. A fork must, or the worker would live as long as it does."""
         self.connection.close()
         self._lifeline.close()
+        self._log.close()
         self._process.poll()  # in a fork this finds no such child, and so never warns of one
 
 
@@ -97,13 +98,15 @@ def _command(connection: int) -> list[str]:
     return [sys.executable or "", str(CHILD), str(connection), *folders]
 
 
-def _environment(scratch: str) -> dict[str, str]:
+def _environment(scratch: Path) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != INTERPRET_VARIABLE}
     return inherited | {
         "CUDA_VISIBLE_DEVICES": "",
         "HIP_VISIBLE_DEVICES": "",
+        "CUTE_DSL_ARCH": "sm_100a",  # the DSL's default, which spares it a call of cuInit
         "OPENBLAS_NUM_THREADS": "1",  # numpy would start one for each core
-        "TMPDIR": scratch,
+        "PYTHONWARNINGS": "ignore",  # or "error" would make a deprecation a failure
+        "TMPDIR": str(scratch),
     }
 
 

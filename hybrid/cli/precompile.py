@@ -15,7 +15,6 @@ from ..dispatch.compiler.cache import Files, cache_dir
 from ..dispatch.compiler.job import Job
 from ..dispatch.compiler.kernel import Kernel
 from ..dispatch.general import general_kernels
-from ..dispatch.head_start import WEIGHTS
 from ..dispatch.health import BuildError, summary
 from ..dispatch.kernels import kernels_of
 from ..dispatch.options import using
@@ -48,15 +47,14 @@ def precompile(
 ) -> None:
     """Fill the disk cache with some shapes' kernels, in parallel. Needs no GPU."""
     listed = shapes.read(shapes_file) if shapes_file else list(common_shapes(dtype))
+    general = [] if shapes_file else every_kind()
     device, options = planning_target(
         arch=arch, backend=backend, batch_invariant=batch_invariant or None
     )
     with using(options):
         plans = [request_for(shape, device).plan() for shape in listed]
         gpu = request_for(Shape(1, 1, 1), device).arch()
-        kinds = (
-            [] if shapes_file else [request_for(shape, device).problem for shape in every_kind()]
-        )
+        kinds = [request_for(shape, device).problem for shape in general]
     assert gpu is not None
     kernels = list(dict.fromkeys([*general_kernels(kinds, gpu, options), *kernels_of(plans)]))
     if torchs := [plan for plan in plans if plan.backend == "torch"]:
@@ -93,7 +91,7 @@ def common_shapes(dtype: str) -> Iterator[Shape]:
 
 def every_kind() -> Iterator[Shape]:
     """Products of each dtype and layout, and linear layers with a bias."""
-    for dtype, layout, (n, k) in itertools.product(DTYPES, LAYOUTS, WEIGHTS):
+    for dtype, layout, (n, k) in itertools.product(DTYPES, LAYOUTS, LAYERS[::3]):
         if dtype != "float8_e5m2":  # which no product has on both sides
             shape = shapes.parse(str(TRAINING_TOKENS), str(n), str(k), dtype=dtype, layout=layout)
             yield shape

@@ -2,26 +2,31 @@
 
 import functools
 import hashlib
+import itertools
+import json
 import os
 from types import SimpleNamespace
 
 import pytest
 import torch
+import typer
 
 import hybrid
 from bench import cold_starts
+from hybrid.cli import precompile
 from hybrid.cli.check import GPU_CASES, Case
 from hybrid.dispatch import executor, head_start, health, interim, kernels, loading
 from hybrid.dispatch.arch import ARCHS, INTERPRETER
 from hybrid.dispatch.compiler import pool, scheduler
 from hybrid.dispatch.compiler.job import Job, Priority
 from hybrid.dispatch.gemm import forget_plans
-from hybrid.dispatch.general import stand_ins
+from hybrid.dispatch.general import general_kernels, stand_ins
 from hybrid.dispatch.health import BackendWarning, BuildError
-from hybrid.dispatch.options import Options, changed, options_of_environment, using
+from hybrid.dispatch.options import Options, options_of_environment, using
 from hybrid.dispatch.request import Request
 from hybrid.dispatch.samples import Arguments
-from hybrid.dispatch.shape import Shape
+from hybrid.dispatch.samples import operands as operands_of
+from hybrid.dispatch.shape import LAYOUTS, Shape
 from hybrid.harness import contest
 from hybrid.harness.compiling import compile_ahead
 from hybrid.harness.planning import precision_of, request_for
@@ -31,10 +36,6 @@ from tests.support import DEVICE, HAS_GPU, expect_calls, output_of
 from tests.triton_kernels.tensor_cores import truncating_sums
 
 no_gpu = pytest.mark.skipif(HAS_GPU, reason="its kernels are interpreted")
-
-
-def compiling(mode, **choices):
-    return using(changed(compile=mode, **choices))
 
 
 @pytest.fixture
@@ -91,7 +92,7 @@ def growth(field, before):
 @no_gpu
 def test_a_general_kernel_runs_until_the_fastest_is_ready(compiler, monkeypatch):
     (a, b), before = operands(), hybrid.stats()
-    with compiling("auto", split_k=2), truncating_sums(), expect_calls("triton", 4):
+    with hybrid.options(compile="auto", split_k=2), truncating_sums(), expect_calls("triton", 4):
         plan, results = hybrid.explain(a, b), [hybrid.matmul(a, b), hybrid.matmul(a, b)]
         compiler.finish()
         results.append(hybrid.matmul(a, b))
@@ -104,7 +105,7 @@ def test_a_general_kernel_runs_until_the_fastest_is_ready(compiler, monkeypatch)
 
 @no_gpu
 def test_only_the_first_number_of_tokens_waits(compiler):
-    with compiling("auto"):
+    with hybrid.options(compile="auto"):
         hybrid.matmul(*operands(m=1))
         before = hybrid.stats()
         for m in 5, 17, 100:
@@ -117,7 +118,7 @@ def test_only_the_first_number_of_tokens_waits(compiler):
 @pytest.mark.parametrize("mode", ["auto", "background"])
 def test_a_capture_waits_for_the_fastest_kernel_even_after_a_stand_in(compiler, monkeypatch, mode):
     a, b = operands()
-    with compiling(mode):
+    with hybrid.options(compile=mode):
         plan = hybrid.explain(a, b)
         hybrid.matmul(a, b)
         assert plan not in compiler.launched
@@ -129,7 +130,7 @@ def test_a_capture_waits_for_the_fastest_kernel_even_after_a_stand_in(compiler, 
 @no_gpu
 def test_wait_compiles_nothing_but_the_plans_kernel(compiler):
     a, b = operands()
-    with compiling("wait"):
+    with hybrid.options(compile="wait"):
         hybrid.matmul(a, b)
         assert compiler.launched == [hybrid.explain(a, b)]
     assert len(compiler.jobs) == 1
@@ -147,7 +148,7 @@ def test_wait_compiles_nothing_but_the_plans_kernel(compiler):
 )
 def test_in_the_background_torch_runs_until_a_kernel_of_ours_can(compiler, call):
     (a, b), before, results = operands(), hybrid.stats(), []
-    with compiling("background"):
+    with hybrid.options(compile="background"):
         for backend, then in ("torch", Priority.GENERAL), ("triton", Priority.FASTEST):
             with expect_calls(backend):
                 results.append(call(a, b))
@@ -162,14 +163,14 @@ def test_in_the_background_torch_runs_until_a_kernel_of_ours_can(compiler, call)
     "option", [{"backend": "triton"}, {"batch_invariant": True}, {"split_k": 2}], ids=str
 )
 def test_options_that_rule_torch_out_wait_even_in_the_background(compiler, option):
-    with compiling("background", **option), expect_calls("triton"):
+    with hybrid.options(compile="background", **option), expect_calls("triton"):
         hybrid.matmul(*operands())
 
 
 @no_gpu
 def test_a_failure_in_the_background_drops_the_back_end_unless_it_is_forced(compiler):
     a, b = operands()
-    with compiling("auto"):
+    with hybrid.options(compile="auto"):
         hybrid.matmul(a, b), hybrid.matmul(a, b, backend="triton")
         compiler.finish(outcome="RuntimeError: ptxas failed\nat length")
         with pytest.raises(BuildError, match="ptxas failed"):
@@ -181,10 +182,10 @@ def test_a_failure_in_the_background_drops_the_back_end_unless_it_is_forced(comp
 @no_gpu
 def test_a_general_kernel_that_fails_only_costs_a_wait(compiler):
     a, b = operands()
-    with compiling("background"):
+    with hybrid.options(compile="background"):
         hybrid.matmul(a, b)
     compiler.finish(Priority.GENERAL, "RuntimeError: ptxas failed")
-    with compiling("auto"):
+    with hybrid.options(compile="auto"):
         hybrid.matmul(a, b)
         assert compiler.launched == [hybrid.explain(a, b)]
 
@@ -198,6 +199,56 @@ def test_torch_stands_in_for_a_copy_but_not_for_a_conversion():
     assert all(plan.repairs == in_parts.repairs != () for plan in stand_ins(in_parts))
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
+def test_a_first_call_starts_what_any_number_of_tokens_would_wait_for(arch, layout):
+    def request(tokens, n, k):
+        return request_for(
+            Shape(*(n, k, tokens) if layout == "tn" else (tokens, n, k), layout=layout)
+        )
+
+    with using(Options(arch=arch)):
+        for weight in (6144, 4096), (4096, 14336), (16, 2048):
+            started = general_kernels([request(1, *weight).problem], ARCHS[arch], Options())
+            later = [stand_ins(request(m, *weight).plan())[-1] for m in range(1, 2048, 13)]
+            assert set(kernels.kernels_of(later)) <= set(started)
+
+
+def test_the_head_start_queues_general_kernels_for_the_gpu_that_nvml_reports(tmp_path):
+    (tmp_path / "nvml.c").write_text(
+        """
+        int nvmlInit_v2(void) { return 0; }
+        int nvmlShutdown(void) { return 0; }
+        int nvmlDeviceGetCount_v2(unsigned *count) { return *count = 2, 0; }
+        int nvmlDeviceGetHandleByIndex_v2(unsigned i, long *gpu) { return *gpu = i + 1L << 32, 0; }
+        int nvmlDeviceGetCudaComputeCapability(long gpu, int *major, int *minor) {
+          return *major = gpu == 1L << 32 ? 9 : 7, *minor = *major == 9 ? 0 : 5, 0;
+        }
+        """
+    )
+    assert os.system(f"cc -shared -fPIC {tmp_path}/nvml.c -o {tmp_path}/libnvidia-ml.so.1") == 0
+    code = """
+        import json, sys, threading, torch, hybrid
+        from hybrid.dispatch.compiler import scheduler
+
+        scheduler.SCHEDULER.wake = lambda: None
+        torch.version.cuda = torch.version.cuda or "13.0"
+        hybrid.enable()
+        for thread in set(threading.enumerate()) - {threading.main_thread()}:
+            thread.join()
+        assert not torch.cuda.is_initialized() and not {"cutlass", "tvm_ffi"} & set(sys.modules)
+        print(json.dumps([str(job.kernel) for job in scheduler.jobs.values()]))
+    """
+    variables = dict.fromkeys(("HYBRID_COMPILE", "CUDA_VISIBLE_DEVICES"))
+    libraries = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    printed = output_of(code, HYBRID_CACHE_DIR=tmp_path, LD_LIBRARY_PATH=libraries, **variables)
+    with using(Options(arch="sm_90")):
+        needed = [
+            stand_ins(request_for(Shape(m, 14336, 4096, layout="nt")).plan())[-1] for m in (1, 900)
+        ]
+    assert set(map(str, kernels.kernels_of(needed))) <= set(json.loads(printed))
+
+
 @pytest.mark.parametrize(
     "variable", ["HYBRID_COMPILE=wait", "HYBRID_BACKEND=torch", "HYBRID_SM_COUNT=many"]
 )
@@ -207,6 +258,19 @@ def test_there_is_no_head_start_where_no_general_kernel_would_run(monkeypatch, v
     monkeypatch.setattr(head_start, "installed_arch", lambda: ARCHS["sm_90"])
     monkeypatch.setattr(pool, "start", lambda *_: pytest.fail("a kernel was started"))
     head_start._start_kernels()
+
+
+def test_precompile_without_a_file_covers_every_dtype_and_layout(monkeypatch):
+    started = []
+    monkeypatch.setattr(precompile, "compile_all", lambda listed, _: started.extend(listed) or [])
+    monkeypatch.setattr(precompile, "common_shapes", lambda _: [])
+    with pytest.raises(typer.Exit):  # as nothing was built
+        precompile.precompile(arch="sm_90")
+    dtypes = "bfloat16", "float16", "float32", "tf32", "int8"
+    shapes = [Shape(1200, 5120, 2560, 1, *kind) for kind in itertools.product(dtypes, LAYOUTS)]
+    with using(Options(arch="sm_90")):
+        needed = [stand_ins(request_for(shape).plan())[-1] for shape in shapes]
+    assert set(kernels.kernels_of(needed)) <= set(started)
 
 
 def test_a_bad_mode_is_named(monkeypatch):
@@ -246,7 +310,7 @@ def assert_cold_bits_are_warm_bits(case, monkeypatch):
         pool, "start", lambda kernel, *rest: held.get(kernel) or start(kernel, *rest)
     )
     monkeypatch.setattr(interim, "_start_relatives", lambda *_: [])
-    given, results = Arguments(*case.shape.tensors(DEVICE)), []
+    given, results = Arguments(*operands_of(case.shape, DEVICE)), []
     for is_cold in True, False:
         before = hybrid.stats()
         residual = None if given.residual is None else given.residual.clone()  # it may be `out`

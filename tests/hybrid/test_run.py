@@ -48,6 +48,9 @@ def test_a_script_with_a_worker(tmp_path):
     assert (finished.returncode, finished.stdout) == (7, f"{arguments}\n"), finished.stderr
     rows = re.findall(r"(\d+)x24x32 bfloat16 nn +(\d+) +(\w+)", finished.stderr)
     assert sorted(row[:2] for row in rows) == [("16", "1"), ("16", "2"), ("8", "1")]
+    assert re.search(
+        r"\d+ kernels compiled, [\d.]+ s waited for them, 0 calls served", finished.stderr
+    )
     assert "torch" not in [row[2] for row in rows]
     with record.open() as file:
         recorded = {(row["m"], row["op"] or "", row["calls"]) for row in csv.DictReader(file)}
