@@ -16,6 +16,7 @@ from .executor import Extras
 from .families.registry import FAMILIES
 from .health import BuildError
 from .interim import Interim
+from .internals import current_device
 from .kernels import kernels_of
 from .loading import load, unloaded
 from .plan import Plan
@@ -200,7 +201,7 @@ def _with_alias_check(run: Run, request: Request, plan: Plan) -> Run:
 
 def _on_device(run: Run, index: int) -> Run:
     def switched(*arguments: Any) -> Tensor | None:
-        if torch._C._cuda_getDevice() == index:
+        if current_device() == index:
             return run(*arguments)
         with torch.cuda.device(index):
             return run(*arguments)

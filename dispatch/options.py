@@ -13,10 +13,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _is_fwd_grad_enabled as is_fwd_grad_enabled
 from torch.autograd.function import BackwardCFunction
 
 from .arch import arch_named
+from .internals import (
+    get_from_tls,
+    is_forward_mode_enabled,
+    is_in_tls,
+    put_in_tls,
+    remove_from_tls,
+    running_node,
+    running_pass,
+)
 from .stats import BACKENDS
 
 SPLIT_K_MODES = ("serial", "parallel")
@@ -100,8 +108,6 @@ def options_of_environment() -> Options:
 # are its own, and are not counted again.
 TORCHS_TURN = Options(backend="none")
 
-running_node: Callable[[], Any] = torch._C._current_autograd_node
-
 _KEY = "hybrid.options"  # in an autograd node's metadata, and in torch's thread-local state
 _scoped: ContextVar[Options | None] = ContextVar(_KEY, default=None)
 _opened_in_pass: ContextVar[int] = ContextVar("hybrid.backward_pass", default=-1)
@@ -117,7 +123,7 @@ def scoped_options() -> Options | None:
     if running_node() is not None and options is not TORCHS_TURN:
         options = _in_backward(options)
     # Forward-mode differentiation is off inside the `forward` of an autograd.Function.
-    if options is not None and not is_fwd_grad_enabled():
+    if options is not None and not is_forward_mode_enabled():
         _pin_to_enclosing_functions(options)
     return options
 
@@ -131,7 +137,7 @@ def changed(**changes: Any) -> Options:
 @contextmanager
 def using(options: Options) -> Iterator[None]:
     scope = _scoped.set(options)
-    backward_pass = _opened_in_pass.set(torch._C._current_graph_task_id())
+    backward_pass = _opened_in_pass.set(running_pass())
     outer = _shared_with_autograd()
     _share_with_autograd(options)
     try:
@@ -162,7 +168,7 @@ def pin_options(result: Tensor) -> None:
 
 def _in_backward(threads: Options | None) -> Options | None:
     """A block opened in this pass comes first, then the forward call's, then `backward()`'s."""
-    if _opened_in_pass.get() == torch._C._current_graph_task_id():
+    if _opened_in_pass.get() == running_pass():
         return threads
     pinned: Options | None = running_node().metadata.get(_KEY)
     return pinned or threads or _shared_with_autograd()
@@ -189,19 +195,18 @@ def _pin_once(node: Any, options: Options) -> bool:
 
 def _shared_with_autograd() -> Options | None:
     """Autograd's threads inherit torch's thread-local state from `backward()`, but not Python's."""
-    return torch._C._get_obj_in_tls(_KEY) if torch._C._is_key_in_tls(_KEY) else None
+    return get_from_tls(_KEY) if is_in_tls(_KEY) else None
 
 
 def _share_with_autograd(options: Options | None) -> None:
-    remove = getattr(torch._C, "_remove_obj_from_tls", None)
-    if remove is not None and options is None:
-        remove(_KEY)
+    if remove_from_tls is not None and options is None:
+        remove_from_tls(_KEY)
     # An entry that cannot be removed takes the GIL as its thread ends, which can abort an exit.
-    elif remove is not None or threading.current_thread() is threading.main_thread():
+    elif remove_from_tls is not None or threading.current_thread() is threading.main_thread():
         # Torch 2.11 keeps a reference that it never took. Elsewhere a spare one does no harm.
         options = _interned(options)
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(options))
-        torch._C._stash_obj_in_tls(_KEY, options)
+        put_in_tls(_KEY, options)
 
 
 @functools.cache
