@@ -26,6 +26,7 @@ ONE_RESULT_EACH = FmaTiling(1, 1, SHORT, lanes=1, threads=128)
 
 LAUNCH_US, STEP_US = 1.5, 0.6  # a step waits for memory once
 SM_BYTES_PER_US = 70e3
+SM_REGISTERS, MMA_REGISTERS = 2**16, 128
 MOST_SLICES = 512
 
 
@@ -77,7 +78,7 @@ def _across_k(problem: Problem) -> FmaTiling:
     """For an `a` that runs along M: neighbouring threads take its rows, and layers of them K."""
     a, b, m, n, k = problem.a, problem.b, problem.m, problem.n, problem.k
     vector_m = _vector(a, along_k=False)
-    tile_m = max(vector_m, _tile(m, 4))
+    tile_m = max(vector_m, _tile(m, 4 if n > 2 else 2))
     tile_n = _tile(n, min(MOST_SUMS // tile_m, 8))
     tiles_n = -(-n // tile_n)
     # A block reads whole lines of `a`. Over a long K, it also reads each of them for all of N.
@@ -94,7 +95,10 @@ def _on_tensor_cores(problem: Problem) -> MmaTiling:
     tile_n = max(_power_of_two(min(n, 64)), SHORT)
     tile_k = SHORT if k < 64 and -k % 32 >= SHORT else 32
     if m <= 32 and k <= LONG_K:
-        return MmaTiling(max(_power_of_two(m), SHORT), tile_n, tile_k, 4, 128, 2)
+        # Narrow loads take a register or more each, so twice the threads share them.
+        is_narrow = min(map(whole_vector_width, (problem.a, problem.b))) < 4
+        threads = 256 if is_narrow and m > SHORT else 128
+        return MmaTiling(max(_power_of_two(m), SHORT), tile_n, tile_k, 4, threads, 2)
     if m <= 64 or k > LONG_K:
         return MmaTiling(64, tile_n, 64 if k > LONG_K and n <= SHORT else tile_k, 1, 128, 3)
     return MmaTiling(128, tile_n, tile_k, 1, 128 if tile_n < 64 else 256, 3)
@@ -125,8 +129,8 @@ def slicings(problem: Problem, arch: Arch, tiling: Tiling) -> Iterator[tuple[flo
     """Microseconds and slices of K: for one slice, and for as many as fill the GPU."""
     tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n)
     blocks, steps = -(-tiles // tiling.tiles_per_block), -(-problem.k // tiling.tile_k)
-    is_light = isinstance(tiling, FmaTiling) and tiling.tile_m * tiling.tile_n <= 4
-    slots = arch.sm_count * (1024 if is_light else 512) // tiling.threads
+    registers = tiling.registers if isinstance(tiling, FmaTiling) else MMA_REGISTERS
+    slots = arch.sm_count * SM_REGISTERS // (registers * tiling.threads)
     result_bytes = problem.batch_count * problem.m * problem.n * PARTIAL_BYTES
     filling = min(slots // blocks, steps // 2, MOST_SLICES, WORKSPACE_LIMIT // result_bytes)
     traffic, instructions = problem.traffic_bytes, tiles * steps * _instructions(tiling)

@@ -29,6 +29,11 @@ class FmaTiling:
     def tiles_per_block(self) -> int:
         return self.threads // self.lanes
 
+    @property
+    def registers(self) -> int:
+        """Of a thread. Left to guess, ptxas saves registers by waiting between a step's loads."""
+        return 64 if self.tile_m * self.tile_n <= 4 else 128
+
     def __str__(self) -> str:
         lanes = f"{'lanes' if self.lanes_adjacent else 'layers'}{self.lanes}"
         return f"fma {self.tile_m}x{self.tile_n}x{self.depth} {lanes}"

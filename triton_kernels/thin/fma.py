@@ -62,15 +62,14 @@ def thin_fma(
     # Slices take the steps in turn, so all of them have as many, and only the last needs a mask.
     stride = slices * (DEPTH * LANES)
     # fmt: off
-    for _ in loop(0, steps - 1):
+    for step in loop(0, steps - 1):
         sums = _step(
-            sums, a, b, a_col, b_row, None,
+            sums, a, b, a_col, b_row, step * stride, None,
             DEPTH, LANES, VECTOR_M, VECTOR_N, VECTOR_K, A_VECTORS, B_VECTORS, SOFT_BFLOAT16,
         )
-        a += stride * a_col
-        b += stride * b_row
+    last = (steps - 1) * stride
     sums = _step(
-        sums, a, b, a_col, b_row, k - (steps - 1) * stride - ks,
+        sums, a, b, a_col, b_row, last, k - last - ks,
         DEPTH, LANES, VECTOR_M, VECTOR_N, VECTOR_K, A_VECTORS, B_VECTORS, SOFT_BFLOAT16,
     )
     # fmt: on
@@ -132,13 +131,14 @@ def _lines_to_load(
 # fmt: off
 @triton.jit
 def _step(
-    sums: tl.tensor, a: tl.tensor, b: tl.tensor, a_col: int, b_row: int, left: tl.tensor | None,
-    DEPTH: tl.constexpr, LANES: tl.constexpr,
+    sums: tl.tensor, a: tl.tensor, b: tl.tensor, a_col: int, b_row: int,
+    first: int, left: tl.tensor | None, DEPTH: tl.constexpr, LANES: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, VECTOR_K: tl.constexpr,
     A_VECTORS: tl.constexpr, B_VECTORS: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
     """Add DEPTH products to each sum. The last step is told how much of K each thread has left."""
+    a, b = a + first * a_col, b + first * b_row
     of_a = _load(a, a_col, left, DEPTH, LANES, VECTOR_M, VECTOR_K, A_VECTORS, 1, SOFT_BFLOAT16)
     of_b = _load(b, b_row, left, DEPTH, LANES, VECTOR_N, VECTOR_K, B_VECTORS, 2, SOFT_BFLOAT16)
     for i in tl.static_range(DEPTH):

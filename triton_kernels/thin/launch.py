@@ -73,7 +73,7 @@ def _specialise_product(config: ThinConfig, target: Target) -> Specialisation:
     tiling = config.tiling
     warps = tiling.threads // target.warp_size
     if isinstance(tiling, FmaTiling):
-        kernel = Specialisation(thin_fma, warps, contracts=False)
+        kernel = Specialisation(thin_fma, warps, contracts=False, registers=tiling.registers)
         kernel.constants |= {
             "DEPTH": tiling.depth,
             "LANES": tiling.lanes,

@@ -36,18 +36,19 @@ def thin_mma(
     row, col, inner, outer, k_slice = locate(tile, grid, SPLIT)
     rows = row * TILE_M + tl.arange(0, TILE_M)[:, None]
     cols = col * TILE_N + tl.arange(0, TILE_N)[None, :]
-    a_ks = k_slice * TILE_K + tl.arange(0, TILE_K)[None, :]
-    b_ks = k_slice * TILE_K + tl.arange(0, TILE_K)[:, None]
-    a += offset((rows, a_ks, inner, outer), (a_row, a_col, a_inner, a_outer), INDEX)
-    b += offset((b_ks, cols, inner, outer), (b_row, b_col, b_inner, b_outer), INDEX)
+    a_strides, b_strides = (a_row, a_col, a_inner, a_outer), (b_row, b_col, b_inner, b_outer)
 
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
     for step in loop(0, steps):
-        ahead = step * slices * TILE_K  # slices take the steps in turn
-        a_tile = tl.load(a + ahead * a_col, (rows < m) & (a_ks < k - ahead), other=0.0)
-        b_tile = tl.load(b + ahead * b_row, (b_ks < k - ahead) & (cols < n), other=0.0)
+        # Slices take the steps in turn. Addresses kept between steps would take most registers.
+        first = (step * slices + k_slice) * TILE_K
+        a_ks, b_ks = first + tl.arange(0, TILE_K)[None, :], first + tl.arange(0, TILE_K)[:, None]
+        a_places = a + offset((rows, a_ks, inner, outer), a_strides, INDEX)
+        b_places = b + offset((b_ks, cols, inner, outer), b_strides, INDEX)
+        a_tile = tl.load(a_places, (rows < m) & (a_ks < k), other=0.0)
+        b_tile = tl.load(b_places, (b_ks < k) & (cols < n), other=0.0)
         if SOFT_BFLOAT16 and a_tile.dtype == tl.bfloat16:
             a_tile, b_tile = widen(a_tile, True), widen(b_tile, True)
         if PROMOTES:
