@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from hybrid.dispatch.shape import Shape
-from hybrid.harness.draw import Case as Case
-from hybrid.shapes import REQUIRED, shape_in
-from hybrid.spreadsheet import Sheet
+from hybrid.cli.harness.draw import Case as Case
+from hybrid.cli.shapes import REQUIRED, shape_in
+from hybrid.cli.spreadsheet import Sheet
+from hybrid.dispatch.planning.shape import Shape
 
 CASES_FILE = Path(__file__).with_name("cases.csv")
 

@@ -29,8 +29,8 @@ from hybrid.cli.common import note, run_alone
 from hybrid.dispatch import health
 from hybrid.dispatch.compiler import pool
 from hybrid.dispatch.compiler.kernel import Kernel
-from hybrid.dispatch.kernels import kernels_of
-from hybrid.dispatch.options import COMPILE_MODES
+from hybrid.dispatch.problem.options import COMPILE_MODES
+from hybrid.dispatch.runtime.kernels import kernels_of
 
 Call = Callable[[], None]  # raises if its result is wrong
 

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from hybrid.cli.common import run_alone
-from hybrid.harness.draw import GROUPS, draw
-from hybrid.shapes import COLUMNS
+from hybrid.cli.harness.draw import GROUPS, draw
+from hybrid.cli.shapes import COLUMNS
 
 __all__ = ["GROUPS", "draw"]
 

@@ -14,24 +14,24 @@ import typer
 from scipy.optimize import least_squares
 
 from hybrid.cli.common import progress, the_gpu
-from hybrid.dispatch.arch import ARCHS, Arch, arch_of_device
-from hybrid.dispatch.families.sm90 import HopperFamily
-from hybrid.dispatch.families.sm90_cost import RATES, Rates, estimate_us
-from hybrid.dispatch.families.sm90_kernels import Kernel
-from hybrid.dispatch.families.sm90_workload import Workload
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.plan import Plan
-from hybrid.dispatch.planner import make_plan
+from hybrid.cli.harness import contest, timing, tuner
+from hybrid.cli.harness.compiling import compile_ahead
+from hybrid.cli.harness.planning import request_for
+from hybrid.dispatch.backends.hopper.adapter import HopperBackend
+from hybrid.dispatch.backends.hopper.cost import RATES, Rates, estimate_us
+from hybrid.dispatch.backends.hopper.kernels import Kernel
+from hybrid.dispatch.backends.hopper.workload import Workload
+from hybrid.dispatch.planning.planner import make_plan
+from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem import Problem
-from hybrid.dispatch.shape import Shape
-from hybrid.dispatch.validation import normalise
-from hybrid.harness import contest, timing, tuner
-from hybrid.harness.compiling import compile_ahead
-from hybrid.harness.planning import request_for
+from hybrid.dispatch.problem.arch import ARCHS, Arch, arch_of_device
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.plan import Plan
+from hybrid.dispatch.problem.validation import normalise
 
 from .draw import draw
 
-HOPPER = HopperFamily()
+HOPPER = HopperBackend()
 QUICK = timing.Schedule(rounds=3, pause_s=0.001)
 MAX_FLOP = 3e11  # beyond this every good tiling runs at the same rate
 HOPELESS = 1.5  # candidates estimated at over this many times the best are not timed
@@ -193,7 +193,7 @@ def _plausible_plans(
     """The pick and the next best, and as many again by lot, which test what the model believes."""
 
     def is_bare(plan: Plan) -> bool:
-        return plan.kernel == HOPPER.name and not (plan.repairs or plan.mirrors)
+        return plan.kernel == HOPPER.name and not (plan.repacks or plan.mirrors)
 
     pick, *others = tuner.shortlist(shape, device, limit=1000)
     if not is_bare(pick):

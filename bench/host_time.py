@@ -17,11 +17,11 @@ import typer
 
 import hybrid
 from hybrid.cli.common import print_table, run_alone, the_gpu
-from hybrid.dispatch import samples
-from hybrid.dispatch.gemm import forget_plans
-from hybrid.dispatch.options import changed, using
+from hybrid.cli.harness import samples
+from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem import dtype_name
-from hybrid.dispatch.request import Request
+from hybrid.dispatch.problem.options import changed, using
+from hybrid.dispatch.runtime.gemm import forget_plans
 
 from .cliffs import CLIFFS, Cliff, Step
 from .draw import draw

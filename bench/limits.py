@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
-from hybrid.dispatch import parts
-from hybrid.dispatch.arch import Arch
-from hybrid.dispatch.samples import group_sizes
-from hybrid.dispatch.shape import Shape
-from hybrid.dispatch.validation import FP8_DTYPES
+from hybrid.cli.harness.samples import group_sizes
+from hybrid.dispatch.planning.shape import Shape
+from hybrid.dispatch.problem import bf16x3
+from hybrid.dispatch.problem.arch import Arch
+from hybrid.dispatch.problem.validation import FP8_DTYPES
 
 
 class Limits(NamedTuple):
@@ -22,7 +22,7 @@ class Limits(NamedTuple):
 
     def floor_us(self, shape: Shape) -> float:
         """Of the arithmetic, or of moving each matrix once, whichever takes longer."""
-        products = parts.PARTS if shape.work.a_dtype else len(parts.PRODUCTS)
+        products = bf16x3.PARTS if shape.work.a_dtype else len(bf16x3.PRODUCTS)
         float32 = max(self.float32_tflops, self.half_tflops / products)  # by FMA, or in parts
         rates = {"tf32": self.tf32_tflops, "float32": float32, "int8": self.int8_tops}
         rates |= dict.fromkeys(FP8_DTYPES, self.fp8_tflops)

@@ -8,12 +8,12 @@ from importlib import import_module
 
 import torch
 
+from hybrid.cli.harness import contest
+from hybrid.cli.harness.compiling import fresh_processes
+from hybrid.cli.harness.contest import Contender, Outcome
+from hybrid.cli.harness.timing import Schedule
 from hybrid.dispatch.health import summary
-from hybrid.dispatch.options import Options
-from hybrid.harness import contest
-from hybrid.harness.compiling import fresh_processes
-from hybrid.harness.contest import Contender, Outcome
-from hybrid.harness.timing import Schedule
+from hybrid.dispatch.problem.options import Options
 
 from . import yardsticks
 from .cases import SUSTAINED, Case

@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybrid.dispatch import samples
+from hybrid.cli.harness import samples, unfused
+from hybrid.cli.harness.contest import Contender
+from hybrid.cli.harness.planning import precision_of
+from hybrid.cli.harness.samples import Operands
+from hybrid.cli.harness.timing import Call, Result
 from hybrid.dispatch.health import summary
+from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem import NO_FUSION, VECTOR_BYTES, Fusion
-from hybrid.dispatch.samples import Operands
-from hybrid.dispatch.shape import Shape
-from hybrid.harness import unfused
-from hybrid.harness.contest import Contender
-from hybrid.harness.planning import precision_of
-from hybrid.harness.timing import Call, Result
 
 REHEARSAL_LIMIT_S = 240
 HOPPER = 90

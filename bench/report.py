@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from hybrid.cli.common import figure, print_table, run_alone
-from hybrid.harness.equivalents import AS_GIVEN
+from hybrid.cli.harness.equivalents import AS_GIVEN
 
 from .results import ALL, LOSING, LOSING_BADLY, RESULTS_FILE, CaseResult, Results
 

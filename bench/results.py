@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from hybrid.cli.harness.contest import Outcome
 from hybrid.dispatch.files import write_atomically
-from hybrid.harness.contest import Outcome
 
 from .draw import GROUPS
 

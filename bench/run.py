@@ -13,12 +13,12 @@ import torch
 import typer
 
 from hybrid.cli.common import note, progress, run_alone, the_gpu
-from hybrid.dispatch import tuning
-from hybrid.dispatch.arch import arch_of_device
-from hybrid.dispatch.options import Options, changed
-from hybrid.harness import contest, machine
-from hybrid.harness.compiling import compile_ahead, workers
-from hybrid.harness.planning import plans_for
+from hybrid.cli.harness import contest, machine
+from hybrid.cli.harness.compiling import compile_ahead, workers
+from hybrid.cli.harness.planning import plans_for
+from hybrid.dispatch.planning import tuning
+from hybrid.dispatch.problem.arch import arch_of_device
+from hybrid.dispatch.problem.options import Options, changed
 
 from . import cases, peers, report, yardsticks
 from .cases import SUSTAINED, Case

@@ -20,7 +20,7 @@ from torch import Tensor
 
 import hybrid
 from hybrid.cli.common import print_table, run_alone, the_gpu
-from hybrid.harness.compiling import fresh_processes
+from hybrid.cli.harness.compiling import fresh_processes
 
 Work = Callable[[], object]
 

@@ -6,12 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hybrid.dispatch import samples
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.shape import Shape
-from hybrid.dispatch.validation import FP8_DTYPES
-from hybrid.harness import contest
-from hybrid.harness.contest import Contender
+from hybrid.cli.harness import contest, samples
+from hybrid.cli.harness.contest import Contender
+from hybrid.dispatch.planning.shape import Shape
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.validation import FP8_DTYPES
 
 BARE, READ, ALIGNED = "bare GEMM", "read a once", "aligned GEMM"
 TARGETS = {BARE: 1.08, READ: 1.15}  # the most that a fused call should take, as a multiple
@@ -26,7 +25,7 @@ def bare_product(shape: Shape) -> Shape | None:
 
 
 def aligned_product(shape: Shape) -> Shape | None:
-    """For FP8 with an odd N or K, the nearest shape that has whole tiles and needs no repair."""
+    """For FP8 with an odd N or K, the nearest shape that has whole tiles and needs no repack."""
     if shape.dtype not in FP8_DTYPES or not (shape.n % 2 or shape.k % 2):
         return None
     m, n, k = (round(size / WHOLE_TILE) * WHOLE_TILE or size for size in shape.sizes)

@@ -9,8 +9,8 @@ from cutlass.cute.nvgpu import warp
 
 from .call import address_of
 from .fragments import widen
-from .predicated import store_if
-from .scheduler import Work
+from .load.predicated import store_if
+from .schedule.scheduler import Work
 from .spec import WARP_THREADS, WARPGROUP_THREADS, GemmSpec
 
 QUAD = 4  # lanes that share a row

@@ -147,7 +147,7 @@ class GemmSpec:
             self.epilogue.saves_slopes and "slopes",
             self.epilogue.residual and "residual",
             self.reduction,
-            self.products and "in_parts",
+            self.products and "bf16x3",
             self.promote_every and "promoted",
             self.triangle and "triangle",
             not self.tma_store and "direct_store",
@@ -272,7 +272,7 @@ class Partition(NamedTuple):
     """
 
     workers: int
-    band: int  # tile rows that are walked together
+    swizzle: int  # the size of a swizzle group: tile rows that are walked together
     slices: int = 1
     cut_steps: int = 1  # a slice starts on a multiple of this many K steps
 
@@ -327,5 +327,5 @@ class KernelConfig(Protocol):
         """The (M, N, K) block that one worker multiplies in one step."""
 
     @property
-    def relay_warps(self) -> int:
+    def semaphores(self) -> int:
         """How many warps hold a worker's tile. A serial split has a flag for each."""

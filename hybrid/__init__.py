@@ -1,8 +1,9 @@
 """A drop-in replacement for `torch.matmul` that picks the right kernel for the GPU."""
 
-from . import flops, nn
+from . import nn
 from .dispatch.stats import stats
 from .dropin import disable, enable, is_enabled, override
+from .explain import explain
 from .functional import (
     addmm,
     baddbmm,
@@ -15,8 +16,8 @@ from .functional import (
     mm,
     scaled_mm,
 )
-from .inspection import explain
-from .scaled.quantization import quantize
+from .ops import flops
+from .quant.quantization import quantize
 from .scope import options
 
 flops.register()

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from .forms import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM
-from .fused.routing import route_linear, route_reduction
-from .grouped.ops import route_grouped
-from .routing import route
-from .scaled.routing import route_scaled, route_scaled_grouped
+from .ops.forms import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM
+from .ops.fused.routing import route_linear, route_reduction
+from .ops.grouped.ops import route_grouped
+from .ops.routing import route
+from .ops.scaled.routing import route_scaled, route_scaled_grouped
 
 
 def matmul(

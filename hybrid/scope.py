@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .dispatch.internals import never_compiled
-from .dispatch.options import changed, using
+from .dispatch.problem.options import changed, using
 from .dropin import following_options
 
 

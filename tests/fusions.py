@@ -3,9 +3,9 @@
 import torch
 from torch.nn import functional
 
-from hybrid.dispatch import executor
-from hybrid.dispatch.lowering import Layout
 from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.problem.lowering import Layout
+from hybrid.dispatch.runtime import executor
 from tests.support import (
     assert_exact,
     assert_guards_intact,
@@ -48,7 +48,7 @@ def assert_rounded_once(result, reference, magnitude):
 
 
 def check_epilogue(
-    family, choice, sizes, case, layout="nt", dtype=BF16, batch=(), out_dtype=None, **options
+    backend, choice, sizes, case, layout="nt", dtype=BF16, batch=(), out_dtype=None, **options
 ):
     """The sums are exact, and scaled to where the activations bend. `sizes` are the output's."""
     (m, n, k), (fusion, has_bias, has_residual) = sizes, case
@@ -59,7 +59,7 @@ def check_epilogue(
     out = embedded((*batch, m, n), out_dtype or dtype)
     residual = integers(out.shape, out.dtype, pad=8) if has_residual else None
     slopes = embedded((*batch, m, width), out.dtype) if fusion.saves_slopes else None
-    plan = plan_with(family, choice, a, b, out, bias, residual=residual, fusion=fusion, **options)
+    plan = plan_with(backend, choice, a, b, out, bias, residual=residual, fusion=fusion, **options)
     _run(plan, a, b, bias, out, executor.Extras(residual, slopes))
 
     magnitude = (a.double() @ b.double()).abs().max() + 3
@@ -73,14 +73,14 @@ def check_epilogue(
 
 
 def check_reduction(
-    family, choice, sizes, op, layout="nt", dtypes=(BF16, BF16, BF16), batch=(), **options
+    backend, choice, sizes, op, layout="nt", dtypes=(BF16, BF16, BF16), batch=(), **options
 ):
     m, n, k = sizes
     a = integers((*batch, m, k), dtypes[0], layout[0])
     b = integers((k, n), dtypes[1], layout[1])
     out = embedded((*batch, m, n), dtypes[2], layout[2:] or "n")  # a third letter is the output's
     sums = embedded((*batch, m), FP32)
-    plan = plan_with(family, choice, a, b, out, fusion=Fusion(reduction=op), **options)
+    plan = plan_with(backend, choice, a, b, out, fusion=Fusion(reduction=op), **options)
     _run(plan, a, b, None, out, executor.Extras(row_sums=sums))
     assert_exact(out, a.double() @ b.double())
     assert_exact(sums, (a.double() ** (2 if op == "sumsq" else 1)).sum(-1))

@@ -1,6 +1,6 @@
 """The checker and cases of grouped products, whatever their back end.
 
-It takes a family, and a `Choice` or None for the planner's. Other keywords are options.
+It takes a backend, and a `Choice` or None for the planner's. Other keywords are options.
 """
 
 import contextlib
@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 import hybrid
-from hybrid.dispatch.executor import Extras
-from hybrid.dispatch.grouped import grouped_request
+from hybrid.dispatch.runtime.executor import Extras
+from hybrid.dispatch.runtime.grouped import grouped_request
 from tests.quantised import (
     BF16,
     E4M3,
@@ -129,16 +129,16 @@ def inputs(case, offsets):
     return (a, b, offs, scale_a, scale_b), reference
 
 
-def check(family, case, offsets=OFFSETS["uneven"], choice=None, form=None, **options):
+def check(backend, case, offsets=OFFSETS["uneven"], choice=None, form=None, **options):
     """The result is exact, and nothing else is written. Returns the plan."""
     tensors, reference = inputs(case, offsets)
-    plan, out = _run(family, case, tensors, reference.shape, choice, form, options)
+    plan, out = _run(backend, case, tensors, reference.shape, choice, form, options)
     assert_exact(out, reference)
     assert_guards_intact(out)
     return plan
 
 
-def check_isolation(family, case, choice=None, **options):
+def check_isolation(backend, case, choice=None, **options):
     """NaN in one group, or past the last, reaches no other group's result."""
     offsets, poisoned = OFFSETS["short"], [slice(128, 137), slice(200, None)]
     tensors, reference = inputs(case, offsets)
@@ -148,22 +148,22 @@ def check_isolation(family, case, choice=None, **options):
             lines[part].copy_(nan)
     results = reference.T if case.ragged == "n" else reference
     results[1 if case.ragged == "k" else poisoned[0]] = nan
-    assert_exact(_run(family, case, tensors, reference.shape, choice, None, options)[1], reference)
+    assert_exact(_run(backend, case, tensors, reference.shape, choice, None, options)[1], reference)
 
 
-def check_unused_scales(family, case, choice=None, **options):
+def check_unused_scales(backend, case, choice=None, **options):
     """Rows past the last offset, and an empty group, are zeros whatever their scales hold."""
     tensors, reference = inputs(case, (0, 130))
     unused = slice(130, None) if case.ragged == "m" else slice(case.sizes[0])
     tensors[3][unused] = torch.nan
-    assert_exact(_run(family, case, tensors, reference.shape, choice, None, options)[1], reference)
+    assert_exact(_run(backend, case, tensors, reference.shape, choice, None, options)[1], reference)
 
 
-def _run(family, case, tensors, shape, choice, form, options):
+def _run(backend, case, tensors, shape, choice, form, options):
     a, b, offs, scale_a, scale_b = tensors
-    with hybrid.options(backend=family.backend, **options):
+    with hybrid.options(backend=backend.language, **options):
         request = grouped_request(*tensors, case.out_dtype, case.fast_accum)
-    plan = request.plan() if choice is None else plan_of(request, family, choice, form)
+    plan = request.plan() if choice is None else plan_of(request, backend, choice, form)
     extras = Extras(scale_a=scale_a, scale_b=scale_b, offsets=offs)
-    with contextlib.nullcontext() if plan.repairs else reading_only(*tensors):
+    with contextlib.nullcontext() if plan.repacks else reading_only(*tensors):
         return plan, run_plan(plan, a, b, embedded(shape, case.out_dtype), extras=extras)

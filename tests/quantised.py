@@ -1,6 +1,6 @@
 """The checkers and cases of FP8 and int8 products, whatever their back end.
 
-A checker takes a family, and a `Choice` or None for the planner's. Other keywords are options.
+A checker takes a backend, and a `Choice` or None for the planner's. Other keywords are options.
 """
 
 import math
@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 import hybrid
-from hybrid.dispatch.executor import Extras
-from hybrid.dispatch.request import Request
-from hybrid.dispatch.scaled import scaled_request
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.runtime.executor import Extras
+from hybrid.dispatch.runtime.scaled import scaled_request
 from tests.support import (
     DEVICE,
     assert_exact,
@@ -120,12 +120,12 @@ def operands(case):
         yield x
 
 
-def check(family, case, choice=None, form=None, **options):
+def check(backend, case, choice=None, form=None, **options):
     """The result is exact, and nothing else is written. Returns the plan."""
     (a, b), (m, n, _) = operands(case), case.sizes
     out = embedded((m, n), case.out_dtype)
     if case.scaling is None:
-        with hybrid.options(backend=family.backend, **options):
+        with hybrid.options(backend=backend.language, **options):
             request = Request.of(a, b, out=out, out_dtype=out.dtype)
         addend, extras, reference = None, None, wide_values(a) @ wide_values(b)
     else:
@@ -139,17 +139,17 @@ def check(family, case, choice=None, form=None, **options):
         reference = a_values @ b_values + sum(x.double() for x in terms)
         addend, residual, *_ = *terms, None, None
         extras = Extras(residual, scale_a=scale_a, scale_b=scale_b)
-        with hybrid.options(backend=family.backend, **options):
+        with hybrid.options(backend=backend.language, **options):
             flags = case.accumulate, case.fast_accum
             request = scaled_request(a, b, scale_a, scale_b, bias, out.dtype, out, *flags)
-    plan = request.plan() if choice is None else plan_of(request, family, choice, form)
+    plan = request.plan() if choice is None else plan_of(request, backend, choice, form)
     run_plan(plan, a, b, out, addend, extras=extras)
     assert_exact(out, reference)
     assert_guards_intact(out)
     return plan
 
 
-def check_every_value(family, dtype, **options):
+def check_every_value(backend, dtype, **options):
     """Each of the 256 bytes, in `a` and in `b`: subnormals, Inf and NaN included."""
     values = torch.zeros(256, 32, dtype=torch.uint8)
     values[torch.arange(256), torch.arange(256) % 32] = torch.arange(256, dtype=torch.uint8)
@@ -157,17 +157,17 @@ def check_every_value(family, dtype, **options):
     one = torch.ones((), device=DEVICE)
     for a, b in (x, ones.T), (ones, x.T):
         out = embedded((256, 256), FP32)
-        with hybrid.options(backend=family.backend, **options):
+        with hybrid.options(backend=backend.language, **options):
             plan = scaled_request(a, b, one, one, out=out).plan()
         run_plan(plan, a, b, out, extras=Extras(scale_a=one, scale_b=one))
         assert_exact(out, wide_values(a) @ wide_values(b))
 
 
-def check_long_int8(family, **options):
+def check_long_int8(backend, **options):
     """With scales, sums beyond int32 are right too."""
     k, one = 2**17 + 128, torch.ones((), device=DEVICE)
     a, out = torch.full((16, k), -128, dtype=INT8, device=DEVICE), embedded((16, 16), FP32)
-    with hybrid.options(backend=family.backend, split_k=1, **options):
+    with hybrid.options(backend=backend.language, split_k=1, **options):
         plan = scaled_request(a, a.T, one, one, out=out).plan()
     run_plan(plan, a, a.T, out, extras=Extras(scale_a=one, scale_b=one))
     assert_exact(out, torch.full_like(out, math.ldexp(k, 14)))

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from hybrid.dispatch import options
-from hybrid.harness import compiling, timing
+from hybrid.cli.harness import compiling, timing
+from hybrid.dispatch.problem import options
 
 EAGER_HOST_US = 10
 

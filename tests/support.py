@@ -13,20 +13,20 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import executor
-from hybrid.dispatch.arch import arch_of_device
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.lowering import Layout
-from hybrid.dispatch.planner import Candidate, realise
-from hybrid.dispatch.request import Request
-from hybrid.dispatch.validation import normalise, validate
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.planner import Candidate, realise
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.problem.arch import arch_of_device
+from hybrid.dispatch.problem.lowering import Layout
+from hybrid.dispatch.problem.validation import normalise, validate
+from hybrid.dispatch.runtime import executor
 from tests.emulator import switch
 
 ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 ARCH = arch_of_device(0) if HAS_GPU else switch.emulated  # None, unless under `--emulate`
-HAS_CUTE = bool(ARCH) and any(FAMILIES[name].backend == "cute" for name in ARCH.families)
+HAS_CUTE = bool(ARCH) and any(REGISTRY[name].language == "cute" for name in ARCH.backends)
 GUARD = 256  # elements on each side of a buffer
 
 needs_cute = [pytest.mark.gpu, pytest.mark.skipif(not HAS_CUTE, reason="no CuTe kernel here")]
@@ -151,23 +151,23 @@ def output_of(code, *args, **kwargs):
     return finished.stdout
 
 
-def plan_with(family, choice, a, b, out, addend=None, scaled=False, form=None, **keywords):
+def plan_with(backend, choice, a, b, out, addend=None, scaled=False, form=None, **keywords):
     """The plan that runs one given choice, whatever the cost model would pick.
 
-    `form` picks among the family's requirements. The keywords are options, `fusion` and `residual`.
+    `form` picks among the requirements. The keywords are options, `fusion` and `residual`.
     """
     fused = {name: keywords.pop(name) for name in ("fusion", "residual") if name in keywords}
-    with hybrid.options(backend=family.backend, **keywords):
+    with hybrid.options(backend=backend.language, **keywords):
         request = Request.of(a, b, addend, scaled, out, out.dtype, **fused)
-    return plan_of(request, family, choice, form)
+    return plan_of(request, backend, choice, form)
 
 
-def plan_of(request, family, choice, form=None):
+def plan_of(request, backend, choice, form=None):
     """As `plan_with`, for any request."""
-    ways = family.ways(request.problem, request.arch(), request.options)
+    ways = backend.ways(request.problem, request.arch(), request.options)
     requirements = next(way for way in ways if form in (None, way.form))
     validated = validate(normalise(request.problem), requirements)
-    return realise(Candidate(0.0, family, requirements, validated, choice), request.arch())
+    return realise(Candidate(0.0, backend, requirements, validated, choice), request.arch())
 
 
 def run_plan(plan, a, b, out, addend=None, alpha=1.0, beta=1.0, extras=None):

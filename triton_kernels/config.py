@@ -97,7 +97,7 @@ class GemmConfig:
     reduction: str | None = None  # "sum" or "sumsq" of each row of a
     tf32: Literal["round", "rounded"] | None = None  # whether the kernel has to round
     part_block: int | None = None  # the operands are from `parts.split`, in blocks of this K
-    standby: bool = False  # redoes only the tiles that a product in parts could not compute
+    fallback: bool = False  # redoes only the tiles that a product in parts could not compute
     masks_last_step: bool = True  # some tile of the last K step reaches outside an operand
     wide_offsets: bool = False  # some offset needs 64 bits
     split: Literal["serial", "parallel"] | None = None
@@ -152,8 +152,8 @@ class GemmConfig:
             self.saves_slopes and "slopes",
             self.residual and "residual",
             self.reduction,
-            self.part_block and "in_parts",
-            self.standby and "standby",
+            self.part_block and "bf16x3",
+            self.fallback and "fallback",
             self.promote_every and "promoted",
             self.triangle and "triangle",
             self.general and "general",

@@ -6,7 +6,6 @@ from typing import Any
 
 import triton.language as tl
 
-from . import parts
 from .config import (
     ELEMENT_BYTES,
     Access,
@@ -17,13 +16,14 @@ from .config import (
     Scaling,
     Strides,
 )
-from .gemm import portable_gemm, reduce_slices
-from .grouped import grouped_gemm
-from .mirror import mirror
-from .repack import repack
-from .repack_bytes import repack_bytes
+from .gemm.fallback import fallback_gemm
+from .gemm.grouped import grouped_gemm
+from .gemm.kernel import portable_gemm, reduce_slices
+from .repack import bf16x3
+from .repack.copy import repack
+from .repack.copy_bytes import repack_bytes
+from .repack.mirror import mirror
 from .runtime import Launcher, Specialisation
-from .standby import standby_gemm
 from .target import Target
 
 VECTOR_BYTES = 16
@@ -47,8 +47,8 @@ def specialise(
         return [_specialise_mirror(config, target)]
     if config.ragged:
         return [_specialise_grouped(config, target)]
-    if config.standby:
-        return [_specialise_standby(config, target)]
+    if config.fallback:
+        return [_specialise_fallback(config, target)]
     kernels = [_specialise_gemm(config, target)]
     if config.split == "parallel":
         kernels.append(_specialise_reduction(config, target))
@@ -81,7 +81,7 @@ def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher
     return launch_and_reduce if config.split == "parallel" else launch
 
 
-def bind_standby(geometry: Geometry, programs: int, kernel: Launcher) -> GemmLaunch:
+def bind_fallback(geometry: Geometry, programs: int, kernel: Launcher) -> GemmLaunch:
     sizes = geometry.m, geometry.n, geometry.k, geometry.inner, geometry.tiles
     strides = *geometry.a, *geometry.b, *geometry.out, *geometry.addend, *geometry.residual
 
@@ -132,14 +132,14 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
     return gemm
 
 
-def _specialise_standby(config: GemmConfig, target: Target) -> Specialisation:
-    standby = _with_mainloop(standby_gemm, config, target)
-    _add_epilogue(standby, config, target)
-    standby.add_pointer("flags", "int32" if config.a.dtype == "float32" else None, 4)
-    for settings in standby.types, standby.constants, standby.divisors:
-        for name in settings.keys() - standby_gemm.arg_names:  # for scales, splits and the like
+def _specialise_fallback(config: GemmConfig, target: Target) -> Specialisation:
+    fallback = _with_mainloop(fallback_gemm, config, target)
+    _add_epilogue(fallback, config, target)
+    fallback.add_pointer("flags", "int32" if config.a.dtype == "float32" else None, 4)
+    for settings in fallback.types, fallback.constants, fallback.divisors:
+        for name in settings.keys() - fallback_gemm.arg_names:  # for scales, splits and the like
             del settings[name]
-    return standby
+    return fallback
 
 
 def _specialise_reduction(config: GemmConfig, target: Target) -> Specialisation:
@@ -241,7 +241,7 @@ def _vector_along(access: Access, stride: str) -> int:
 
 
 def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
-    of_parts = {"split": parts.split, "join": parts.join}.get(config.action)
+    of_parts = {"split": bf16x3.split, "join": bf16x3.join}.get(config.action)
     kernel = of_parts or (repack_bytes if config.in_words else repack)
     rows, cols = _copy_block(config)
     copy = Specialisation(kernel, warps=8 if rows * cols > 8192 else 4)

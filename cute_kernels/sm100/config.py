@@ -93,7 +93,7 @@ class Sm100Config:
         return self.tiling.tile_m, self.tiling.tile_n, self.spec.step_k(K_STEP_BYTES)
 
     @property
-    def relay_warps(self) -> int:
+    def semaphores(self) -> int:
         return self.ctas * EPILOGUE_WARPS
 
     @property

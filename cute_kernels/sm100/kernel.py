@@ -1,9 +1,9 @@
 """The Blackwell GEMM: persistent and warp-specialised.
 
-    loader --TMA--> ring of stages --multiplier--> two accumulators in TMEM --finisher--> output
-                           `--reducer--> row sums, if they are asked for
+    TMA warp --> ring of stages --MMA warp--> two accumulators in TMEM --epilogue warps--> output
+                        `--reducer--> row sums, if they are asked for
 
-While the finisher empties one accumulator, the next MMAs fill the other. A worker is one CTA or a
+While the epilogue empties one accumulator, the next MMAs fill the other. A worker is one CTA or a
 pair. Each CTA of a pair loads its 128 rows of A and half of B, and keeps its 128 rows of the
 result; the leader issues the MMAs of both.
 
@@ -15,21 +15,21 @@ from cuda.bindings.driver import CUstream
 from cutlass import cute
 
 from ..call import Call
-from ..output import Output
-from ..reduce import launch_reduction
+from ..epilogue.output import Output
+from ..epilogue.reduce import launch_reduction
+from ..load.tma import TmaMatrix, allocate_ring
 from ..row_sums import RowSums
-from ..scheduler import Schedule
+from ..schedule.scheduler import Schedule
+from ..schedule.split_k import SerialSplitK
 from ..spec import WARP_THREADS
-from ..split_k import Relay
-from ..tma import TmaMatrix, allocate_ring
 from .config import FIRST_REDUCER_WARP, MMA_WARP, TMA_WARP, Sm100Config
-from .finisher import Finisher
-from .loader import Loader
+from .epilogue_warps import EpilogueWarps
 from .mma import TensorCore, accumulators, cta_group
-from .multiplier import Multiplier
+from .mma_warp import MmaWarp
 from .pipeline import acc_pipeline, stage_pipeline
 from .readout import Readout
 from .reducer import Reducer
+from .tma_warp import TmaWarp
 from .tmem import tensor_memory
 
 STAGING_BARRIER = 1  # number 0 is `sync_threads`
@@ -45,7 +45,7 @@ def launch(config: Sm100Config, call: Call, stream: CUstream) -> None:
         TmaMatrix.for_load(call.b, config.b_ring, cta_group=cta_group(config)),
         Output.create(call, config.out_ring),
         Schedule.create(config.spec, sizes, partition, config.worker_tile),
-        Relay.create(call),
+        SerialSplitK.create(call),
         call.row_sums,
     ).launch(
         grid=(partition.workers * config.ctas, 1, 1),
@@ -68,7 +68,7 @@ def blackwell_gemm(
     b: TmaMatrix,
     output: Output,
     schedule: Schedule,
-    relay: Relay | None,
+    serial: SerialSplitK | None,
     sums_target: cute.Tensor | None,
 ) -> None:
     thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
@@ -90,11 +90,11 @@ def blackwell_gemm(
     with tensor_memory(smem, config.tmem_columns, config.ctas) as tmem_base:
         acc = accumulators(config, tmem_base)
         if warp == TMA_WARP:
-            Loader(config, rank, stages, a.connect(smem_a), b.connect(smem_b)).run(worklist)
+            TmaWarp(config, rank, stages, a.connect(smem_a), b.connect(smem_b)).run(worklist)
         elif warp == MMA_WARP:
             if rank == LEADER:
                 tensor_core = TensorCore.create(config, smem_a, smem_b, acc)
-                Multiplier(config, stages, accs, tensor_core).run(worklist)
+                MmaWarp(config, stages, accs, tensor_core).run(worklist)
         elif config.reducer_warps > 0 and warp >= FIRST_REDUCER_WARP:
             if cutlass.const_expr(sums_target is not None):
                 reducer_thread = thread - FIRST_REDUCER_WARP * WARP_THREADS
@@ -103,4 +103,4 @@ def blackwell_gemm(
         else:
             readout = Readout.create(config, acc, thread)
             writer = output.writer(staging, readout.to_shared, thread, STAGING_BARRIER)
-            Finisher(config, rank, accs, readout, writer, relay).run(worklist)
+            EpilogueWarps(config, rank, accs, readout, writer, serial).run(worklist)

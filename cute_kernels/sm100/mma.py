@@ -8,7 +8,7 @@ from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 from cutlass.utils import blackwell_helpers
 
 from ..call import DTYPES
-from ..tma import require_affine
+from ..load.tma import require_affine
 from .config import ACC_STAGES, Sm100Config
 
 

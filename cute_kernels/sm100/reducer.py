@@ -7,7 +7,7 @@ from cutlass import cute
 from cutlass.pipeline import PipelineState, PipelineTmaUmma
 
 from ..row_sums import RowSums
-from ..scheduler import Worklist
+from ..schedule.scheduler import Worklist
 from .config import TMEM_LANES, Sm100Config
 from .pipeline import consumer_start
 

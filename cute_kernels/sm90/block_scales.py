@@ -14,9 +14,9 @@ from cutlass import Float32, Int32, cute
 
 from ..call import VECTOR_BYTES, address_of
 from ..fragments import to_registers
-from ..groups import GroupWorklist
-from ..predicated import load_if
-from ..scheduler import Work, Worklist, select
+from ..load.predicated import load_if
+from ..schedule.groups import GroupWorklist
+from ..schedule.scheduler import Work, Worklist, select
 from ..spec import WARP_THREADS
 from .config import ScaleRing, Sm90Config
 from .pipeline import StageBarriers
@@ -135,7 +135,7 @@ class ScaleLoader:
     @cute.jit
     def run(self, worklist: Worklist | GroupWorklist, turn: Int32) -> None:
         cute.arch.griddepcontrol_wait()
-        cursor = self.barriers.producer_start().skip(turn)
+        state = self.barriers.producer_start().skip(turn)
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
             k = work.k_begin + turn
@@ -143,12 +143,12 @@ class ScaleLoader:
                 fetched = self.fetch_shared(work, k + cute.arch.lane_idx() * SCALE_LOADERS)
                 turns = cutlass.min(cute.ceil_div(work.k_end - k, SCALE_LOADERS), WARP_THREADS)
                 for lane in cutlass.range(turns, unroll=1):
-                    self.barriers.wait_empty(cursor)
+                    self.barriers.wait_empty(state)
                     if cute.arch.lane_idx() == lane:
-                        self.lead(work, k, cursor.stage, fetched)
-                    self.copy_values(work, k, cursor.stage)
+                        self.lead(work, k, state.stage, fetched)
+                    self.copy_values(work, k, state.stage)
                     cute.arch.sync_warp()  # a lane that lagged by a lap would miss the phase
-                    cursor, k = cursor.skip(SCALE_LOADERS), k + SCALE_LOADERS
+                    state, k = state.skip(SCALE_LOADERS), k + SCALE_LOADERS
             turn = k - work.k_end
         cute.arch.inline_ptx("cp.async.wait_all;")  # the lanes must outlive their arrivals
 

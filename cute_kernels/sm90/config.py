@@ -104,7 +104,7 @@ class Sm90Config:
         return 8 if self.tiling.consumers > 1 and self.spec.ragged != "k" else 1
 
     @property
-    def relay_warps(self) -> int:
+    def semaphores(self) -> int:
         return self.tiling.cluster_ctas * self.consumer_warps
 
     # Warps: the consumer warpgroups come first, then the producer.

@@ -9,25 +9,25 @@ from dataclasses import dataclass, replace
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
+from ..epilogue.output import Output, Subtile
 from ..fragments import fill, to_registers
-from ..groups import GroupWorklist
-from ..output import Output, Subtile
-from ..scheduler import Work, Worklist
+from ..load.tma import view_ring
+from ..schedule.groups import GroupWorklist
+from ..schedule.scheduler import Work, Worklist
+from ..schedule.split_k import VECTOR, ClusterExchange, SerialSplitK
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
-from ..split_k import VECTOR, ClusterExchange, Relay
-from ..tma import view_ring
 from .config import Sm90Config
 from .mainloop import Mainloop
 from .pipeline import (
     STAGES_IDLE_BARRIER,
     STAGING_BARRIER,
     TURN_BARRIER,
-    ClusterSeat,
-    Cursor,
+    ClusterCoord,
+    PipelineState,
 )
 from .placement import Placement
 from .promotion import multiply_promoted
-from .tile_terms import TileTerms
+from .tile_inputs import TileTerms
 from .writeback import Writeback
 
 
@@ -41,7 +41,7 @@ class Consumer:
     group: Int32
     mainloop: Mainloop
     writeback: Writeback
-    relay: Relay | None
+    serial: SerialSplitK | None
 
     @staticmethod
     def create(
@@ -50,17 +50,17 @@ class Consumer:
         mainloop: Mainloop,
         staging: cute.Tensor,
         output: Output,
-        relay: Relay | None,
+        serial: SerialSplitK | None,
     ) -> "Consumer":
         warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
         group, ring = warp >> 2, config.out_ring
         mine = cute.local_tile(staging, (ring.rows, ring.cols, ring.depth), (0, 0, group))
         writeback = Writeback.create(config, output, mine, mainloop.acc, STAGING_BARRIER + group)
-        return Consumer(config, placement, warp, group, mainloop, writeback, relay)
+        return Consumer(config, placement, warp, group, mainloop, writeback, serial)
 
     @property
-    def seat(self) -> ClusterSeat:
-        return self.placement.seat
+    def coord(self) -> ClusterCoord:
+        return self.placement.coord
 
     @cute.jit
     def run(self, worklist: Worklist | GroupWorklist) -> None:
@@ -73,36 +73,36 @@ class Consumer:
 
     @cute.jit
     def cooperate(self, worklist: Worklist | GroupWorklist) -> None:
-        cursor = self.mainloop.barriers.consumer_start()
+        state = self.mainloop.barriers.consumer_start()
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
             if self.has_rows(work):
-                cursor = self.compute(cursor, worklist, work, step + 1 < worklist.length)
+                state = self.compute(state, worklist, work, step + 1 < worklist.length)
             else:
                 # The other consumers then have the tensor cores to themselves.
                 self.writeback.store_all_held()
-                cursor = self.mainloop.let_pass(cursor, work)
+                state = self.mainloop.let_pass(state, work)
 
     @cute.jit
     def compute(
-        self, cursor: Cursor, worklist: Worklist, work: Work, more_to_come: Boolean
-    ) -> Cursor:
+        self, state: PipelineState, worklist: Worklist, work: Work, more_to_come: Boolean
+    ) -> PipelineState:
         """One tile, or one slice of its K."""
         corner = self.corner(worklist, work)
         terms = TileTerms.create(self.config, self.writeback.writer, corner)
         self.start_row_sums(work)
         if cutlass.const_expr(self.config.spec.promote_every):
-            cursor = multiply_promoted(self.mainloop, cursor, work)
+            state = multiply_promoted(self.mainloop, state, work)
         else:
             for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
-                cursor = self.mainloop.step(cursor, work, k, k > work.k_begin)
+                state = self.mainloop.step(state, work, k, k > work.k_begin)
                 self.writeback.store_one_held()
             self.writeback.store_all_held()
-            self.mainloop.drain(cursor)
+            self.mainloop.drain(state)
         if cutlass.const_expr(self.config.spec.split != "cluster"):
             self.store_row_sums(worklist, work)
         if cutlass.const_expr(self.config.spec.split == "serial"):
-            if self.relay_sums(work, worklist.schedule.k_steps):
+            if self.chain_sums(work, worklist.schedule.k_steps):
                 self.writeback.write_or_hold(corner, terms, more_to_come)
         elif cutlass.const_expr(self.config.spec.split == "cluster"):
             # One kernel serves both cases, which saves a compile.
@@ -110,24 +110,24 @@ class Consumer:
                 self.finish_in_cluster(corner)
             else:
                 self.writeback.write_tile(corner, terms)
-            if self.seat.k == 0:
+            if self.coord.k == 0:
                 self.store_row_sums(worklist, work)
         elif cutlass.const_expr(self.config.staged_term is not None):
-            cursor = self.write_with_staged_term(cursor, corner, terms, more_to_come)
+            state = self.write_with_staged_term(state, corner, terms, more_to_come)
         else:
             self.writeback.write_or_hold(corner, terms, more_to_come)
-        return cursor
+        return state
 
     @cute.jit
     def write_with_staged_term(
-        self, cursor: Cursor, corner: Subtile, terms: TileTerms, more_to_come: Boolean
-    ) -> Cursor:
+        self, state: PipelineState, corner: Subtile, terms: TileTerms, more_to_come: Boolean
+    ) -> PipelineState:
         """The next stages hold a slab of it for each consumer."""
-        barriers, mine = self.mainloop.barriers, cursor.skip(self.group)
+        barriers, mine = self.mainloop.barriers, state.skip(self.group)
         for consumer in cutlass.range_constexpr(self.config.tiling.consumers):
             if self.group != consumer:
-                barriers.let_pass(cursor)
-            cursor = cursor.next()
+                barriers.let_pass(state)
+            state = state.next()
         barriers.wait_full(mine)
         slab = view_ring(self.mainloop.rings[1], self.config.term_ring)[None, None, mine.stage]
         self.writeback.write_or_hold(corner, replace(terms, staged=slab), more_to_come)
@@ -135,26 +135,26 @@ class Consumer:
         cute.arch.fence_proxy("async.shared", space="cta")
         cute.arch.sync_warp()
         barriers.release(mine.stage)
-        return cursor
+        return state
 
     @cute.jit
     def alternate(self, worklist: Worklist | GroupWorklist) -> None:
-        cursor, both = self.mainloop.barriers.consumer_start(), 2 * WARPGROUP_THREADS
+        state, both = self.mainloop.barriers.consumer_start(), 2 * WARPGROUP_THREADS
         for step in cutlass.range(self.group, worklist.length, 2, unroll=1):
             if step > 0:
                 partners = worklist[step - 1]
-                cursor = cursor.skip(partners.k_end - partners.k_begin)
+                state = state.skip(partners.k_end - partners.k_begin)
             work = worklist[step]
             corner = self.corner(worklist, work)
             terms = TileTerms.create(self.config, self.writeback.writer, corner)
             # Taking turns also keeps a consumer within one lap of the ring, as phases require.
             if step > 0:
                 cute.arch.barrier(barrier_id=TURN_BARRIER + self.group, number_of_threads=both)
-            cursor = self.mainloop.steps(cursor, work)
+            state = self.mainloop.steps(state, work)
             if step + 1 < worklist.length:
                 partner = TURN_BARRIER + 1 - self.group
                 cute.arch.barrier_arrive(barrier_id=partner, number_of_threads=both)
-            self.mainloop.drain(cursor)
+            self.mainloop.drain(state)
             self.writeback.write_tile(corner, terms)
 
     def has_rows(self, work: Work) -> Boolean | bool:
@@ -168,30 +168,30 @@ class Consumer:
         return self.placement.first(work, 0) + self.mainloop.first_row
 
     @cute.jit
-    def relay_sums(self, work: Work, k_steps: Int32) -> Boolean:
+    def chain_sums(self, work: Work, k_steps: Int32) -> Boolean:
         """Take this slice's turn in a serial split. True if the accumulators now hold all of K."""
-        assert self.relay is not None
+        assert self.serial is not None
         config = self.config
-        warp = self.seat.rank(self.seat.m, self.seat.n) * config.consumer_warps + self.warp
-        baton = self.relay.baton(
-            work, warp, config.relay_warps, config.tiling.accumulator_registers
+        warp = self.coord.rank(self.coord.m, self.coord.n) * config.consumer_warps + self.warp
+        semaphore = self.serial.semaphore(
+            work, warp, config.semaphores, config.tiling.accumulator_registers
         )
         if work.k_begin > 0:
-            baton.wait(work.k_begin)
+            semaphore.wait(work.k_begin)
             for index in cutlass.range_constexpr(config.fragments):
-                baton.add_to(self.writeback.fragment(index), index)
+                semaphore.add_to(self.writeback.fragment(index), index)
         if work.k_end < k_steps:
             for index in cutlass.range_constexpr(config.fragments):
-                baton.put(self.writeback.fragment(index), index)
-            baton.pass_on(work.k_end)
+                semaphore.put(self.writeback.fragment(index), index)
+            semaphore.pass_on(work.k_end)
         return work.k_end == k_steps
 
     @cute.jit
     def finish_in_cluster(self, corner: Subtile) -> None:
-        config, seat = self.config, self.seat
+        config, coord = self.config, self.coord
         exchange = ClusterExchange(
             parked=self.mainloop.idle_stages + self.warp * config.parked_registers * WARP_THREADS,
-            first_rank=seat.m + seat.n * config.tiling.cluster_m,
+            first_rank=coord.m + coord.n * config.tiling.cluster_m,
             rank_step=config.tiling.cluster_ctas,
         )
         consumer_threads = config.consumer_warps * WARP_THREADS
@@ -203,7 +203,7 @@ class Consumer:
         cute.arch.cluster_arrive()
         cute.arch.cluster_wait()
         slices = cute.arch.grid_dim()[2]
-        for mine in cutlass.range(seat.k, config.subtiles, slices, unroll=1):
+        for mine in cutlass.range(coord.k, config.subtiles, slices, unroll=1):
             self.write_total(exchange, corner, mine, slices)
         self.total_row_sums(exchange, slices)
         # Peers may still be reading this CTA's sums. Ours of theirs are already stored, so only
@@ -223,7 +223,7 @@ class Consumer:
 
     def start_row_sums(self, work: Work) -> None:
         if self.mainloop.row_sums is not None:
-            self.mainloop.row_sums.start(self.seat.tile(work)[1])
+            self.mainloop.row_sums.start(self.coord.tile(work)[1])
 
     def park_row_sums(self, exchange: ClusterExchange) -> None:
         if self.mainloop.row_sums is not None:
@@ -250,7 +250,7 @@ class Consumer:
     def corner(self, worklist: Worklist | GroupWorklist, work: Work) -> Subtile:
         """The first of this warpgroup's subtiles."""
         output, (rows, cols) = self.writeback.writer.output, self.config.out_block
-        (row, col), (down, across, _) = self.seat.tile(work), self.placement.shift(work)
+        (row, col), (down, across, _) = self.coord.tile(work), self.placement.shift(work)
         return Subtile(
             row=(row * self.config.tiling.consumers_per_tile + self.mainloop.part) * rows + down,
             col=col * cols + across,

@@ -11,17 +11,17 @@ from cuda.bindings.driver import CUstream
 from cutlass import Int32, cute
 
 from ..call import Call
-from ..groups import GroupSchedule
-from ..output import Output
-from ..reduce import launch_reduction
-from ..scheduler import Schedule
-from ..split_k import Relay
-from ..tma import TmaChannel, TmaMatrix, allocate_ring, view_ring
+from ..epilogue.output import Output
+from ..epilogue.reduce import launch_reduction
+from ..load.tma import TmaChannel, TmaMatrix, allocate_ring, view_ring
+from ..schedule.groups import GroupSchedule
+from ..schedule.scheduler import Schedule
+from ..schedule.split_k import SerialSplitK
 from .block_scales import ScaleLoader, StagedScales
 from .config import Sm90Config
 from .consumer import Consumer
 from .mainloop import Mainloop
-from .pipeline import ClusterSeat, StageBarriers
+from .pipeline import ClusterCoord, StageBarriers
 from .placement import Placement
 from .producer import Producer
 
@@ -45,7 +45,7 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
         Output.create(call, config.out_ring),
         schedule,
         (sizes.m, sizes.n),
-        Relay.create(call),
+        SerialSplitK.create(call),
         call.row_sums,
         call.block_scales,
     ).launch(
@@ -71,13 +71,13 @@ def hopper_gemm(
     output: Output,
     schedule: Schedule | GroupSchedule,
     sizes: tuple[Int32, Int32],
-    relay: Relay | None,
+    serial: SerialSplitK | None,
     row_sums: cute.Tensor | None,
     block_scales: tuple[cute.Tensor, ...] | None,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    seat = ClusterSeat.find(config)
-    placement = Placement(config, seat, sizes)
+    coord = ClusterCoord.find(config)
+    placement = Placement(config, coord, sizes)
 
     if warp == config.producer_warp:
         a.prefetch_descriptor()
@@ -87,27 +87,27 @@ def hopper_gemm(
     smem_b = allocate_ring(smem, config.b_ring)
     staging = allocate_ring(smem, config.staging_ring)
     scales = StagedScales.allocate(smem, config, block_scales)
-    barriers = StageBarriers.allocate(smem, config, seat)
+    barriers = StageBarriers.allocate(smem, config, coord)
     barriers.initialise()
 
     if warp < config.producer_warp:
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_increase(config.register_split.consumer)
         mainloop = Mainloop.create(config, barriers, smem_a, smem_b, scales, row_sums)
-        consumer = Consumer.create(config, placement, mainloop, staging, output, relay)
-        consumer.run(schedule.worklist(seat.worker))
+        consumer = Consumer.create(config, placement, mainloop, staging, output, serial)
+        consumer.run(schedule.worklist(coord.worker))
     else:
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_decrease(config.register_split.producer)
         if warp == config.producer_warp:
-            from_a = a.connect(smem_a, seat.n, seat.a_sharers)
-            from_b = b.connect(smem_b, seat.m, seat.b_sharers)
+            from_a = a.connect(smem_a, coord.n, coord.a_sharers)
+            from_b = b.connect(smem_b, coord.m, coord.b_sharers)
             from_term = connect_term(config, term, smem_b)
             producer = Producer(config, placement, barriers, from_a, from_b, from_term)
-            producer.run(schedule.worklist(seat.worker))
+            producer.run(schedule.worklist(coord.worker))
         elif cutlass.const_expr(len(scales) > 0):
             loader = ScaleLoader(config, placement, barriers, scales)
-            loader.run(schedule.worklist(seat.worker), turn=warp - config.producer_warp - 1)
+            loader.run(schedule.worklist(coord.worker), turn=warp - config.producer_warp - 1)
 
 
 def connect_term(

@@ -7,14 +7,14 @@ from cutlass import Boolean, Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from ..call import DTYPES
+from ..load.tma import require_affine
 from ..row_sums import RowSums
-from ..scheduler import Work
+from ..schedule.scheduler import Work
 from ..spec import WARPGROUP_THREADS
-from ..tma import require_affine
 from .block_scales import StagedScales
 from .config import Sm90Config
 from .masking import mask_stage
-from .pipeline import Cursor, StageBarriers
+from .pipeline import PipelineState, StageBarriers
 from .transposed import TransposedFragments
 from .wgmma import INSTRUCTION_BYTES, DslWgmma, Product, Tf32Wgmma, fragment_layout
 
@@ -63,28 +63,30 @@ class Mainloop:
         """Room for accumulators, once the last step is done. B's stages follow A's."""
         return cute.recast_ptr(self.rings[0].iterator, dtype=self.acc.element_type)
 
-    def receive(self, cursor: Cursor, work: Work, k_step: Int32) -> None:
+    def receive(self, state: PipelineState, work: Work, k_step: Int32) -> None:
         """Wait until a stage is ready to be multiplied."""
-        self.barriers.wait_full(cursor)
+        self.barriers.wait_full(state)
         if self.config.spec.ragged == "k":
-            mask_stage(self.config, self.rings, cursor.stage, work.span, k_step)
+            mask_stage(self.config, self.rings, state.stage, work.span, k_step)
 
     @cute.jit
-    def step(self, cursor: Cursor, work: Work, k_step: Int32, accumulate: Boolean) -> Cursor:
+    def step(
+        self, state: PipelineState, work: Work, k_step: Int32, accumulate: Boolean
+    ) -> PipelineState:
         """Start a stage's WGMMAs, and release the stage before. A tile's first step overwrites."""
-        self.receive(cursor, work, k_step)
-        groups = self._start_stage(cursor.stage, accumulate)
+        self.receive(state, work, k_step)
+        groups = self._start_stage(state.stage, accumulate)
         # Leaving the newest stage in flight keeps the tensor cores fed during the release.
         warpgroup.wait_group(groups)
         if accumulate:
-            self.barriers.release(cursor.previous_stage)
-        return cursor.next()
+            self.barriers.release(state.previous_stage)
+        return state.next()
 
     @cute.jit
-    def steps(self, cursor: Cursor, work: Work) -> Cursor:
+    def steps(self, state: PipelineState, work: Work) -> PipelineState:
         for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
-            cursor = self.step(cursor, work, k, k > work.k_begin)
-        return cursor
+            state = self.step(state, work, k, k > work.k_begin)
+        return state
 
     def _start_stage(self, stage: Int32, accumulate: Boolean) -> int:
         """Returns how many groups of WGMMAs that took."""
@@ -123,18 +125,18 @@ class Mainloop:
         self.wgmma.issue(sums, product, accumulate)
         warpgroup.commit_group()
 
-    def drain(self, cursor: Cursor) -> None:
+    def drain(self, state: PipelineState) -> None:
         """Wait for the tile's last WGMMAs. Only then may `acc` be read."""
         warpgroup.wait_group(0)
-        self.barriers.release(cursor.previous_stage)
+        self.barriers.release(state.previous_stage)
 
     @cute.jit
-    def let_pass(self, cursor: Cursor, work: Work) -> Cursor:
+    def let_pass(self, state: PipelineState, work: Work) -> PipelineState:
         """Release a tile's stages unread."""
         for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
-            self.barriers.let_pass(cursor)
-            cursor = cursor.next()
-        return cursor
+            self.barriers.let_pass(state)
+            state = state.next()
+        return state
 
 
 def make_accumulators(config: Sm90Config, rows: int) -> cute.Tensor:

@@ -7,8 +7,8 @@ import cutlass
 from cutlass import Int32, cute
 
 from ..call import VECTOR_BYTES
-from ..groups import k_origin
-from ..scheduler import Span
+from ..schedule.groups import k_origin
+from ..schedule.scheduler import Span
 from ..spec import ELEMENT_BYTES, WARPGROUP_THREADS, TileRing
 from .config import Sm90Config
 from .pipeline import MASKED_BARRIER

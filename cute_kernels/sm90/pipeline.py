@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Int16, Int32, Int64, cute
 
-from ..scheduler import Work, select
+from ..schedule.scheduler import Work, select
 from .config import Sm90Config
 from .tiling import Tiling
 
@@ -17,21 +17,23 @@ MASKED_BARRIER = 7
 
 
 @dataclass(frozen=True)
-class Cursor:
+class PipelineState:
     """A role's place in the ring. The phase flips with each lap, as the barriers' does."""
 
     stages: cutlass.Constexpr[int]
     stage: Int32
     phase: Int32
 
-    def next(self) -> "Cursor":
+    def next(self) -> "PipelineState":
         wraps = self.stage == self.stages - 1
         stage, phase = select(wraps, 0, self.stage + 1), select(wraps, self.phase ^ 1, self.phase)
-        return Cursor(self.stages, stage, phase)
+        return PipelineState(self.stages, stage, phase)
 
-    def skip(self, count: Int32) -> "Cursor":
+    def skip(self, count: Int32) -> "PipelineState":
         stage = self.stage + count
-        return Cursor(self.stages, stage % self.stages, self.phase ^ (stage // self.stages & 1))
+        return PipelineState(
+            self.stages, stage % self.stages, self.phase ^ (stage // self.stages & 1)
+        )
 
     @property
     def previous_stage(self) -> Int32:
@@ -39,7 +41,7 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class ClusterSeat:
+class ClusterCoord:
     """This CTA's place in its cluster: x along M, y along N and, in a cluster split, z along K.
 
     CTAs in one row of the cluster share their tile of A, and those in one column their tile of B.
@@ -51,10 +53,10 @@ class ClusterSeat:
     k: Int32
 
     @staticmethod
-    def find(config: Sm90Config) -> "ClusterSeat":
+    def find(config: Sm90Config) -> "ClusterCoord":
         tiling = config.tiling
         x, y, z = cute.arch.block_idx()  # the grid is a row of clusters along x
-        return ClusterSeat(
+        return ClusterCoord(
             tiling,
             m=x & (tiling.cluster_m - 1),
             n=y if tiling.cluster_n > 1 else Int32(0),
@@ -95,17 +97,17 @@ class StageBarriers:
 
     @staticmethod
     def allocate(
-        smem: cutlass.memory.SmemAllocator, config: Sm90Config, seat: ClusterSeat
+        smem: cutlass.memory.SmemAllocator, config: Sm90Config, coord: ClusterCoord
     ) -> "StageBarriers":
         tiling, lane = config.tiling, cute.arch.lane_idx()
         m, n = lane % tiling.cluster_m, lane // tiling.cluster_m
-        loads_for_us = (lane < tiling.cluster_ctas) & ((m == seat.m) | (n == seat.n))
+        loads_for_us = (lane < tiling.cluster_ctas) & ((m == coord.m) | (n == coord.n))
         return StageBarriers(
             config,
             stage_full=smem.allocate_array(Int64, config.stages),
             stage_empty=smem.allocate_array(Int64, config.stages),
             lane_releases=loads_for_us,
-            lane_peer=seat.rank(m, n) if tiling.cluster_ctas > 1 else None,
+            lane_peer=coord.rank(m, n) if tiling.cluster_ctas > 1 else None,
         )
 
     @cute.jit
@@ -122,41 +124,41 @@ class StageBarriers:
         else:
             cute.arch.sync_threads()
 
-    def producer_start(self) -> Cursor:
+    def producer_start(self) -> PipelineState:
         # A fresh barrier reports the phase before it as complete, so the first lap does not wait.
-        return Cursor(self.config.stages, Int32(0), Int32(1))
+        return PipelineState(self.config.stages, Int32(0), Int32(1))
 
-    def consumer_start(self) -> Cursor:
-        return Cursor(self.config.stages, Int32(0), Int32(0))
+    def consumer_start(self) -> PipelineState:
+        return PipelineState(self.config.stages, Int32(0), Int32(0))
 
     @cute.jit
-    def acquire(self, cursor: Cursor, expected_bytes: cutlass.Constexpr[int]) -> cute.Pointer:
+    def acquire(self, state: PipelineState, expected_bytes: cutlass.Constexpr[int]) -> cute.Pointer:
         """Wait until a stage is empty, and return the barrier that its loads must report to."""
-        self.wait_empty(cursor)
-        full = self.stage_full + cursor.stage
+        self.wait_empty(state)
+        full = self.stage_full + state.stage
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive_and_expect_tx(full, expected_bytes)
         return full
 
     @cute.jit
-    def outlast_peers(self, cursor: Cursor) -> None:
+    def outlast_peers(self, state: PipelineState) -> None:
         """Keep the CTA alive until its peers' last releases, which land in its shared memory."""
         if cutlass.const_expr(self.config.tiling.cluster_ctas > 1):
             for _ in cutlass.range(self.config.stages, unroll=1):
-                self.wait_empty(cursor)
-                cursor = cursor.next()
+                self.wait_empty(state)
+                state = state.next()
 
-    def wait_empty(self, cursor: Cursor) -> None:
-        cute.arch.mbarrier_wait(self.stage_empty + cursor.stage, cursor.phase)
+    def wait_empty(self, state: PipelineState) -> None:
+        cute.arch.mbarrier_wait(self.stage_empty + state.stage, state.phase)
 
-    def wait_full(self, cursor: Cursor) -> None:
-        cute.arch.mbarrier_wait(self.stage_full + cursor.stage, cursor.phase)
+    def wait_full(self, state: PipelineState) -> None:
+        cute.arch.mbarrier_wait(self.stage_full + state.stage, state.phase)
 
-    def let_pass(self, cursor: Cursor) -> None:
+    def let_pass(self, state: PipelineState) -> None:
         """Release a stage unread."""
-        self.wait_full(cursor)
+        self.wait_full(state)
         cute.arch.sync_warp()  # a lane that lagged by a lap would miss the phase
-        self.release(cursor.stage)
+        self.release(state.stage)
 
     @cute.jit
     def release(self, stage: Int32) -> None:

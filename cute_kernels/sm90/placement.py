@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32
 
-from ..groups import k_origin
-from ..scheduler import Work, select
+from ..schedule.groups import k_origin
+from ..schedule.scheduler import Work, select
 from .config import Sm90Config
-from .pipeline import ClusterSeat
+from .pipeline import ClusterCoord
 
 
 @dataclass(frozen=True)
 class Placement:
     config: cutlass.Constexpr[Sm90Config]
-    seat: ClusterSeat
+    coord: ClusterCoord
     sizes: tuple[Int32, Int32]  # M and N
 
     def shift(self, work: Work) -> list[Int32 | int]:
@@ -30,7 +30,7 @@ class Placement:
         return self._regular(work, mode) + self.shift(work)[mode]
 
     def _regular(self, work: Work, mode: int) -> Int32:
-        return self.seat.tile(work)[mode] * self._extent(mode)
+        return self.coord.tile(work)[mode] * self._extent(mode)
 
     def _extent(self, mode: int) -> int:
         extent: int = self.config.tiling.tile_n if mode else self.config.tiling.tile_m

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, cute
 
-from ..groups import GroupWorklist
-from ..scheduler import Work, Worklist
-from ..tma import TileRow, TmaChannel
+from ..load.tma import TileRow, TmaChannel
+from ..schedule.groups import GroupWorklist
+from ..schedule.scheduler import Work, Worklist
 from .config import Sm90Config
-from .pipeline import Cursor, StageBarriers
+from .pipeline import PipelineState, StageBarriers
 from .placement import Placement
 
 STEPS_PER_SLAB = 8  # between the prefetches of a staged term
@@ -31,21 +31,21 @@ class Producer:
         if cutlass.const_expr(self.config.tiling.prefetch and not self.config.spec.ragged):
             self.warm_l2(worklist)
         cute.arch.griddepcontrol_wait()
-        cursor, each = self.barriers.producer_start(), self.config.stages_per_step
+        state, each = self.barriers.producer_start(), self.config.stages_per_step
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
             a_tiles, b_tiles = self.operands(work)
             for k in cutlass.range(work.k_begin * each, work.k_end * each, unroll=1):
-                stage_full = self.barriers.acquire(cursor, self.config.stage_bytes)
-                a_tiles.load(k, cursor.stage, stage_full, self.config.tiling.streams_a)
-                b_tiles.load(k, cursor.stage, stage_full)
-                cursor = cursor.next()
+                stage_full = self.barriers.acquire(state, self.config.stage_bytes)
+                a_tiles.load(k, state.stage, stage_full, self.config.tiling.streams_a)
+                b_tiles.load(k, state.stage, stage_full)
+                state = state.next()
                 self.prefetch_term(work, k)
-            cursor = self.load_term(cursor, work)
+            state = self.load_term(state, work)
         # Started early, a parallel split's reduction would crowd onto the few SMs that are free.
         if cutlass.const_expr(self.config.spec.split != "parallel"):
             cute.arch.griddepcontrol_launch_dependents()
-        self.barriers.outlast_peers(cursor)
+        self.barriers.outlast_peers(state)
 
     @cute.jit
     def warm_l2(self, worklist: Worklist) -> None:
@@ -68,22 +68,22 @@ class Producer:
         if cutlass.const_expr(self.term is not None):
             slab = k_step // STEPS_PER_SLAB - 1
             if (k_step % STEPS_PER_SLAB == 0) & (slab >= 0) & (slab < self.config.tiling.consumers):
-                self._slab(work, slab).prefetch(self.placement.seat.tile(work)[1])
+                self._slab(work, slab).prefetch(self.placement.coord.tile(work)[1])
 
-    def load_term(self, cursor: Cursor, work: Work) -> Cursor:
+    def load_term(self, state: PipelineState, work: Work) -> PipelineState:
         for slab in range(self.config.tiling.consumers if self.term else 0):
-            stage_full = self.barriers.acquire(cursor, self.config.term_ring.tile_bytes)
-            self._slab(work, slab).load(self.placement.seat.tile(work)[1], cursor.stage, stage_full)
-            cursor = cursor.next()
-        return cursor
+            stage_full = self.barriers.acquire(state, self.config.term_ring.tile_bytes)
+            self._slab(work, slab).load(self.placement.coord.tile(work)[1], state.stage, stage_full)
+            state = state.next()
+        return state
 
     def _slab(self, work: Work, slab: Int32 | int) -> TileRow:
         assert self.term is not None
-        row = self.placement.seat.tile(work)[0] * self.config.tiling.consumers + slab
+        row = self.placement.coord.tile(work)[0] * self.config.tiling.consumers + slab
         return self.term.tile_row(row, work.inner, work.outer)
 
     def operands(self, work: Work) -> tuple[TileRow, TileRow]:
-        (row, col), (m, n, k) = self.placement.seat.tile(work), self.placement.shift(work)
+        (row, col), (m, n, k) = self.placement.coord.tile(work), self.placement.shift(work)
         return (
             self.a.shifted(m, k).tile_row(row, work.inner, work.outer),
             self.b.shifted(n, k).tile_row(col, work.inner, work.outer),

@@ -12,16 +12,16 @@ from cutlass import Int32, cute
 from cutlass.cute.nvgpu import warpgroup
 
 from ..fragments import constant_steps
-from ..scheduler import Work
+from ..schedule.scheduler import Work
 from ..spec import SCALE_BLOCK
 from .mainloop import Mainloop, make_accumulators
-from .pipeline import Cursor
+from .pipeline import PipelineState
 from .tiling import WGMMA_M
 from .wgmma import Product, fragment_places
 
 
 @cute.jit
-def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
+def multiply_promoted(mainloop: Mainloop, state: PipelineState, work: Work) -> PipelineState:
     """A whole tile, into the mainloop's accumulators. Nothing is in flight afterwards."""
     config, total = mainloop.config, mainloop.acc
     run = make_accumulators(config, config.run_rows)
@@ -29,12 +29,12 @@ def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
     if cutlass.const_expr(config.promotes_blocks):
         row = _own_row(mainloop)
         for k in cutlass.range(work.k_begin, work.k_end, unroll=config.unrolled_steps):
-            mainloop.receive(cursor, work, k)
-            _add_blocks(mainloop, run, row, cursor.stage, k)
-            cursor = cursor.next()
+            mainloop.receive(state, work, k)
+            _add_blocks(mainloop, run, row, state.stage, k)
+            state = state.next()
     elif cutlass.const_expr(config.spec.products):
         for _ in cutlass.range(work.k_begin, work.k_end, unroll=1):
-            cursor = _multiply_parts(mainloop, run, cursor)
+            state = _multiply_parts(mainloop, run, state)
             total.store(total.load() + run.load())
     else:
         steps = config.spec.promote_every // config.worker_tile[2]
@@ -45,10 +45,10 @@ def multiply_promoted(mainloop: Mainloop, cursor: Cursor, work: Work) -> Cursor:
             for i in cutlass.range(
                 cutlass.max(cutlass.min(work.k_end - first, steps), 1), unroll=1
             ):
-                cursor = inner.step(cursor, work, first + i, i > 0)
-            inner.drain(cursor)
+                state = inner.step(state, work, first + i, i > 0)
+            inner.drain(state)
             total.store(total.load() + run.load())
-    return cursor
+    return state
 
 
 def _own_row(mainloop: Mainloop) -> Int32:
@@ -86,12 +86,12 @@ def _add_blocks(
             cute.arch.inline_ptx("// keep {$r0} here", read_only_args=[total[i]])
 
 
-def _multiply_parts(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor) -> Cursor:
+def _multiply_parts(mainloop: Mainloop, run: cute.Tensor, state: PipelineState) -> PipelineState:
     """One block of float32 in parts. A stage holds one part of both operands."""
     products, stages = mainloop.config.spec.products, {}
     for part in mainloop.config.a_ring.parts:
-        mainloop.barriers.wait_full(cursor)
-        stages[part], cursor = cursor.stage, cursor.next()
+        mainloop.barriers.wait_full(state)
+        stages[part], state = state.stage, state.next()
     for i, (a_part, b_part) in enumerate(products):
         mainloop.start(run, Product(stages[a_part], stages[b_part]), accumulate=i > 0)
         # A stage goes back as soon as its last product is done, which is under this one.
@@ -101,4 +101,4 @@ def _multiply_parts(mainloop: Mainloop, run: cute.Tensor, cursor: Cursor) -> Cur
     warpgroup.wait_group(0)
     for stage in stages.values():
         mainloop.barriers.release(stage)
-    return cursor
+    return state

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cutlass import Boolean, Int32, cute
 
-from ..scheduler import select
+from ..schedule.scheduler import select
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
 from .tiling import WGMMA_M
 

@@ -13,12 +13,12 @@ from cutlass import Boolean, Int32, cute
 from cutlass.cute.nvgpu import warp
 
 from ..call import DTYPES
+from ..epilogue.output import Output, Subtile, SubtileWriter
 from ..fragments import fill
-from ..output import Output, Subtile, SubtileWriter
-from ..scheduler import Span
+from ..schedule.scheduler import Span
 from ..spec import WARPGROUP_THREADS
 from .config import Sm90Config
-from .tile_terms import TileTerms
+from .tile_inputs import TileTerms
 from .wgmma import fragment_layout
 
 

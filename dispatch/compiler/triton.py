@@ -12,7 +12,7 @@ from .kernel import Kernel, package_folder
 
 if TYPE_CHECKING:
     from ...triton_kernels.runtime import Launcher
-    from ..arch import Arch
+    from ..problem.arch import Arch
 
 
 class TritonKernel(Kernel):

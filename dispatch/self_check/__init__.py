@@ -7,10 +7,10 @@ child process, in which `child` runs each `trial` of the kind's `suite`.
 from collections.abc import Iterable
 
 from .. import health
-from ..arch import Arch, arch_of_device
-from ..plan import Choice, Plan
 from ..problem import Problem
-from ..validation import UnusableError
+from ..problem.arch import Arch, arch_of_device
+from ..problem.plan import Choice, Plan
+from ..problem.validation import UnusableError
 from .kinds import KINDS, kinds_of
 from .verdicts import verdicts_of
 
@@ -23,7 +23,7 @@ def check_device(device: int) -> dict[str, str | None]:
     Empty on a GPU that needs no check.
     """
     arch = arch_of_device(device)
-    if arch.unproven_family is None:
+    if arch.unproven_backend is None:
         return {}
     return {kind: verdicts_of(arch).earn(kind, device, afresh=True) for kind in KINDS}
 

@@ -1,4 +1,4 @@
-"""The child process of one check: `python -m ... FAMILY KIND DEVICE MODEL`. See `supervisor`."""
+"""The child process of one check: `python -m ... BACKEND KIND DEVICE MODEL`. See `supervisor`."""
 
 import re
 import sys
@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 from .. import health
-from ..arch import arch_of_device
-from ..families.registry import FAMILIES
-from ..families.sm100 import BlackwellFamily
+from ..backends.blackwell.adapter import BlackwellBackend
+from ..backends.registry import REGISTRY
+from ..problem.arch import arch_of_device
 from .kinds import KINDS
 from .neighbour import Neighbour
 from .suite import menu_of, trials
@@ -21,9 +21,9 @@ from .trial import BoundTrial
 OUT_OF_MEMORY = re.compile("out.?of.?memory|MemoryAllocation", re.IGNORECASE)
 
 
-def check(family_name: str, kind: str, index: int, model: str, folder: Path) -> Outcome:
+def check(backend_name: str, kind: str, index: int, model: str, folder: Path) -> Outcome:
     try:
-        bound, neighbour = prepare(family_name, kind, index, model)
+        bound, neighbour = prepare(backend_name, kind, index, model)
     except Exception as error:
         return Outcome.could_not_run(health.summary(error))
     (folder / STARTED).touch()
@@ -31,22 +31,22 @@ def check(family_name: str, kind: str, index: int, model: str, folder: Path) -> 
 
 
 def prepare(
-    family_name: str, kind: str, index: int, model: str
+    backend_name: str, kind: str, index: int, model: str
 ) -> tuple[list[BoundTrial], Neighbour]:
     """Everything that can go wrong through no fault of the kernels."""
     torch.cuda.set_device(index)
     torch.set_num_threads(1)  # the user's job may need the cores
     torch.manual_seed(0)
-    family, arch = FAMILIES[family_name], arch_of_device(index)
-    assert isinstance(family, BlackwellFamily)
+    backend, arch = REGISTRY[backend_name], arch_of_device(index)
+    assert isinstance(backend, BlackwellBackend)
     if arch.device_name != model:
         raise RuntimeError(f"a new process finds {arch.device_name} as device {index}")
-    menu = menu_of(family, KINDS[kind])
-    planned = trials(family, menu, KINDS[kind], arch, torch.device("cuda", index))
+    menu = menu_of(backend, KINDS[kind])
+    planned = trials(backend, menu, KINDS[kind], arch, torch.device("cuda", index))
     bound = [BoundTrial(trial) for trial in planned]
     if not bound:
-        raise RuntimeError(f"{family_name} has no {kind} kernels")
-    return bound, Neighbour.holding_tmem(family, arch)
+        raise RuntimeError(f"{backend_name} has no {kind} kernels")
+    return bound, Neighbour.holding_tmem(backend, arch)
 
 
 def judge(bound: Sequence[BoundTrial], neighbour: Neighbour) -> Outcome:
@@ -68,8 +68,8 @@ def judge(bound: Sequence[BoundTrial], neighbour: Neighbour) -> Outcome:
 
 
 def main() -> None:
-    family, kind, index, model = sys.argv[1:]
-    check(family, kind, int(index), model, Path.cwd()).write(Path.cwd())
+    backend, kind, index, model = sys.argv[1:]
+    check(backend, kind, int(index), model, Path.cwd()).write(Path.cwd())
 
 
 if __name__ == "__main__":

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..families.accuracy import tcgen05_run
-from ..plan import Choice, Split
+from ..backends.accuracy import tcgen05_run
 from ..problem import NO_FUSION, Fusion, Problem
-from ..validation import tma_can_store
+from ..problem.plan import Choice, Split
+from ..problem.validation import tma_can_store
 
 # For a feature that a split handles with code of its own.
 EVERY_SPLIT: tuple[Split | None, ...] = None, "parallel", "serial"
@@ -26,7 +26,7 @@ class Kind(NamedTuple):
     b_dtypes: tuple[torch.dtype, ...] = ()  # where they are not a's
     out_dtype: torch.dtype | None = None
     scales: bool = False
-    in_parts: bool = False  # otherwise float32 operands stand for TF32
+    is_bf16x3: bool = False  # otherwise float32 operands stand for TF32
     long_k: bool = False
     odd_out_pitch: bool = False
     addend: bool = False
@@ -76,9 +76,9 @@ KINDS = {
         splits=EVERY_SPLIT,
     ),
     "float32 parts": Kind(
-        lambda problem, _: problem.in_parts,
+        lambda problem, _: problem.is_bf16x3,
         dtypes=(torch.float32,),
-        in_parts=True,
+        is_bf16x3=True,
         splits=EVERY_SPLIT,
     ),
     "FP8": Kind(
@@ -95,5 +95,5 @@ KINDS = {
 
 
 def kinds_of(problem: Problem, choice: Choice) -> list[str]:
-    """`problem` is as the kernel sees it, after its repairs."""
+    """`problem` is as the kernel sees it, after its repacks."""
     return [name for name, kind in KINDS.items() if kind.covers(problem, choice)]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...cute_kernels.sm100.config import HolderConfig, HolderState
-from ..arch import Arch
+from ..backends.cute import CuteBackend
 from ..compiler import cute
-from ..families.cute import CuteFamily
+from ..problem.arch import Arch
 
 Hold = Callable[[Tensor], None]  # starts the holder on the current stream, to report in a tensor
 
@@ -20,11 +20,11 @@ class Neighbour:
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     @staticmethod
-    def holding_tmem(family: CuteFamily, arch: Arch) -> "Neighbour":
+    def holding_tmem(backend: CuteBackend, arch: Arch) -> "Neighbour":
         from ...cute_kernels.runtime import blank_geometry
 
         config = HolderConfig(blocks=arch.sm_count)
-        entry, unused = cute.load(config, family.target(arch)), blank_geometry()
+        entry, unused = cute.load(config, backend.target(arch)), blank_geometry()
 
         def hold(states: Tensor) -> None:
             stream = torch.cuda.current_stream().cuda_stream

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from ...cute_kernels.spec import ConfigError
-from .. import planner
-from ..arch import Arch
-from ..families.base import Family
-from ..families.cute import usable_splits
-from ..families.sm100 import BlackwellFamily, MenuEntry
-from ..lowering import Layout, lower
-from ..options import Options
-from ..plan import Choice, Plan
+from ..backends.base import Backend
+from ..backends.blackwell.adapter import BlackwellBackend, MenuEntry
+from ..backends.cute import usable_splits
+from ..planning import planner
 from ..problem import VECTOR_BYTES, Fusion, Problem, round_up
-from ..scaling import lower_scales
-from ..validation import normalise, validate
+from ..problem.arch import Arch
+from ..problem.lowering import Layout, lower
+from ..problem.options import Options
+from ..problem.plan import Choice, Plan
+from ..problem.scaling import lower_scales
+from ..problem.validation import normalise, validate
 from .kinds import Kind
 from .trial import Guarded, Trial
 
@@ -47,12 +47,12 @@ PART_FACTORS = (2**17 + 2**9 + 1, 1), (1, 2**17 + 2**9 + 1), (2**8 + 1, 2**8 + 1
 PART_SPACING = 16  # between the terms of a sum, of which under 128 keep it exact
 
 
-def menu_of(family: BlackwellFamily, kind: Kind) -> tuple[MenuEntry, ...]:
-    return family.menu_for(kind.fusions[0])
+def menu_of(backend: BlackwellBackend, kind: Kind) -> tuple[MenuEntry, ...]:
+    return backend.menu_for(kind.fusions[0])
 
 
 def trials(
-    family: Family, menu: Sequence[MenuEntry], kind: Kind, arch: Arch, device: torch.device
+    backend: Backend, menu: Sequence[MenuEntry], kind: Kind, arch: Arch, device: torch.device
 ) -> Iterator[Trial]:
     """One for each entry of the menu that has kernels of this kind."""
     arch, turn = replace(arch, sm_count=SM_COUNT), 0
@@ -62,12 +62,12 @@ def trials(
             split = _in_turn(splits, turn)
             choice = Choice(tiling, swapped, split, SLICES if split else 1)
             with contextlib.suppress(ConfigError):  # such as a tile too wide to promote
-                yield _trial(family, choice, kind, turn, arch, device)
+                yield _trial(backend, choice, kind, turn, arch, device)
                 turn += 1
 
 
 def _trial(
-    family: Family, choice: Choice, kind: Kind, turn: int, arch: Arch, device: torch.device
+    backend: Backend, choice: Choice, kind: Kind, turn: int, arch: Arch, device: torch.device
 ) -> Trial:
     # Fusions move on by one more after each round, so that they do not keep step with the rest.
     fusion = _in_turn(kind.fusions, turn + turn // len(kind.fusions))
@@ -87,7 +87,7 @@ def _trial(
     a = integers(dtype, m, k, a_transposed)
     b = integers(b_dtype, k, width, b_transposed or fusion.gated)
     b = b[0] if fusion.gated else b
-    if kind.in_parts:
+    if kind.is_bf16x3:
         _give_parts(a, b)
     scales = _scales(m, n, _in_turn(SCALINGS, turn // 2), device) if kind.scales else None
     addend_rows = 1 if turn % 2 else m  # a bias, or a matrix
@@ -102,22 +102,22 @@ def _trial(
         Layout.of(out.view),
         addend=None if addend is None else Layout.of(addend),
         scaled=kind.addend,
-        tf32=dtype == torch.float32 and not kind.in_parts,
+        tf32=dtype == torch.float32 and not kind.is_bf16x3,
         residual=None if residual is None else Layout.of(residual),
         fusion=fusion,
     )
     if scales:
         problem = problem._replace(scales=lower_scales(a, b, *scales, False, problem.batch))
-    plan = _plan(family, normalise(problem), choice, kind, arch)
+    plan = _plan(backend, normalise(problem), choice, kind, arch)
     outputs = {"out": out, **_further_outputs(out, fusion)}
     return Trial(plan, a, b, addend, residual, scales, outputs)
 
 
-def _plan(family: Family, problem: Problem, choice: Choice, kind: Kind, arch: Arch) -> Plan:
-    ways = family.ways(problem, arch, Options(family.backend))
-    way = next(way for way in ways if (way.form == "parts") == kind.in_parts)
+def _plan(backend: Backend, problem: Problem, choice: Choice, kind: Kind, arch: Arch) -> Plan:
+    ways = backend.ways(problem, arch, Options(backend.language))
+    way = next(way for way in ways if (way.form == "bf16x3") == kind.is_bf16x3)
     return planner.realise(
-        planner.Candidate(0.0, family, way, validate(problem, way), choice), arch
+        planner.Candidate(0.0, backend, way, validate(problem, way), choice), arch
     )
 
 

@@ -48,9 +48,9 @@ class Outcome(NamedTuple):
         write_atomically(folder / OUTCOME, json.dumps(self).encode())
 
 
-def run_check(family: str, kind: str, device: int, model: str) -> Outcome:
-    """Check one kind of a family's kernels on a device, which must be a `model`."""
-    command = [sys.executable or "", *CHILD, family, kind, str(device), model]
+def run_check(backend: str, kind: str, device: int, model: str) -> Outcome:
+    """Check one kind of a backend's kernels on a device, which must be a `model`."""
+    command = [sys.executable or "", *CHILD, backend, kind, str(device), model]
     try:
         with tempfile.TemporaryDirectory(prefix="hybrid-self-check-") as folder:
             return _supervise(command, Path(folder))

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import executor
-from ..lowering import Layout
-from ..plan import Plan
+from ..problem.lowering import Layout
+from ..problem.plan import Plan
+from ..runtime import executor
 
 ALPHA, BETA = 2.0, -3.0  # of a trial that has an addend
 

@@ -10,9 +10,9 @@ import threading
 from importlib import metadata
 from pathlib import Path
 
-from ..arch import Arch
 from ..compiler import cache
 from ..files import locked, write_atomically
+from ..problem.arch import Arch
 from . import supervisor
 from .kinds import KINDS
 
@@ -20,11 +20,11 @@ logger = logging.getLogger("hybrid")
 
 
 class Verdicts:
-    """One family's verdicts on one GPU model. Each is None for a pass, or else the reason."""
+    """One backend's verdicts on one GPU model. Each is None for a pass, or else the reason."""
 
-    def __init__(self, family: str, model: str) -> None:
-        self._family, self._model = family, model
-        key = repr((family, model, driver_version(), software_version()))
+    def __init__(self, backend: str, model: str) -> None:
+        self._backend, self._model = backend, model
+        key = repr((backend, model, driver_version(), software_version()))
         digest = hashlib.sha256(key.encode()).hexdigest()
         self._folder = cache.cache_dir() / "self-check" / digest
         self._known: dict[str, str | None] = {}
@@ -51,7 +51,7 @@ class Verdicts:
             kind,
             self._model,
         )
-        outcome = supervisor.run_check(self._family, kind, device, self._model)
+        outcome = supervisor.run_check(self._backend, kind, device, self._model)
         self._known[kind] = outcome.fault
         if outcome.conclusive:
             with contextlib.suppress(OSError):
@@ -77,9 +77,9 @@ _verdicts: dict[tuple[str, str], Verdicts] = {}
 
 
 def verdicts_of(arch: Arch) -> Verdicts:
-    assert arch.unproven_family is not None
+    assert arch.unproven_backend is not None
     assert arch.device_name is not None
-    key = arch.unproven_family, arch.device_name
+    key = arch.unproven_backend, arch.device_name
     # `setdefault` gives threads that get here together the same record.
     return _verdicts.get(key) or _verdicts.setdefault(key, Verdicts(*key))
 

@@ -7,13 +7,9 @@ from typing import Annotated
 import torch
 import typer
 
-from .. import shapes
-from ..dispatch.options import changed
-from ..dispatch.shape import Shape
-from ..harness import contest
-from ..harness.compiling import compile_ahead
-from ..harness.equivalents import AS_GIVEN
-from ..harness.planning import plans_for
+from ..dispatch.planning.shape import Shape
+from ..dispatch.problem.options import changed
+from . import shapes
 from .common import (
     BackendOption,
     BatchInvariantOption,
@@ -23,6 +19,10 @@ from .common import (
     progress,
     the_gpu,
 )
+from .harness import contest
+from .harness.compiling import compile_ahead
+from .harness.equivalents import AS_GIVEN
+from .harness.planning import plans_for
 
 # One of each kind: square, training, prefill, decoding, deep K, batched, unaligned, symmetric,
 # fused, FP8, int8 and grouped.

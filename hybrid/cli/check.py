@@ -11,18 +11,17 @@ from typing import Annotated, NamedTuple
 import torch
 import typer
 
-from ..dispatch import samples
-from ..dispatch.arch import arch_of_device
-from ..dispatch.families.registry import FAMILIES
+from ..dispatch.backends.registry import REGISTRY
 from ..dispatch.health import BackendWarning
-from ..dispatch.options import Options
-from ..dispatch.request import interpreting
+from ..dispatch.planning.request import interpreting
+from ..dispatch.planning.shape import Shape
+from ..dispatch.problem.arch import arch_of_device
+from ..dispatch.problem.options import Options
 from ..dispatch.self_check import check_device
-from ..dispatch.shape import Shape
-from ..harness import contest, machine
-from ..harness.compiling import compile_ahead, workers
-from ..harness.planning import plans_for, precision_of
 from .common import figure, note, print_table, the_gpu
+from .harness import contest, machine, samples
+from .harness.compiling import compile_ahead, workers
+from .harness.planning import plans_for, precision_of
 from .report import Report
 
 COMPILERS = {"cute": "cutlass", "triton": "triton"}  # the module that each back end needs
@@ -170,7 +169,7 @@ def _check_gpu(device: torch.device, report: Report) -> list[Finding]:
     typer.echo(f"{arch.device_name} ({arch.name}), torch {torch.__version__}")
     report.add(gpu=asdict(arch))
     backends = []
-    for backend in dict.fromkeys(FAMILIES[name].backend for name in arch.families):
+    for backend in dict.fromkeys(REGISTRY[name].language for name in arch.backends):
         if find_spec(COMPILERS[backend]):
             backends.append(backend)
         else:

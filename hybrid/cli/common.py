@@ -14,11 +14,11 @@ from rich.progress import track
 from rich.table import Column, Table
 
 from ..dispatch import health
-from ..dispatch.arch import Arch, arch_named, arch_of_device
-from ..dispatch.families.registry import families_of
-from ..dispatch.options import Options, changed
-from ..harness.machine import gpu_fault
-from ..harness.planning import META
+from ..dispatch.backends.registry import backends_of
+from ..dispatch.problem.arch import Arch, arch_named, arch_of_device
+from ..dispatch.problem.options import Options, changed
+from .harness.machine import gpu_fault
+from .harness.planning import META
 
 T = TypeVar("T")
 
@@ -94,7 +94,9 @@ def planning_target(**choices: Any) -> tuple[torch.device, Options]:
 
 def _drop_a_missing_dsl(arch: Arch) -> None:
     """A program finds this out at its first call. A command plans all of its calls before that."""
-    if any(family.backend == "cute" for family in families_of(arch)) and not find_spec("cutlass"):
+    if any(backend.language == "cute" for backend in backends_of(arch)) and not find_spec(
+        "cutlass"
+    ):
         health.drop("cute", ModuleNotFoundError("the CuTe DSL is not installed"))
 
 

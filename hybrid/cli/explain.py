@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from .. import shapes
-from ..dispatch.options import using
-from ..harness.planning import request_for
+from ..dispatch.problem.options import using
+from . import shapes
 from .common import ArchOption, BackendOption, BatchInvariantOption, planning_target
+from .harness.planning import request_for
 
 Size = Annotated[str, typer.Argument(show_default=False)]
 

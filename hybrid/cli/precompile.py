@@ -10,18 +10,18 @@ from typing import Annotated
 
 import typer
 
-from .. import shapes
 from ..dispatch.compiler.cache import Files, cache_dir
 from ..dispatch.compiler.job import Job
 from ..dispatch.compiler.kernel import Kernel
-from ..dispatch.general import general_kernels
 from ..dispatch.health import BuildError, summary
-from ..dispatch.kernels import kernels_of
-from ..dispatch.options import using
-from ..dispatch.shape import DTYPES, LAYOUTS, Shape
-from ..harness.compiling import compile_all
-from ..harness.planning import request_for
+from ..dispatch.planning.shape import DTYPES, LAYOUTS, Shape
+from ..dispatch.problem.options import using
+from ..dispatch.runtime.kernels import kernels_of
+from ..dispatch.runtime.stand_ins import general_kernels
+from . import shapes
 from .common import ArchOption, BackendOption, BatchInvariantOption, note, planning_target, progress
+from .harness.compiling import compile_all
+from .harness.planning import request_for
 
 # The (outputs, inputs) of transformer layers, from a small model's to a large one's.
 LAYERS = (1024, 1024), (3072, 768), (2048, 8192), (4096, 4096), (16384, 4096), (8192, 28672)

@@ -14,12 +14,12 @@ import torch
 
 from ..dispatch.files import write_atomically
 from ..dispatch.health import summary
-from ..dispatch.options import changed
-from ..harness import contest, machine
-from ..harness.compiling import compile_ahead
-from ..harness.draw import Case, draw
-from ..harness.planning import plans_for
+from ..dispatch.problem.options import changed
 from .common import progress
+from .harness import contest, machine
+from .harness.compiling import compile_ahead
+from .harness.draw import Case, draw
+from .harness.planning import plans_for
 
 VERSION = 1
 SHAPES, SEED = 30, 0  # every report has the same ones

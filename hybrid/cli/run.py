@@ -16,13 +16,13 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
-from .. import shapes
 from ..dispatch import stats
-from ..dispatch.gemm import observe
-from ..dispatch.plan import Plan
-from ..dispatch.request import Request
+from ..dispatch.planning.request import Request
+from ..dispatch.problem.plan import Plan
+from ..dispatch.runtime.gemm import observe
 from ..dropin import enable
-from ..shapes import Shape, SheetError
+from . import shapes
+from .shapes import Shape, SheetError
 
 TABLE_ROWS = 40
 

@@ -7,14 +7,14 @@ from typing import Annotated
 import torch
 import typer
 
-from .. import shapes
-from ..dispatch import tuning
 from ..dispatch.files import require_replaceable
-from ..dispatch.options import changed, using
-from ..harness import tuner
-from ..harness.compiling import compile_ahead
-from ..harness.contest import Outcome
+from ..dispatch.planning import tuning
+from ..dispatch.problem.options import changed, using
+from . import shapes
 from .common import figure, note, print_table, progress, the_gpu
+from .harness import tuner
+from .harness.compiling import compile_ahead
+from .harness.contest import Outcome
 
 
 def tune(

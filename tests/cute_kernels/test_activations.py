@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hybrid.cute_kernels import activations
-from hybrid.dispatch.gemm import fused_gemm
+from hybrid.cute_kernels.epilogue import activations
 from hybrid.dispatch.problem import ACTIVATIONS, Fusion
+from hybrid.dispatch.runtime.gemm import fused_gemm
 from tests import fusions, support
 
 FINITE = torch.cat([torch.linspace(-12, 12, 1537), torch.tensor([-1e4, -100, 1e-30, 100, 1e4])])

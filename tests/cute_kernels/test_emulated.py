@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from hybrid.cute_kernels.sm90.tiling import Tiling
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.compiler import cute
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.plan import Choice
 from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.problem.plan import Choice
 from tests import groups, quantised, support
 from tests.emulator.errors import DeadlockError, KernelError, UnmodelledError
 from tests.emulator.switch import emulating
@@ -18,7 +18,7 @@ from tests.support import assert_exact, assert_guards_intact, embedded, integers
 
 pytestmark = pytest.mark.skipif(support.HAS_GPU, reason="the emulator is for machines with no GPU")
 
-FAMILY = FAMILIES["sm90"]
+BACKEND = REGISTRY["sm90"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 SMALL = Tiling(64, 64, consumers=1)
 CLUSTERED = Choice(Tiling(128, 64, cluster_m=2))
@@ -36,7 +36,7 @@ def check(choice, sizes=SIZES, layout="nt", dtype=BF16, **out_layout):
     m, n, k = sizes
     a, b = integers((m, k), dtype, layout[0]), integers((k, n), dtype, layout[1])
     out = embedded((m, n), dtype, **out_layout)
-    plan = support.plan_with(FAMILY, choice, a, b, out, sm_count=2)
+    plan = support.plan_with(BACKEND, choice, a, b, out, sm_count=2)
     assert_exact(support.run_plan(plan, a, b, out), a.double() @ b.double())
     assert_guards_intact(out)
     return plan
@@ -60,38 +60,38 @@ def test_products(choice, options):
 def test_a_row_that_is_its_own_addend_is_added_once():
     a, b, out = integers((1, 64), BF16), integers((64, 72), BF16), integers((1, 72), BF16)
     expected = a.double() @ b.double() + out.double()
-    plan = support.plan_with(FAMILY, Choice(SMALL), a, b, out, out, sm_count=1)
+    plan = support.plan_with(BACKEND, Choice(SMALL), a, b, out, out, sm_count=1)
     assert_exact(support.run_plan(plan, a, b, out, out), expected)
 
 
 def test_a_residual_through_the_stages():
-    plan = check_epilogue(FAMILY, CLUSTERED, SIZES, (Fusion(), True, True), sm_count=2)
+    plan = check_epilogue(BACKEND, CLUSTERED, SIZES, (Fusion(), True, True), sm_count=2)
     assert plan.config.staged_term is not None
 
 
 @pytest.mark.parametrize("scale_layout", ["n", "packed"])
 def test_block_scales(scale_layout):
     case = quantised.Case((72, 136, 400), "block", scale_layout=scale_layout)
-    quantised.check(FAMILY, case, Choice(SMALL), sm_count=1)
+    quantised.check(BACKEND, case, Choice(SMALL), sm_count=1)
 
 
 @pytest.mark.parametrize("case", groups.LAYER[::2], ids=quantised.name_of)
 def test_groups_with_hostile_offsets(case):
-    groups.check(FAMILY, case, groups.OFFSETS["hostile"], Choice(SMALL), sm_count=2)
+    groups.check(BACKEND, case, groups.OFFSETS["hostile"], Choice(SMALL), sm_count=2)
 
 
 @pytest.mark.parametrize("layout", ["nt", "tt"])
 def test_tf32(layout):
     with support.allowing_tf32():
-        assert not check(Choice(SMALL), layout=layout, dtype=FP32).repairs
+        assert not check(Choice(SMALL), layout=layout, dtype=FP32).repacks
 
 
 def test_a_gate_with_a_bias_and_slopes():
-    check_epilogue(FAMILY, Choice(SMALL), SIZES, EPILOGUES[4], sm_count=2)
+    check_epilogue(BACKEND, Choice(SMALL), SIZES, EPILOGUES[4], sm_count=2)
 
 
 def test_row_sums():
-    check_reduction(FAMILY, Choice(SMALL), SIZES, "sumsq", sm_count=2)
+    check_reduction(BACKEND, Choice(SMALL), SIZES, "sumsq", sm_count=2)
 
 
 # Each is an edit of the PTX of `CLUSTERED`, and what must come of it.

@@ -1,4 +1,4 @@
-"""The fused and float32 kernels of this machine's CuTe family, against float64."""
+"""The fused and float32 kernels of this machine's CuTe backend, against float64."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import torch
 
 from hybrid.dispatch.problem import Fusion
 from tests import support
-from tests.cute_kernels.tilings import FAMILY, choices, kinds
+from tests.cute_kernels.tilings import BACKEND, choices, kinds
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
 
 pytestmark = support.needs_cute
@@ -27,12 +27,12 @@ def ragged_sizes(choice, k_steps=5, cut=0):
     ("case", "choice"), [(case, c) for case in EPILOGUES for c in kinds(case[0])], ids=str
 )
 def test_every_epilogue(case, choice):
-    check_epilogue(FAMILY, choice, ragged_sizes(choice), case, batch=(2,), sm_count=FEW_SMS)
+    check_epilogue(BACKEND, choice, ragged_sizes(choice), case, batch=(2,), sm_count=FEW_SMS)
 
 
 @pytest.mark.parametrize("choice", [c for c in choices(EPILOGUES[3][0]) if not c.split], ids=str)
 def test_every_gated_tiling(choice):
-    check_epilogue(FAMILY, choice, ragged_sizes(choice), EPILOGUES[3], sm_count=FEW_SMS)
+    check_epilogue(BACKEND, choice, ragged_sizes(choice), EPILOGUES[3], sm_count=FEW_SMS)
 
 
 @pytest.mark.parametrize("swapped", [False, True])
@@ -40,17 +40,17 @@ def test_every_gated_tiling(choice):
 def test_epilogues_of_odd_sizes_are_stored_directly(case, swapped):
     unsplit = [c for c in choices(case[0]) if (c.swapped, c.split) == (swapped, None)]
     if not unsplit:
-        pytest.skip("this family never swaps a gated product")
+        pytest.skip("this backend never swaps a gated product")
     choice = unsplit[-1]
     sizes = ragged_sizes(choice, cut=3)
-    plan = check_epilogue(FAMILY, choice, sizes, case, "nn", FP16, sm_count=FEW_SMS)
+    plan = check_epilogue(BACKEND, choice, sizes, case, "nn", FP16, sm_count=FEW_SMS)
     assert not plan.config.spec.tma_store
 
 
 @pytest.mark.parametrize("choice", kinds(EPILOGUES[1][0])[:3], ids=str)
 def test_a_float32_residual_gives_float32_results(choice):
     sizes = ragged_sizes(choice)
-    check_epilogue(FAMILY, choice, sizes, EPILOGUES[1], out_dtype=FP32, sm_count=FEW_SMS)
+    check_epilogue(BACKEND, choice, sizes, EPILOGUES[1], out_dtype=FP32, sm_count=FEW_SMS)
 
 
 @pytest.mark.parametrize("allows_tf32", [False, True])
@@ -59,7 +59,7 @@ def test_epilogues_of_float32(case, allows_tf32):
     short_steps = [c for c in choices(case[0]) if c.tiling.worker_tile[2] == 64]
     choice = next(c for c in reversed(short_steps) if not (c.swapped or c.split))
     with support.allowing_tf32(allows_tf32):
-        check_epilogue(FAMILY, choice, ragged_sizes(choice), case, "nn", FP32, sm_count=FEW_SMS)
+        check_epilogue(BACKEND, choice, ragged_sizes(choice), case, "nn", FP32, sm_count=FEW_SMS)
 
 
 @pytest.mark.parametrize(
@@ -75,18 +75,18 @@ def test_epilogues_of_float32(case, allows_tf32):
 )
 def test_every_reduction(choice, op, layout):
     sizes = ragged_sizes(choice, k_steps=11)
-    check_reduction(FAMILY, choice, sizes, op, layout, batch=(2,), sm_count=FEW_SMS)
+    check_reduction(BACKEND, choice, sizes, op, layout, batch=(2,), sm_count=FEW_SMS)
 
 
 @pytest.mark.parametrize("dtypes", [(FP16, FP16, FP32), (BF16, FP32, FP32)], ids=str)
 @pytest.mark.parametrize("split", [None, "serial", "parallel"])
 def test_reductions_with_promoted_sums(split, dtypes):
     choice = next(c for c in reversed(choices(SUMS)) if c.split == split)
-    plan = check_reduction(FAMILY, choice, (150, 24, 2104), "sumsq", "nn", dtypes)
+    plan = check_reduction(BACKEND, choice, (150, 24, 2104), "sumsq", "nn", dtypes)
     assert plan.config.spec.promote_every
 
 
 @pytest.mark.parametrize("mode", ["serial", "parallel"])
 def test_a_reduction_in_eight_slices(mode):
     choice = next(c for c in choices(SUMS) if c.split == mode)._replace(slices=8)
-    check_reduction(FAMILY, choice, (1024, 1024, 8192), "sum")
+    check_reduction(BACKEND, choice, (1024, 1024, 8192), "sum")

@@ -6,18 +6,18 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import samples, tuning
-from hybrid.dispatch.planner import realise, stand_in
-from hybrid.dispatch.shape import Shape
-from hybrid.harness import contest, tuner
-from hybrid.harness.planning import precision_of, request_for
-from hybrid.harness.reference import Reference, tensors_in
+from hybrid.cli.harness import contest, samples, tuner
+from hybrid.cli.harness.planning import precision_of, request_for
+from hybrid.cli.harness.reference import Reference, tensors_in
+from hybrid.dispatch.planning import tuning
+from hybrid.dispatch.planning.planner import realise, stand_in
+from hybrid.dispatch.planning.shape import Shape
 from tests import support
-from tests.cute_kernels.tilings import FAMILY
+from tests.cute_kernels.tilings import BACKEND
 
 pytestmark = [
     *support.needs_cute,
-    pytest.mark.skipif(FAMILY.name != "sm90", reason="only Hopper's tilings are generated"),
+    pytest.mark.skipif(BACKEND.name != "sm90", reason="only Hopper's tilings are generated"),
 ]
 
 DEVICE = torch.device("cuda", 0) if support.HAS_GPU else torch.device("cpu")
@@ -49,7 +49,7 @@ def name_of(kind):
 
 def drawn(kind, rng):
     m, n, k = rng.randrange(16, 600, 16), rng.randrange(32, 600, 32), rng.randrange(272, 2400, 16)
-    if kind.get("dtype") == "float32" and not support.HAS_GPU:  # its repairs are interpreted
+    if kind.get("dtype") == "float32" and not support.HAS_GPU:  # its repacks are interpreted
         m, n, k = m // 4, n // 4, k // 4
     return Shape(m, m if kind.get("op") == "symmetric" else n, k, **{"layout": "nt"} | kind)
 

@@ -8,14 +8,14 @@ import torch
 
 import hybrid
 from hybrid.cute_kernels.spec import ConfigError
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.planner import Candidate, candidates, realise
-from hybrid.dispatch.request import Request
-from hybrid.dispatch.validation import normalise, validate
+from hybrid.dispatch.planning.planner import Candidate, candidates, realise
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.validation import normalise, validate
 from tests import support
 from tests.cute_kernels import tilings
-from tests.cute_kernels.tilings import FAMILY
+from tests.cute_kernels.tilings import BACKEND
 from tests.dispatch.problems import problem
 from tests.support import (
     assert_accurate,
@@ -50,8 +50,8 @@ def check(choice, layout="nt", dtype=BF16, out_dtype=None, k_steps=19, batch=(),
     m, n, k = ragged_sizes(choice, k_steps)
     a, b = integers((*batch, m, k), dtype, layout[0]), integers((*batch, k, n), dtype, layout[1])
     out = embedded((*batch, m, n), out_dtype or dtype, **out_layout)
-    plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
-    assert not plan.repairs
+    plan = plan_with(BACKEND, choice, a, b, out, sm_count=FEW_SMS)
+    assert not plan.repacks
     assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
     assert_guards_intact(out)
     return plan
@@ -101,7 +101,7 @@ def test_direct_store_of_odd_sizes(choice):
     a, b = integers((m - 3, k), BF16), integers((k, n - 5), BF16, "t")
     for pad, offset in (0, 0), (2, 3), (5, 0), (1, 4):
         out = embedded((m - 3, n - 5), BF16, pad=pad, offset=offset)
-        plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
+        plan = plan_with(BACKEND, choice, a, b, out, sm_count=FEW_SMS)
         assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
         assert_guards_intact(out)
 
@@ -113,7 +113,7 @@ def test_the_epilogue_runs_once(choice, addend_kind):
     a, b = integers((2, m, k), BF16), integers((2, k, n), BF16, "t")
     addend = integers({"row": (n,), "column": (2, m, 1), "matrix": (m, n)}[addend_kind], BF16)
     out = embedded((2, m, n), BF16)
-    plan = plan_with(FAMILY, choice, a, b, out, addend, scaled=True, sm_count=FEW_SMS)
+    plan = plan_with(BACKEND, choice, a, b, out, addend, scaled=True, sm_count=FEW_SMS)
     run_plan(plan, a, b, out, addend, alpha=0.5, beta=-3.0)
     assert_exact(out, 0.5 * a.double() @ b.double() - 3 * addend.double())
     assert_guards_intact(out)
@@ -130,7 +130,7 @@ def test_an_output_that_is_its_own_addend_is_added_once(choice):
         )
         expected = a.double() @ b.double() + out.double()
         assert_exact(
-            run_plan(plan_with(FAMILY, choice, a, b, out, out, sm_count=2), a, b, out, out),
+            run_plan(plan_with(BACKEND, choice, a, b, out, out, sm_count=2), a, b, out, out),
             expected,
         )
 
@@ -140,8 +140,8 @@ def test_two_batch_levels_with_broadcasts(choice):
     m, n, k = ragged_sizes(choice, 4)
     a, b = integers((3, 1, m, k), BF16), integers((1, 2, k, n), BF16, "t")
     out = embedded((3, 2, m, n), BF16)
-    plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
-    assert not plan.repairs
+    plan = plan_with(BACKEND, choice, a, b, out, sm_count=FEW_SMS)
+    assert not plan.repacks
     assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
 
 
@@ -149,7 +149,7 @@ def test_two_batch_levels_with_broadcasts(choice):
 def test_accurate_and_repeatable_on_the_whole_gpu(choice):
     m, n, k = (1536, 6144, 2048) if choice.split is None else (512, 1024, 4096)
     a, b, out = normal((m, k), BF16), normal((k, n), BF16, "t"), embedded((m, n), BF16)
-    plan = plan_with(FAMILY, choice, a, b, out)
+    plan = plan_with(BACKEND, choice, a, b, out)
     first = run_plan(plan, a, b, out).clone()
     assert_accurate(first, a, b, a @ b)
     for _ in range(20):
@@ -158,8 +158,8 @@ def test_accurate_and_repeatable_on_the_whole_gpu(choice):
 
 def float32_choices(tf32):
     """Those whose tiling can run float32."""
-    large, arch = problem(512, 512, 4096, "nt", FP32, tf32=tf32), ARCHS[f"sm_{FAMILY.name[2:]}"]
-    candidate = candidates(FAMILY, large, arch, Options("cute"))[0]
+    large, arch = problem(512, 512, 4096, "nt", FP32, tf32=tf32), ARCHS[f"sm_{BACKEND.name[2:]}"]
+    candidate = candidates(BACKEND, large, arch, Options("cute"))[0]
 
     def can_run(choice):
         with contextlib.suppress(ConfigError):
@@ -178,9 +178,9 @@ def test_tf32(choice, layout):
     with support.allowing_tf32(), hybrid.options(backend="cute", sm_count=FEW_SMS):
         request = Request.of(a, b, out=out)
     whole, arch, plans = normalise(request.problem), request.arch(), []
-    for way in FAMILY.ways(whole, arch, request.options):
+    for way in BACKEND.ways(whole, arch, request.options):
         with contextlib.suppress(ConfigError):  # its B would not run along K
-            plans.append(realise(Candidate(0.0, FAMILY, way, validate(whole, way), choice), arch))
+            plans.append(realise(Candidate(0.0, BACKEND, way, validate(whole, way), choice), arch))
     assert plans
     for plan in plans:
         assert_exact(run_plan(plan, a, b, out.fill_(torch.nan)), a.double() @ b.double())
@@ -196,6 +196,6 @@ def test_float32_in_parts(choice):
         a = integers((m, k), FP32).sign() * (integers((m, k), FP32) == 3) * a_scale
         b = integers((k, n), FP32).sign() * b_scale
         out = embedded((m, n), FP32)
-        plan = plan_with(FAMILY, choice, a, b, out, sm_count=FEW_SMS)
+        plan = plan_with(BACKEND, choice, a, b, out, sm_count=FEW_SMS)
         assert_exact(run_plan(plan, a, b, out), a.double() @ b.double())
         assert_guards_intact(out)

@@ -1,18 +1,18 @@
-"""The FP8, int8 and grouped kernels of this machine's CuTe family, against float64."""
+"""The FP8, int8 and grouped kernels of this machine's CuTe backend, against float64."""
 
 import itertools
 
 import pytest
 import torch
 
-from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.problem.plan import Choice
 from tests import groups, quantised, support
-from tests.cute_kernels.tilings import FAMILY, PLAIN, PROMOTED_FP8, RAGGED, TWO_SLABS
+from tests.cute_kernels.tilings import BACKEND, PLAIN, PROMOTED_FP8, RAGGED, TWO_SLABS
 from tests.quantised import E4M3, E5M2, FP32, INT8, Case, name_of
 
 pytestmark = support.needs_cute
 
-on_hopper = pytest.mark.skipif(FAMILY.name != "sm90", reason="Triton takes these elsewhere")
+on_hopper = pytest.mark.skipif(BACKEND.name != "sm90", reason="Triton takes these elsewhere")
 FEW_SMS = 4  # so that each worker takes several tiles
 SIZES = 536, 392, 1424  # several tiles each way, and more steps than any ring has stages
 MANY_GROUPS = tuple(itertools.accumulate((i * i) % 9 for i in range(100)))  # four windows of them
@@ -46,14 +46,14 @@ def ids(value):
     ids=ids,
 )
 def test_the_planners_choice(case):
-    if FAMILY.name != "sm90" and (case.scaling in ("block", "line") or INT8 in case.dtypes):
+    if BACKEND.name != "sm90" and (case.scaling in ("block", "line") or INT8 in case.dtypes):
         pytest.skip("Triton takes these elsewhere")
-    quantised.check(FAMILY, case)
+    quantised.check(BACKEND, case)
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2], ids=str)
 def test_every_value(dtype):
-    quantised.check_every_value(FAMILY, dtype)
+    quantised.check_every_value(BACKEND, dtype)
 
 
 PROMOTED = [
@@ -73,13 +73,13 @@ PROMOTED = [
     ids=ids,
 )
 def test_every_promoted_tiling(choice, case):
-    quantised.check(FAMILY, case, choice, sm_count=FEW_SMS)
+    quantised.check(BACKEND, case, choice, sm_count=FEW_SMS)
 
 
 @on_hopper
 def test_packed_scales_may_end_within_a_vector():
     case = Case((299, 136, 1296), "block", scale_layout="packed")
-    plan = quantised.check(FAMILY, case, choices(PROMOTED_FP8)[0], sm_count=FEW_SMS)
+    plan = quantised.check(BACKEND, case, choices(PROMOTED_FP8)[0], sm_count=FEW_SMS)
     assert plan.config.scale_rings[0].kind == "packed"
 
 
@@ -88,10 +88,10 @@ def test_packed_scales_may_end_within_a_vector():
     ("scaling", "layout", "packed"),
     [("block", "n", ["scale_a"]), ("line", "t", ["scale_a", "scale_b"])],
 )
-def test_scales_are_packed_by_a_repair(scaling, layout, packed):
+def test_scales_are_packed_by_a_repack(scaling, layout, packed):
     case = Case((1025, 521, 2064), scaling, scale_layout=layout)
-    plan = quantised.check(FAMILY, case, sm_count=2)
-    assert [repair.operand for repair in plan.repairs] == packed
+    plan = quantised.check(BACKEND, case, sm_count=2)
+    assert [repack.operand for repack in plan.repacks] == packed
 
 
 UNPROMOTED = [
@@ -117,14 +117,14 @@ UNPROMOTED = [
     ids=ids,
 )
 def test_every_unpromoted_tiling(choice, case):
-    quantised.check(FAMILY, case, choice, sm_count=FEW_SMS)
+    quantised.check(BACKEND, case, choice, sm_count=FEW_SMS)
 
 
 @on_hopper
 @pytest.mark.parametrize("case", groups.PLAIN + groups.UNALIGNED + groups.SCALED, ids=ids)
 def test_the_planners_choice_for_groups(case):
     for offsets in groups.OFFSETS.values():
-        groups.check(FAMILY, case, offsets)
+        groups.check(BACKEND, case, offsets)
 
 
 @on_hopper
@@ -141,16 +141,16 @@ def test_the_planners_choice_for_groups(case):
 )
 def test_every_grouped_tiling(case, choice):
     for offsets in *groups.OFFSETS.values(), MANY_GROUPS:
-        groups.check(FAMILY, case, offsets, choice, sm_count=FEW_SMS)
+        groups.check(BACKEND, case, offsets, choice, sm_count=FEW_SMS)
 
 
 @on_hopper
 @pytest.mark.parametrize("case", groups.PLAIN, ids=ids)
 def test_groups_keep_their_nans_to_themselves(case):
-    groups.check_isolation(FAMILY, case)
+    groups.check_isolation(BACKEND, case)
 
 
 @on_hopper
 @pytest.mark.parametrize("case", [groups.SCALED[i] for i in (0, 1, 5)], ids=ids)
 def test_the_scales_of_what_is_in_no_group_are_not_used(case):
-    groups.check_unused_scales(FAMILY, case)
+    groups.check_unused_scales(BACKEND, case)

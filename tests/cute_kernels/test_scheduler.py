@@ -11,13 +11,13 @@ from cutlass import Int32, cute
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybrid.cute_kernels.scheduler import Schedule
+from hybrid.cute_kernels.schedule.scheduler import Schedule
 from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.cute_kernels.spec import GemmSpec, Partition, Sizes
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.lowering import Layout, lower
-from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.lowering import Layout, lower
+from hybrid.dispatch.problem.plan import Choice
 from tests.dispatch.problems import problem
 
 TILING = Tiling(128, 64)
@@ -53,7 +53,7 @@ def schedule_of(m, n, k, batch, sm_count, split=None, slices=1, tiling=TILING, *
     lowered = lower(*layouts)._replace(batch=batch)  # keep both batch levels
     arch = dataclasses.replace(ARCHS["sm_90"], sm_count=sm_count)
     choice = Choice(tiling, False, split, slices, **traits)
-    partition = FAMILIES["sm90"].partition(lowered, arch, choice)
+    partition = REGISTRY["sm90"].partition(lowered, arch, choice)
     items = np.full((CAPACITY, len(Item._fields)), -1, np.int32)
     sizes = Sizes(*map(Int32, (m, n, k, *reversed(batch))))
     compiled(split, tiling.worker_tile, choice.triangle)(
@@ -156,5 +156,5 @@ def test_a_wave_reads_a_compact_block_of_the_operands(m, n):
 @pytest.mark.parametrize(("cluster_m", "workers"), [(1, 132), (2, 64)])
 def test_clusters_run_in_even_waves(cluster_m, workers):
     choice = Choice(Tiling(128, 256, cluster_m=cluster_m))
-    partition = FAMILIES["sm90"].partition(problem(4096, 4096, 64), ARCHS["sm_90"], choice)
+    partition = REGISTRY["sm90"].partition(problem(4096, 4096, 64), ARCHS["sm_90"], choice)
     assert partition.workers == workers

@@ -12,19 +12,19 @@ from cutlass import cute
 from hybrid.cute_kernels.build import build
 from hybrid.cute_kernels.sm100.config import HolderConfig, Sm100Config, Tiling
 from hybrid.cute_kernels.spec import BlockScales, ConfigError, EpilogueSpec, GemmSpec, Term
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.grouped import grouped_request
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.parts import PRODUCTS
-from hybrid.dispatch.planner import make_plan
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.planner import make_plan
 from hybrid.dispatch.problem import Fusion
-from hybrid.dispatch.scaled import scaled_request
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.bf16x3 import PRODUCTS
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.runtime.grouped import grouped_request
+from hybrid.dispatch.runtime.scaled import scaled_request
 from tests.cute_kernels.binaries import local_memory_bytes
 from tests.cute_kernels.ptx import Kernel, tmem_faults
 from tests.dispatch.problems import fused_problem, meta, problem
 
-FAMILY = FAMILIES["sm100"]
+BACKEND = REGISTRY["sm100"]
 BF16, FP32 = torch.bfloat16, torch.float32
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FP8 = "float8_e4m3fn", "bfloat16"
@@ -47,7 +47,7 @@ EPILOGUES = [
 
 def menu_configs():
     """Every tiling with each of its splits. The other choices go round with different periods."""
-    forms = [(entry, split) for entry in FAMILY.menu for split in (None, *entry.splits)]
+    forms = [(entry, split) for entry in BACKEND.menu for split in (None, *entry.splits)]
     for i, (entry, split) in enumerate(forms):
         spec = GemmSpec(
             *TYPES[i % 5],
@@ -125,7 +125,7 @@ each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
 @functools.cache
 def compiled(config):
     arch = ARCHS["sm_103" if config in CONFIGS[1::3] else "sm_100"]
-    files = FAMILY.compile(config, arch)
+    files = BACKEND.compile(config, arch)
     assert f".target {arch.name}a" in files["kernel.ptx"].decode()
     return Kernel(files["kernel.ptx"].decode()), files["kernel.cubin"]
 
@@ -265,7 +265,7 @@ def test_hc_prenorm_reads_a_once():
     assert plan.config.spec.reduction == "sumsq"
     assert plan.config.spec.promote_every
     assert (plan.config.tiling.tile_n, plan.problem.n) == (96, 72)
-    assert "a" not in {repair.operand for repair in plan.repairs}
+    assert "a" not in {repack.operand for repack in plan.repacks}
 
 
 @pytest.mark.parametrize("out_dtype", [BF16, FP32], ids=["plain", "promoted"])
@@ -285,7 +285,7 @@ def test_batch_invariant_mode_has_one_tiling(fusion, out_dtype):
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
 def test_fp8_of_either_major_needs_no_copy(layout):
     plan = planned(scaled(4096, 4096, 4096, (E5M2, E4M3), layout))
-    assert (plan.kernel, plan.repairs) == ("sm100", ())
+    assert (plan.kernel, plan.repacks) == ("sm100", ())
 
 
 @pytest.mark.parametrize(
@@ -346,7 +346,7 @@ def test_a_constant_base_is_caught(monkeypatch):
     ],
 )
 def test_one_stray_address_is_caught(opcode, address):
-    ptx = FAMILY.compile(CONFIGS[0], ARCHS["sm_100"])["kernel.ptx"].decode()
+    ptx = BACKEND.compile(CONFIGS[0], ARCHS["sm_100"])["kernel.ptx"].decode()
     assert tmem_faults(Kernel(re.sub(address, r"\1%r1", ptx, count=1))) == {opcode}
 
 

@@ -11,12 +11,12 @@ from cutlass import Float32, Int32, Int64, cute
 from cutlass.utils import blackwell_helpers
 
 from hybrid.cute_kernels.call import DTYPES, global_pointer
+from hybrid.cute_kernels.load.tma import TmaMatrix, ring_layout
 from hybrid.cute_kernels.sm100 import mma
 from hybrid.cute_kernels.sm100.config import Sm100Config
 from hybrid.cute_kernels.sm100.readout import Readout
 from hybrid.cute_kernels.spec import FP8_TYPES, EpilogueSpec, GemmSpec
-from hybrid.cute_kernels.tma import TmaMatrix, ring_layout
-from hybrid.dispatch.families.sm100 import GATED_MENU, MENU, REDUCING_MENU
+from hybrid.dispatch.backends.blackwell.adapter import GATED_MENU, MENU, REDUCING_MENU
 
 TILINGS = list(dict.fromkeys(entry.tiling for entry in MENU + REDUCING_MENU))
 each_tiling = pytest.mark.parametrize("tiling", TILINGS, ids=str)
@@ -68,7 +68,7 @@ def check_operands(config):
         assert str(loaded.atom.type) == str(atom.type), config
         assert "tma_gbasis" in str(atom.type)
 
-    # The MMA expects of each CTA the rows that its loader fetches, and gives it those of A.
+    # The MMA expects of each CTA the rows that its TMA warp fetches, and gives it those of A.
     for rank in range(config.ctas):
         view, (m, n, k) = instruction.get_slice(rank), tile
         assert view.partition_A(cute.make_identity_tensor((m, k)))[0] == (rank * 128, 0)

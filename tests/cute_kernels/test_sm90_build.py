@@ -10,27 +10,27 @@ import torch
 from cutlass import cute
 from cutlass.cutlass_dsl import CuTeDSL
 
+from hybrid.cli.harness.planning import request_for
 from hybrid.cute_kernels.build import build
+from hybrid.cute_kernels.load.tma import ring_layout
 from hybrid.cute_kernels.sm90.config import Sm90Config
 from hybrid.cute_kernels.sm90.mainloop import Mainloop
 from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.cute_kernels.sm90.wgmma import K_MAJOR_DESCRIPTOR
 from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec
-from hybrid.cute_kernels.tma import ring_layout
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.plan import Choice
-from hybrid.dispatch.planner import make_plan
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.planner import make_plan
+from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem import Fusion, Matrix
-from hybrid.dispatch.shape import Shape
-from hybrid.harness.planning import request_for
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.plan import Choice
 from tests.cute_kernels import tilings
 from tests.cute_kernels.binaries import local_memory_bytes, loops_of, overlaps_wgmmas
 from tests.dispatch.problems import fused_problem, problem
 
 PLAIN = GemmSpec("bfloat16", "bfloat16")
-HOPPER = FAMILIES["sm90"]
+HOPPER = REGISTRY["sm90"]
 M, N, K = 1024, 2048, 2048
 BF16, FP32, E4M3 = torch.bfloat16, torch.float32, "float8_e4m3fn"
 VARIANTS = [
@@ -112,7 +112,7 @@ def test_the_other_kernels_compile_without_spills(fused, instruction):
 
 def test_no_register_of_a_is_written_while_its_wgmma_may_run():
     chosen = make_plan(problem(4096, 4096, 4096, "nn", FP32, tf32=True), ARCHS["sm_90"], Options())
-    assert not chosen.repairs
+    assert not chosen.repacks
     cubin = build(chosen.config, "sm_90a").cubin
     assert local_memory_bytes(cubin) == 0
     loop = min((loop for loop in loops_of(cubin) if "HGMMA" in loop), key=len)

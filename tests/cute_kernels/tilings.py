@@ -1,16 +1,16 @@
-"""Tilings that between them have every trait of a CuTe family's, with the splits to try."""
+"""Tilings that between them have every trait of a CuTe backend's, with the splits to try."""
 
 from dataclasses import replace
 
 from hybrid.cute_kernels.sm90.tiling import Tiling
-from hybrid.dispatch.families.cute import usable_splits
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm100 import MenuEntry as Entry
-from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.backends.blackwell.adapter import MenuEntry as Entry
+from hybrid.dispatch.backends.cute import usable_splits
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.problem import NO_FUSION
+from hybrid.dispatch.problem.plan import Choice
 from tests import support
 
-FAMILY = FAMILIES[support.ARCH.families[0] if support.HAS_CUTE else "sm90"]
+BACKEND = REGISTRY[support.ARCH.backends[0] if support.HAS_CUTE else "sm90"]
 CLUSTER, WORKSPACE = ("cluster",), ("parallel", "serial")
 
 
@@ -76,18 +76,18 @@ RAGGED = {
 }
 
 
-def entries(fusion=NO_FUSION, family=FAMILY):
+def entries(fusion=NO_FUSION, backend=BACKEND):
     """Blackwell's are its whole menu. Hopper's tilings are generated, so these are a sample."""
-    if family.name != "sm90":
-        return family.menu_for(fusion)
+    if backend.name != "sm90":
+        return backend.menu_for(fusion)
     return GATED if fusion.gated else REDUCING if fusion.reduction else PLAIN
 
 
-def choices(fusion=NO_FUSION, family=FAMILY):
+def choices(fusion=NO_FUSION, backend=BACKEND):
     """Every entry, unsplit and with each of its splits."""
     return [
         Choice(tiling, swapped, split, 3 if split else 1)
-        for tiling, swapped, splits in entries(fusion, family)
+        for tiling, swapped, splits in entries(fusion, backend)
         for split in (None, *usable_splits(fusion, splits))
     ]
 

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 
 import torch
 
-from hybrid.dispatch import binding, health
-from hybrid.dispatch.arch import arch_of_device
+from hybrid.dispatch import health
 from hybrid.dispatch.compiler.scheduler import SCHEDULER
-from hybrid.dispatch.request import Request
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.problem.arch import arch_of_device
+from hybrid.dispatch.runtime import binding
 from hybrid.dispatch.self_check import verdicts
 
 
@@ -37,7 +38,9 @@ def installed(monkeypatch, cache, *devices):
     """A process that has these devices, an empty cache, and no failures or verdicts yet."""
     monkeypatch.setattr(torch.cuda, "get_device_properties", devices.__getitem__)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(binding, "load", lambda *_: None)  # each family's `bind` then loads its own
+    monkeypatch.setattr(
+        binding, "load", lambda *_: None
+    )  # each backend's `bind` then loads its own
     monkeypatch.setenv("HYBRID_CACHE_DIR", str(cache))
     restart(monkeypatch)
     arch_of_device.cache_clear()
@@ -71,6 +74,6 @@ def first_call(*arguments, **keywords):
     return binding._bind_first_that_builds(request(*arguments, **keywords))[0]
 
 
-def bind_nothing(monkeypatch, family):
+def bind_nothing(monkeypatch, backend):
     """Stand in for loading a kernel, which needs the real device."""
-    monkeypatch.setattr(family, "bind", lambda plan, device: None)
+    monkeypatch.setattr(backend, "bind", lambda plan, device: None)

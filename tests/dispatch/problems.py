@@ -6,10 +6,10 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from hybrid.dispatch.lowering import Layout, contiguous_strides, lower, result_shape
-from hybrid.dispatch.options import Options
 from hybrid.dispatch.problem import ACTIVATIONS, REDUCTIONS, Fusion
-from hybrid.dispatch.validation import normalise
+from hybrid.dispatch.problem.lowering import Layout, contiguous_strides, lower, result_shape
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.validation import normalise
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None)
 

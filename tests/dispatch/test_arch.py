@@ -1,4 +1,4 @@
-"""Each GPU gets its own kernel family, sized to what it reports."""
+"""Each GPU gets its own kernel backend, sized to what it reports."""
 
 from types import SimpleNamespace
 
@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import executor, gemm
-from hybrid.dispatch.arch import ARCHS, arch_named
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.compiler.triton import target_of
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.planner import make_plan
+from hybrid.dispatch.planning.planner import make_plan
+from hybrid.dispatch.problem.arch import ARCHS, arch_named
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.runtime import executor, gemm
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import A100, B200, H100, L4, first_call, nvidia, request
 
@@ -91,7 +91,7 @@ def test_blackwell_is_batch_invariant_on_request():
 def test_blackwell_takes_float32_as_tf32_or_in_parts(tf32):
     problem = request(dtype=torch.float32).problem._replace(tf32=tf32)
     plan = make_plan(problem, ARCHS["sm_100"], Options())
-    assert (plan.backend, plan.problem.in_parts) == ("cute", not tf32)
+    assert (plan.backend, plan.problem.is_bf16x3) == ("cute", not tf32)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -156,7 +156,7 @@ def test_warm_calls_on_two_gpus_do_not_share_a_plan(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("arch", "runs"), [("sm_80", True), ("sm_89", True), ("sm_100", False)])
 def test_hopper_runs_the_code_of_older_gpus_only(monkeypatch, tmp_path, arch, runs):
-    mock_gpus.bind_nothing(monkeypatch, FAMILIES["triton"])
+    mock_gpus.bind_nothing(monkeypatch, REGISTRY["triton"])
     with mock_gpus.installed(monkeypatch, tmp_path, H100), hybrid.options(arch=arch):
         if runs:
             target = target_of(first_call().arch)

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.compiler import cute, pool
 from hybrid.dispatch.compiler.cache import Cache
-from hybrid.dispatch.families.registry import FAMILIES
 from tests import support
 from tests.dispatch.fake_kernels import Fake
 from tests.emulator import host
@@ -96,7 +96,7 @@ def test_a_linked_kernel_loads_without_launching_and_then_launches(tmp_path, mon
         ctypes.c_void_p.in_dll(stub, "on_launch").value = ctypes.cast(
             on_launch, ctypes.c_void_p
         ).value
-        kernel = FAMILIES["sm90"].bind(plan, 0)
+        kernel = REGISTRY["sm90"].bind(plan, 0)
         assert launches == []
         kernel(1024, 2048, 4096, 0, 0, 0, 1.0, 0.0, 77, None)
         assert launches == [77]
@@ -114,13 +114,13 @@ def test_a_linked_kernel_loads_without_launching_and_then_launches(tmp_path, mon
 
 COMPILE = """
 import sys, torch, hybrid
-from hybrid.dispatch.families.registry import FAMILIES
+from hybrid.dispatch.backends.registry import REGISTRY
 
 for m in 4096, 4352:
     x = torch.empty(m, 4096, dtype=torch.half, device="meta")
     for backend in "cute", "triton":
         plan = hybrid.explain(x, x.T, arch="sm_90", backend=backend, batch_invariant=True)
-        assert FAMILIES[plan.kernel].compile(plan.config, plan.arch)
+        assert REGISTRY[plan.kernel].compile(plan.config, plan.arch)
 assert "cutlass" not in sys.modules
 print(hybrid.stats().compiles)
 """

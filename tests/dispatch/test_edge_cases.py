@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import repairs
-from hybrid.dispatch.workspace import WORKSPACE_LIMIT, Workspace
+from hybrid.dispatch.problem.workspace import WORKSPACE_LIMIT, Workspace
+from hybrid.dispatch.runtime import copies
 from tests import support
 from tests.support import (
     DEVICE,
@@ -86,7 +86,7 @@ def test_a_misaligned_pointer_after_an_aligned_call(backend):
 def test_an_output_whose_batches_need_three_loops(backend):
     a, b = ints(2, 3, 2, 8, 16), ints(2, 3, 2, 16, 8)
     out = embedded((2, 3, 2, 8, 8), BF16).permute(2, 1, 0, 3, 4)
-    assert [repair.operand for repair in hybrid.explain(a, b, out=out).repairs] == ["out"]
+    assert [repack.operand for repack in hybrid.explain(a, b, out=out).repacks] == ["out"]
     assert_exact(hybrid.matmul(a, b, out=out), a.double() @ b.double())
     assert_guards_intact(out)
 
@@ -210,10 +210,10 @@ def test_each_call_sees_the_one_before(backend):
 
 
 @gpu
-def test_a_second_repair_sees_the_call_before(backend):
-    """It runs beside the first repair, and does not itself wait before it reads."""
+def test_a_second_repack_sees_the_call_before(backend):
+    """It runs beside the first repack, and does not itself wait before it reads."""
     shift, x = torch.eye(2049, dtype=BF16, device=DEVICE).roll(1, 0), ints(2049, 2051)
-    assert [repair.operand for repair in hybrid.explain(shift, x).repairs] == ["a", "b"]
+    assert [repack.operand for repack in hybrid.explain(shift, x).repacks] == ["a", "b"]
     assert torch.equal(chained(lambda y: hybrid.matmul(shift, y), x, 100), x.roll(100, 0))
 
 
@@ -250,19 +250,19 @@ def test_a_call_allocates_only_what_its_plan_lists(backend, shape):
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     result = hybrid.matmul(a, b)
     extra = torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - result.nbytes
-    assert extra == plan.workspace.bytes + sum(repair.bytes for repair in plan.repairs)
+    assert extra == plan.workspace.bytes + sum(repack.bytes for repack in plan.repacks)
     assert plan.workspace.bytes <= WORKSPACE_LIMIT
     assert extra == 0 or m < 4096
 
 
 @gpu
-def test_without_memory_for_a_repair_the_copy_free_kernel_runs(monkeypatch):
+def test_without_memory_for_a_repack_the_copy_free_kernel_runs(monkeypatch):
     def refuse(*_):
         raise torch.OutOfMemoryError("no memory for the copy")
 
     a, b = ints(2048, 2049), ints(2049, 2047)
-    assert hybrid.explain(a, b).repairs
-    monkeypatch.setattr(repairs, "allocate", refuse)
+    assert hybrid.explain(a, b).repacks
+    monkeypatch.setattr(copies, "allocate", refuse)
     check("triton", a, b)
     with hybrid.options(batch_invariant=True), pytest.raises(torch.OutOfMemoryError):
         hybrid.matmul(a, b)

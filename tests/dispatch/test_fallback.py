@@ -7,10 +7,11 @@ import sys
 import pytest
 import torch
 
-from hybrid.dispatch import binding, health, loading
+from hybrid.dispatch import health
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.compiler import cute
-from hybrid.dispatch.families.registry import FAMILIES
 from hybrid.dispatch.health import BackendWarning, BuildError
+from hybrid.dispatch.runtime import binding, loading
 from hybrid.dispatch.self_check import supervisor
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import A100, B200, H100, first_call, request
@@ -27,7 +28,7 @@ def load_only(backend, monkeypatch):
 def remove_cute(monkeypatch, folder):
     monkeypatch.setitem(sys.modules, "cutlass", None)
     cute._toolchain.cache_clear()
-    mock_gpus.bind_nothing(monkeypatch, FAMILIES["triton"])
+    mock_gpus.bind_nothing(monkeypatch, REGISTRY["triton"])
 
 
 def break_package(name, monkeypatch, folder):
@@ -41,7 +42,7 @@ def break_package(name, monkeypatch, folder):
 
 def break_cute(monkeypatch, folder):
     break_package("cutlass", monkeypatch, folder)
-    mock_gpus.bind_nothing(monkeypatch, FAMILIES["triton"])
+    mock_gpus.bind_nothing(monkeypatch, REGISTRY["triton"])
 
 
 def break_triton(monkeypatch, folder):
@@ -86,7 +87,7 @@ def test_a_cubin_that_the_driver_refuses_gives_triton(monkeypatch, is_linked):
 
     if not is_linked:
         monkeypatch.setattr("hybrid.cute_kernels.runtime.open_library", refuse)
-    mock_gpus.bind_nothing(monkeypatch, FAMILIES["triton"])
+    mock_gpus.bind_nothing(monkeypatch, REGISTRY["triton"])
     with mock_gpus.installed(monkeypatch, os.environ["HYBRID_CACHE_DIR"], H100):
         load_only("cute", monkeypatch)
         with pytest.warns(BackendWarning, match="its cute back end.*driver") as warned:

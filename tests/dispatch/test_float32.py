@@ -6,12 +6,13 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import executor, parts, planner
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.gemm import forget_plans, fused_gemm
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.planner import make_plan
-from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.planning import planner
+from hybrid.dispatch.planning.planner import make_plan
+from hybrid.dispatch.problem import Fusion, bf16x3
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.runtime import executor
+from hybrid.dispatch.runtime.gemm import forget_plans, fused_gemm
 from tests import support
 from tests.dispatch.problems import problem
 from tests.support import DEVICE, assert_accurate, assert_exact, integers, normal
@@ -22,8 +23,8 @@ LARGEST, SMALLEST = torch.finfo(FP32).max, 2.0**-149
 
 @pytest.fixture(params=support.BACKENDS)
 def on_tensor_cores(request, monkeypatch):
-    """However small a product is, its repairs are worth making."""
-    monkeypatch.setattr(planner, "_repair_us", lambda v, _: -1e6 * _is_prepared(v.problem))
+    """However small a product is, its repacks are worth making."""
+    monkeypatch.setattr(planner, "_repack_us", lambda v, _: -1e6 * _is_prepared(v.problem))
     forget_plans()
     with hybrid.options(backend=request.param):
         yield
@@ -34,36 +35,36 @@ def _is_prepared(prepared):
     return prepared.whole is not None or prepared.rounded
 
 
-def in_parts(a, b):
-    assert hybrid.explain(a, b).standby is not None
+def is_bf16x3(a, b):
+    assert hybrid.explain(a, b).fallback is not None
     return hybrid.matmul(a, b)
 
 
-def without_standby(monkeypatch):
+def without_fallback(monkeypatch):
     bind = executor._bind_launch
 
-    def bind_all_but_standby(plan, device):
-        return (lambda *_: None) if getattr(plan.config, "standby", False) else bind(plan, device)
+    def bind_all_but_fallback(plan, device):
+        return (lambda *_: None) if getattr(plan.config, "fallback", False) else bind(plan, device)
 
-    monkeypatch.setattr(executor, "_bind_launch", bind_all_but_standby)
+    monkeypatch.setattr(executor, "_bind_launch", bind_all_but_fallback)
 
 
 @pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
 def test_parts_are_no_less_accurate_than_torch(on_tensor_cores, monkeypatch, layout):
-    without_standby(monkeypatch)
+    without_fallback(monkeypatch)
     m, n, k = (1000, 1001, 4099) if support.HAS_GPU else (21, 35, 1027)
     a, b = normal((m, k), FP32, layout[0]), normal((k, n), FP32, layout[1])
-    result, reference = in_parts(a, b), a.double() @ b.double()
+    result, reference = is_bf16x3(a, b), a.double() @ b.double()
     assert_accurate(result, a, b, a @ b)
     assert (result - reference).norm() <= (a @ b - reference).norm()
 
 
 def test_parts_carry_every_bit_of_every_magnitude(on_tensor_cores, monkeypatch):
-    without_standby(monkeypatch)
+    without_fallback(monkeypatch)
     a = normal((2, 44, 64), FP32) * 2.0 ** torch.arange(-152, 24, 2, device=DEVICE).view(2, 44, 1)
     a[0, 0, 0], eye = SMALLEST, torch.eye(64, device=DEVICE)
-    assert torch.equal(in_parts(a, eye), a)
-    assert torch.equal(in_parts(eye, a.mT), a.mT)
+    assert torch.equal(is_bf16x3(a, eye), a)
+    assert torch.equal(is_bf16x3(eye, a.mT), a.mT)
 
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, LARGEST, -(2.0**30)], ids=str)
@@ -72,29 +73,29 @@ def test_values_that_parts_cannot_carry_come_out_as_in_torch(on_tensor_cores, op
     a, b = integers((24, 40), FP32).sign(), integers((40, 32), FP32).sign()
     a[3], b[:, 5] = 0, 0
     a[3, 7], b[7, 5] = (value, 1) if operand == 0 else (1, value)
-    assert_exact(in_parts(a, b), a.double() @ b.double())
+    assert_exact(is_bf16x3(a, b), a.double() @ b.double())
 
 
-def test_a_large_value_needs_no_standby(on_tensor_cores, monkeypatch):
-    without_standby(monkeypatch)
+def test_a_large_value_needs_no_fallback(on_tensor_cores, monkeypatch):
+    without_fallback(monkeypatch)
     a, b = normal((24, 40), FP32), normal((40, 32), FP32)
     a[3, 7] = b[7, 5] = 1e8
-    assert_accurate(in_parts(a, b), a, b, a @ b)
-    assert parts.limit(40) > 1e8
+    assert_accurate(is_bf16x3(a, b), a, b, a @ b)
+    assert bf16x3.limit(40) > 1e8
 
 
 @pytest.mark.parametrize("a_batch", [(2, 2), (2, 1), (1, 2)], ids=str)
-def test_the_standby_redoes_only_the_tiles_that_a_value_touches(
+def test_the_fallback_redoes_only_the_tiles_that_a_value_touches(
     on_tensor_cores, monkeypatch, a_batch
 ):
     a, b = integers((*a_batch, 40, 16), FP32), integers((2, 2, 16, 72), FP32)
     a[-1, -1, 35, 0], b[0, 1, 3, 70] = math.inf, 2.0**100
     bind = executor._bind_launch
 
-    def bind_only_standby(plan, device):
-        return bind(plan, device) if getattr(plan.config, "standby", False) else lambda *_: None
+    def bind_only_fallback(plan, device):
+        return bind(plan, device) if getattr(plan.config, "fallback", False) else lambda *_: None
 
-    monkeypatch.setattr(executor, "_bind_launch", bind_only_standby)
+    monkeypatch.setattr(executor, "_bind_launch", bind_only_fallback)
     out = hybrid.matmul(a, b, out=torch.full((2, 2, 40, 72), 0.5, device=DEVICE))
     is_touched = torch.zeros_like(out, dtype=torch.bool)
     is_touched[..., 32:, :] = a.isinf().any(-1).any(-1)[..., None, None]
@@ -102,7 +103,7 @@ def test_the_standby_redoes_only_the_tiles_that_a_value_touches(
     assert_exact(out, torch.where(is_touched, a.double() @ b.double(), 0.5))
 
 
-def test_the_standby_applies_the_whole_epilogue(on_tensor_cores):
+def test_the_fallback_applies_the_whole_epilogue(on_tensor_cores):
     """An activation may hide the Inf that its gate or up overflowed to."""
     x, weight = integers((8, 16), FP32).abs(), integers((80, 16), FP32)
     weight[75], x[:, 2] = 0, 1
@@ -139,7 +140,7 @@ def test_tf32_rounds_to_nearest_in_every_layout(on_tensor_cores, layout):
 
 
 @pytest.mark.parametrize(
-    ("arch", "sizes", "options", "is_in_parts"),
+    ("arch", "sizes", "options", "is_bf16x3"),
     [
         ("sm_90", (4096, 4096, 4096), {}, True),
         ("sm_80", (4096, 4096, 4096), {}, True),
@@ -151,13 +152,13 @@ def test_tf32_rounds_to_nearest_in_every_layout(on_tensor_cores, layout):
         ("sm_90", (4096, 4096, 4096), {"batch_invariant": True}, False),
     ],
 )
-def test_parts_are_used_where_they_gain(arch, sizes, options, is_in_parts):
+def test_parts_are_used_where_they_gain(arch, sizes, options, is_bf16x3):
     plan = make_plan(problem(*sizes, dtype=FP32), ARCHS[arch], Options(**options))
-    assert ("split a, split b" in plan.label) == is_in_parts
+    assert ("split a, split b" in plan.label) == is_bf16x3
 
 
-@pytest.mark.parametrize(("arch", "repairs"), [("sm_90", 2), ("sm_80", 0)])
-def test_triton_rounds_beforehand_where_its_tensor_cores_read_shared_memory(arch, repairs):
+@pytest.mark.parametrize(("arch", "repacks"), [("sm_90", 2), ("sm_80", 0)])
+def test_triton_rounds_beforehand_where_its_tensor_cores_read_shared_memory(arch, repacks):
     large = problem(4096, 4096, 4096, "nn", FP32, tf32=True)
     plan = make_plan(large, ARCHS[arch], Options("triton"))
-    assert [repair.word for repair in plan.repairs] == ["rounded"] * repairs
+    assert [repack.word for repack in plan.repacks] == ["rounded"] * repacks

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch.grouped import grouped_gemm, grouped_request
-from hybrid.dispatch.validation import Requirements, normalise, validate
+from hybrid.dispatch.problem.validation import Requirements, normalise, validate
+from hybrid.dispatch.runtime.grouped import grouped_gemm, grouped_request
 from tests import groups, support
 from tests.dispatch.problems import meta, plan_on
 from tests.groups import LAYER, OFFSETS, SCALED, TOTAL, Case
@@ -74,12 +74,12 @@ def test_a_mistake_is_named(changes, message):
 
 
 @pytest.mark.parametrize(
-    ("ragged", "layout", "repaired"), [("m", "tn", ["a"]), ("n", "tn", ["b"]), ("k", "tn", [])]
+    ("ragged", "layout", "repacked"), [("m", "tn", ["a"]), ("n", "tn", ["b"]), ("k", "tn", [])]
 )
-def test_tma_never_starts_a_line_at_a_group(ragged, layout, repaired):
+def test_tma_never_starts_a_line_at_a_group(ragged, layout, repacked):
     problem = normalise(request(ragged, layout=layout).problem)
-    _, repairs = validate(problem, Requirements(frozenset({"bfloat16"}), "tma"))
-    assert [(r.operand, r.word) for r in repairs] == [(name, "transposed") for name in repaired]
+    _, repacks = validate(problem, Requirements(frozenset({"bfloat16"}), "tma"))
+    assert [(r.operand, r.word) for r in repacks] == [(name, "transposed") for name in repacked]
 
 
 def test_groups_without_rows_cost_no_traffic():
@@ -91,7 +91,7 @@ def test_groups_without_rows_cost_no_traffic():
 @pytest.mark.parametrize("ragged", SHAPES)
 def test_a_plan_is_one_launch_whatever_the_options(ragged, dtype):
     plan = plan_on("sm_80", request(ragged, dtype=dtype), split_k=4)
-    assert (plan.backend, plan.choice.split, plan.standby) == ("triton", None, None)
+    assert (plan.backend, plan.choice.split, plan.fallback) == ("triton", None, None)
 
 
 @pytest.mark.parametrize(("rows", "tile_m"), [(512, 16), (131072, 128)])

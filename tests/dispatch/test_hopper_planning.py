@@ -11,21 +11,21 @@ from cuda.bindings import driver
 
 from bench import fit
 from bench.draw import draw
+from hybrid.cli.harness.planning import request_for
 from hybrid.cute_kernels.sm90.tiling import Tiling
-from hybrid.dispatch import clusters
-from hybrid.dispatch.arch import ARCHS, arch_of_device
-from hybrid.dispatch.families import sm90_candidates
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm90_cost import RATES
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.plan import Choice
-from hybrid.dispatch.planner import make_plan, stand_in
-from hybrid.dispatch.shape import Shape
-from hybrid.harness.planning import request_for
+from hybrid.dispatch.backends.hopper import candidates
+from hybrid.dispatch.backends.hopper.cost import RATES
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.planner import make_plan, stand_in
+from hybrid.dispatch.planning.shape import Shape
+from hybrid.dispatch.problem import clusters
+from hybrid.dispatch.problem.arch import ARCHS, arch_of_device
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.plan import Choice
 from tests.dispatch import mock_gpus
 from tests.dispatch.problems import problem
 
-HOPPER, FAMILY = ARCHS["sm_90"], FAMILIES["sm90"]
+HOPPER, BACKEND = ARCHS["sm_90"], REGISTRY["sm90"]
 CUTE = Options("cute")
 
 
@@ -55,8 +55,8 @@ def test_pruning_costs_little_by_the_models_own_estimates(plans):
         return min(us for us, _ in found)
 
     losses = [
-        best_us(FAMILY.candidates(x.problem, HOPPER, CUTE))
-        / best_us(FAMILY.alternatives(x.problem, HOPPER, CUTE))
+        best_us(BACKEND.candidates(x.problem, HOPPER, CUTE))
+        / best_us(BACKEND.alternatives(x.problem, HOPPER, CUTE))
         for x in plans
     ]
     assert sum(losses) / len(losses) < 1.04
@@ -64,17 +64,17 @@ def test_pruning_costs_little_by_the_models_own_estimates(plans):
 
 def test_a_label_names_its_choice(plans):
     for chosen in plans:
-        ((_, choice),) = FAMILY.named(chosen.label, chosen.problem, HOPPER, CUTE)
+        ((_, choice),) = BACKEND.named(chosen.label, chosen.problem, HOPPER, CUTE)
         assert choice == chosen.choice
         assert Choice.parse(str(choice), Tiling.parse).slices == choice.slices
 
 
 def test_a_known_weight_with_a_nearby_m_is_not_searched_again():
     plan(Shape(5001, 3584, 1280, layout="nt"))
-    searches = sm90_candidates.likeliest.cache_info().misses
+    searches = candidates.likeliest.cache_info().misses
     for m in range(5002, 5056):
         plan(Shape(m, 3584, 1280, layout="nt"))
-    assert sm90_candidates.likeliest.cache_info().misses == searches
+    assert candidates.likeliest.cache_info().misses == searches
 
 
 @pytest.mark.parametrize(
@@ -141,8 +141,8 @@ def test_rates_follow_the_card(monkeypatch, tmp_path):
     )
     assert pcie.fma_flops_per_sm / HOPPER.fma_flops_per_sm == pytest.approx(1755 / 1980)
     float32 = problem(4096, 4096, 4096, "nt", torch.float32)
-    assert make_plan(float32, h200, Options()).problem.in_parts
-    assert not make_plan(float32, h20, Options()).problem.in_parts
+    assert make_plan(float32, h200, Options()).problem.is_bf16x3
+    assert not make_plan(float32, h20, Options()).problem.is_bf16x3
 
 
 def test_cluster_capacity_is_asked_of_the_driver(monkeypatch):
@@ -190,7 +190,7 @@ def test_the_fit_finds_the_rates_of_a_made_up_card(tmp_path):
         {
             "shape": asdict(shape),
             "torch_us": 1.0,
-            "us": {f"sm90 {c}": 1.0 for _, c in FAMILY.candidates(x, HOPPER, CUTE)},
+            "us": {f"sm90 {c}": 1.0 for _, c in BACKEND.candidates(x, HOPPER, CUTE)},
         }
         for shape, x in zip(shapes, problems, strict=True)
     ]

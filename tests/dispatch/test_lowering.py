@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrid.dispatch.lowering import Layout, lower, result_shape
-from hybrid.dispatch.validation import normalise
+from hybrid.dispatch.problem.lowering import Layout, lower, result_shape
+from hybrid.dispatch.problem.validation import normalise
 from tests.dispatch.problems import operand_layouts, seeded
 
 shapes = st.lists(st.integers(0, 3), max_size=4)

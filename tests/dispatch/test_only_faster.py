@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import gemm, health, only_faster, tuning
-from hybrid.dispatch.shape import Shape
-from hybrid.harness.planning import request_for
+from hybrid.cli.harness.planning import request_for
+from hybrid.dispatch import health
+from hybrid.dispatch.planning import only_faster, tuning
+from hybrid.dispatch.planning.shape import Shape
+from hybrid.dispatch.runtime import gemm
 from tests.dispatch.problems import meta
 from tests.hybrid.pytorch import planned, small
 from tests.support import allowing_tf32, expect_calls
@@ -34,7 +36,7 @@ LEFT = [
     Shape(2, 2304, 256, dtype="float32", layout="nt"),  # 0.27
     Shape(2744, 384, 896, dtype="tf32", layout="tn"),  # 0.78
     Shape(4096, 4096, 4096, dtype="tf32", layout="nn"),  # 0.93
-    # These win on the GPU, by less than their repairs cost the host.
+    # These win on the GPU, by less than their repacks cost the host.
     Shape(513, 513, 513),
     Shape(600, 1792, 1984, dtype="tf32", layout="tn"),  # 1.20
 ]

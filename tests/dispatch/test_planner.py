@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hybrid
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.planner import candidates, make_plan, realise
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.planner import candidates, make_plan, realise
 from hybrid.dispatch.problem import Fusion, Matrix
-from hybrid.dispatch.validation import UnusableError, normalise
-from hybrid.dispatch.workspace import WORKSPACE_LIMIT
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.validation import UnusableError, normalise
+from hybrid.dispatch.problem.workspace import WORKSPACE_LIMIT
 from tests.dispatch.problems import fused_problem, fused_problems, problem, problems, seeded
 
 HOPPER = ARCHS["sm_90"]
@@ -53,14 +53,14 @@ def test_every_problem_gets_a_plan_that_keeps_the_contracts(problem, arch, optio
 @seeded
 @given(problems | fused_problems(), st.integers(1, 132), any_options)
 def test_every_hopper_candidate_is_a_legal_kernel(problem, sm_count, options):
-    arch, family = dataclasses.replace(HOPPER, sm_count=sm_count), FAMILIES["sm90"]
+    arch, backend = dataclasses.replace(HOPPER, sm_count=sm_count), REGISTRY["sm90"]
     try:
         forced = options._replace(backend="cute")
-        found = candidates(family, problem, arch, forced, offer=family.alternatives)
+        found = candidates(backend, problem, arch, forced, offer=backend.alternatives)
     except UnusableError:
         assert problem.b.dtype == torch.float32
         return
-    for candidate in found[::7] + candidates(family, problem, arch, forced):
+    for candidate in found[::7] + candidates(backend, problem, arch, forced):
         chosen = realise(candidate, arch)
         assert chosen.choice.slices <= -(-chosen.problem.k // chosen.config.worker_tile[2])
         if chosen.choice.split == "cluster":
@@ -69,7 +69,7 @@ def test_every_hopper_candidate_is_a_legal_kernel(problem, sm_count, options):
 
 def test_a_large_aligned_gemm_needs_nothing_but_its_output():
     chosen = plan(4096, 4096, 4096)
-    assert (chosen.backend, chosen.repairs, chosen.workspace.bytes) == ("cute", (), 0)
+    assert (chosen.backend, chosen.repacks, chosen.workspace.bytes) == ("cute", (), 0)
     assert "triton" in chosen.rejected
 
 
@@ -84,20 +84,20 @@ def test_a_deep_narrow_product_is_split():
 
 
 def test_padding_is_weighed_against_loading_directly():
-    assert [repair.operand for repair in plan(3001, 3001, 3001).repairs] == ["a", "b"]
-    assert plan(17, 19, 21).repairs == ()
-    assert plan(3001, 3001, 3001, arch=ARCHS["sm_80"]).repairs
+    assert [repack.operand for repack in plan(3001, 3001, 3001).repacks] == ["a", "b"]
+    assert plan(17, 19, 21).repacks == ()
+    assert plan(3001, 3001, 3001, arch=ARCHS["sm_80"]).repacks
 
 
 def test_many_broadcast_matrices_are_not_copied():
     shared = problem(64, 64, 64, batch=(500,))
     shared = shared._replace(a=shared.a._replace(batch_strides=(0,)))
-    assert make_plan(shared, HOPPER, Options()).repairs == ()
+    assert make_plan(shared, HOPPER, Options()).repacks == ()
 
 
 def test_without_copies_the_plan_has_none():
     chosen = make_plan(problem(3001, 3001, 3001), HOPPER, Options(), allow_copies=False)
-    assert (chosen.backend, chosen.repairs) == ("triton", ())
+    assert (chosen.backend, chosen.repacks) == ("triton", ())
 
 
 @pytest.mark.parametrize("backend", ["cute", "triton"])
@@ -134,8 +134,8 @@ def test_fused_kernels_split_when_asked_to(fusion, asked, mode):
 )
 def test_a_split_that_would_leave_a_worker_empty_is_refused(backend, split, slices, rule):
     small = problem(2048, 2048, 128)
-    family = FAMILIES[make_plan(small, HOPPER, Options(backend)).kernel]
-    candidate = candidates(family, small, HOPPER, Options())[0]
+    backend = REGISTRY[make_plan(small, HOPPER, Options(backend)).kernel]
+    candidate = candidates(backend, small, HOPPER, Options())[0]
     choice = candidate.choice._replace(split=split, slices=slices)
     with pytest.raises(UnusableError, match=rule):
         realise(candidate._replace(choice=choice), HOPPER)
@@ -171,7 +171,7 @@ def test_a_plan_leaves_the_other_sms_free(sm_count):
     arch = dataclasses.replace(HOPPER, sm_count=sm_count)
     chosen = plan(8192, 8192, 1024, arch=arch)
     seen = chosen.problem.T if chosen.choice.swapped else chosen.problem
-    workers = FAMILIES["sm90"].partition(normalise(seen), arch, chosen.choice).workers
+    workers = REGISTRY["sm90"].partition(normalise(seen), arch, chosen.choice).workers
     assert workers * chosen.choice.tiling.cluster_ctas <= sm_count
 
 
@@ -184,7 +184,7 @@ def test_a_forced_back_end_raises_with_the_cause(arch, dtype, cause):
         plan(64, 64, 64, dtype=dtype, arch=ARCHS[arch], options=Options("cute"))
 
 
-def test_explain_prints_the_repairs_and_the_losers():
+def test_explain_prints_the_repacks_and_the_losers():
     a = torch.empty(4095, 4099, dtype=torch.half, device="meta")
     text = str(hybrid.explain(a, a.T, arch="sm_90"))
     assert "a: padded copy" in text

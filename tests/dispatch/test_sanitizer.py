@@ -43,7 +43,7 @@ elif sys.argv[1] == "bytes":
     for layout in "nt", "tn":
         a, b = integers(301, 1001, layout[0], FP8), integers(1001, 203, layout[1], FP8)
         scales = torch.ones(301, 8).cuda(), torch.ones(8, 2).cuda()
-        with hybrid.options(batch_invariant=True):  # which always repairs
+        with hybrid.options(batch_invariant=True):  # which always repacks
             result = hybrid.scaled_mm(a.cuda(), b.cuda(), *scales).cpu()
         assert torch.equal(result, (a.float() @ b.float()).bfloat16())
     a, b = integers(1025, 2064, "n", FP8), integers(2064, 521, "t", FP8)

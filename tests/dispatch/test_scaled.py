@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import repairs
+from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem import Matrix
-from hybrid.dispatch.request import Request
-from hybrid.dispatch.scaled import scaled_gemm, scaled_request
+from hybrid.dispatch.runtime import copies
+from hybrid.dispatch.runtime.scaled import scaled_gemm, scaled_request
 from tests import support
 from tests.dispatch.problems import meta, plan_on
 from tests.quantised import BF16, E4M3, E5M2, FP32, INT8, SCALINGS, factors_for, wide_values
@@ -103,7 +103,7 @@ def test_a_number_is_not_a_scale():
         ((4096, 4096, 4096), "tn", ["a: transposed", "b: transposed"]),
     ],
 )
-def test_a_plan_shows_the_repairs_of_a_large_product(sizes, layout, words, arch):
+def test_a_plan_shows_the_repacks_of_a_large_product(sizes, layout, words, arch):
     shown = str(plan_on(arch, request(*sizes, layout=layout)))
     assert re.findall(r"(\w: \w+) copy of", shown) == words
 
@@ -192,15 +192,15 @@ def test_out_may_overlap_a_scale(backend, side):
 
 
 @pytest.mark.parametrize("chosen", support.BACKENDS[:1])
-def test_without_memory_for_a_repair_the_copy_free_kernel_runs(chosen, monkeypatch):
+def test_without_memory_for_a_repack_the_copy_free_kernel_runs(chosen, monkeypatch):
     refused = []
 
-    def refuse(repair, _device):
-        refused.append(repair)
+    def refuse(repack, _device):
+        refused.append(repack)
         raise torch.OutOfMemoryError("no memory for the copy")
 
     tensors, reference = inputs(128, 128, 515, "block", "nn")
-    monkeypatch.setattr(repairs, "allocate", refuse)
+    monkeypatch.setattr(copies, "allocate", refuse)
     with hybrid.options(backend=chosen, sm_count=1), expect_calls(chosen):
         assert_exact(scaled_gemm(*tensors), reference)
     assert refused

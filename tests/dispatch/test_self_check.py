@@ -13,20 +13,20 @@ import torch
 
 import hybrid
 from hybrid.cute_kernels.sm100.config import HolderState
-from hybrid.dispatch import binding, parts
-from hybrid.dispatch.arch import ARCHS, INTERPRETER
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm100 import MenuEntry
+from hybrid.dispatch.backends.blackwell.adapter import MenuEntry
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.health import BackendWarning
-from hybrid.dispatch.problem import Fusion
-from hybrid.dispatch.scaled import scaled_request
+from hybrid.dispatch.problem import Fusion, bf16x3
+from hybrid.dispatch.problem.arch import ARCHS, INTERPRETER
+from hybrid.dispatch.problem.validation import FP8_DTYPES
+from hybrid.dispatch.runtime import binding
+from hybrid.dispatch.runtime.scaled import scaled_request
 from hybrid.dispatch.self_check import check_device, child, supervisor, verdicts
 from hybrid.dispatch.self_check.kinds import KINDS, kinds_of
 from hybrid.dispatch.self_check.neighbour import Neighbour
 from hybrid.dispatch.self_check.suite import menu_of, trials
 from hybrid.dispatch.self_check.supervisor import Outcome
 from hybrid.dispatch.self_check.trial import BoundTrial
-from hybrid.dispatch.validation import FP8_DTYPES
 from hybrid.triton_kernels.config import Tiling
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import B200, B300, H100, first_call, request
@@ -36,7 +36,7 @@ from tests.support import ARCH, DEVICE, needs_cute, output_of, runs_triton
 # Children that keep to the protocol, or break it, without the seconds that importing torch takes.
 PRELUDE = """
 import json, os, pathlib, signal, sys, time
-family, kind, device, model = sys.argv[1:]
+backend, kind, device, model = sys.argv[1:]
 with open(os.environ["LAUNCH_LOG"], "a") as log:
     print(json.dumps([os.getpid(), kind, int(device)]), file=log)
 start = pathlib.Path("started").touch
@@ -56,7 +56,7 @@ def gpus(monkeypatch, tmp_path):
     log.touch()
     monkeypatch.setenv("LAUNCH_LOG", str(log))
     for name in "sm100", "triton":
-        mock_gpus.bind_nothing(monkeypatch, FAMILIES[name])
+        mock_gpus.bind_nothing(monkeypatch, REGISTRY[name])
 
     def launches():
         return [json.loads(line) for line in log.read_text().splitlines()]
@@ -149,13 +149,13 @@ def test_each_kind_earns_its_own_verdict(gpus):
         ({"fusion": Fusion("silu", gated=True)}, ["fused epilogue", "gated"]),
         ({"fusion": Fusion(reduction="sum")}, ["row sums"]),
         ({"out_dtype": torch.float32}, ["float32 output", "promoted"]),
-        # Its repairs make this a scaled product of bfloat16.
+        # Its repacks make this a scaled product of bfloat16.
         ({"dtype": torch.float32}, ["float32 output", "addend", "promoted", "float32 parts"]),
     ],
     ids=str,
 )
 def test_a_call_needs_each_of_its_kinds(gpus, monkeypatch, call, kinds):
-    monkeypatch.setattr("hybrid.dispatch.repairs.bind", lambda *_: None)
+    monkeypatch.setattr("hybrid.dispatch.runtime.copies.bind", lambda *_: None)
     gpus.children(f"if kind == {kinds[-1]!r}: {WRONG}\nelse: {RIGHT}")
     with pytest.warns(BackendWarning, match=f"its {kinds[-1]} kernels failed"):
         assert first_call(**call).backend == "triton"
@@ -254,9 +254,9 @@ def test_eight_ranks_check_once(gpus):
 # The trials
 
 
-def suite_of(family, name, device="meta"):
-    family, arch = FAMILIES[family], ARCHS[f"sm_{family[2:]}"]
-    return trials(family, menu_of(family, KINDS[name]), KINDS[name], arch, torch.device(device))
+def suite_of(backend, name, device="meta"):
+    backend, arch = REGISTRY[backend], ARCHS[f"sm_{backend[2:]}"]
+    return trials(backend, menu_of(backend, KINDS[name]), KINDS[name], arch, torch.device(device))
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -266,8 +266,8 @@ def test_blackwells_trials_are_of_their_kind_in_every_form(name):
     for plan in plans:
         assert kinds_of(plan.problem, plan.choice)[-1] == name
         assert -(-plan.problem.k // plan.config.worker_tile[2]) > plan.config.stages
-        assert bool(plan.repairs) == kind.in_parts
-    menu = menu_of(FAMILIES["sm100"], kind)
+        assert bool(plan.repacks) == kind.is_bf16x3
+    menu = menu_of(REGISTRY["sm100"], kind)
     # Only a kernel that leaves some of TMEM's 512 columns can run beside the holder.
     beside_holder = {plan.config.ctas for plan in plans if plan.config.tmem_columns < 512}
     assert beside_holder == {entry.tiling.cluster_ctas for entry in menu}
@@ -294,14 +294,14 @@ def test_the_fp8_trials_have_every_mix_major_and_scaling():
 
 def test_the_trials_of_parts_are_exact_and_need_every_product():
     def cut(values):
-        for _ in range(parts.PARTS):
+        for _ in range(bf16x3.PARTS):
             yield (part := values.bfloat16().double())
             values = values - part
 
     trial = next(suite_of("sm100", "float32 parts", "cpu"))
     a, b = trial.a[0].double(), trial.b[0].double()
     a_parts, b_parts = list(cut(a)), list(cut(b))
-    products = [a_parts[i] @ b_parts[j] for i, j in parts.PRODUCTS]
+    products = [a_parts[i] @ b_parts[j] for i, j in bf16x3.PRODUCTS]
     assert torch.equal(sum(products), a @ b)
     assert all(product.any() for product in products)
     assert (a.abs() @ b.abs()).max() < 2**24
@@ -325,8 +325,8 @@ def raising(error):
     ],
 )
 def test_a_faulty_kernel_is_found(monkeypatch, fault, is_beside, reason, conclusive):
-    family, arch = FAMILIES["sm100"], ARCHS["sm_100"]
-    trial = next(trials(family, family.menu[-1:], KINDS["plain"], arch, torch.device("cpu")))
+    backend, arch = REGISTRY["sm100"], ARCHS["sm_100"]
+    trial = next(trials(backend, backend.menu[-1:], KINDS["plain"], arch, torch.device("cpu")))
     calls = []
 
     def execute(a, b, addend, alpha, beta, out, extras):
@@ -335,7 +335,7 @@ def test_a_faulty_kernel_is_found(monkeypatch, fault, is_beside, reason, conclus
         if len(calls) == 1 + is_beside:
             fault(trial.outputs["out"])
 
-    monkeypatch.setattr("hybrid.dispatch.executor.bind", lambda *_: execute)
+    monkeypatch.setattr("hybrid.dispatch.runtime.executor.bind", lambda *_: execute)
     outcome = child.judge([BoundTrial(trial)], SimpleNamespace(beside=lambda run: run()))
     assert reason in outcome.fault
     assert outcome.conclusive == conclusive
@@ -345,10 +345,10 @@ def triton_trials(monkeypatch, name):
     """One for each fusion of the kind. They are short, as the interpreter is slow."""
     for constant, value in ("K", 72), ("LONG_K", 72), ("WHOLE_TILES", 1):
         monkeypatch.setattr(f"hybrid.dispatch.self_check.suite.{constant}", value)
-    monkeypatch.setattr("hybrid.dispatch.families.accuracy.LONGEST_PLAIN_K", 64)
+    monkeypatch.setattr("hybrid.dispatch.backends.accuracy.LONGEST_PLAIN_K", 64)
     entry = MenuEntry(Tiling(32, 32, 32, warps=4, stages=2), splits=("serial", "parallel"))
     menu, device = [entry] * len(KINDS[name].fusions), torch.empty(0, device=DEVICE).device
-    return trials(FAMILIES["triton"], menu, KINDS[name], ARCH or INTERPRETER, device)
+    return trials(REGISTRY["triton"], menu, KINDS[name], ARCH or INTERPRETER, device)
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=runs_triton) for kind in KINDS])
@@ -404,12 +404,12 @@ def idle_neighbour(last_state=HolderState.INTACT):
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=needs_cute) for kind in KINDS])
 def test_the_real_child_passes_this_gpus_kernel_during_a_graph_capture(monkeypatch, kind):
-    family = FAMILIES[ARCH.families[0]]
+    backend = REGISTRY[ARCH.backends[0]]
     monkeypatch.setattr(supervisor, "CHILD", ("-c", textwrap.dedent(REAL_CHILD)))
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        outcome = supervisor.run_check(family.name, kind, 0, ARCH.device_name)
+        outcome = supervisor.run_check(backend.name, kind, 0, ARCH.device_name)
         counter += 1
     graph.replay()
     assert outcome == Outcome()
@@ -423,13 +423,13 @@ def test_harm_to_the_neighbour_is_a_fault():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not (ARCH and ARCH.unproven_family), reason="needs TMEM")
+@pytest.mark.skipif(not (ARCH and ARCH.unproven_backend), reason="needs TMEM")
 @pytest.mark.parametrize("ctas", [1, 2])
 def test_a_gemm_really_runs_while_the_holder_holds(ctas):
-    family, device = FAMILIES[ARCH.unproven_family], torch.device("cuda", 0)
-    entry = next(e for e in family.menu if (e.tiling.cluster_ctas, e.tiling.tile_n) == (ctas, 128))
-    trial = BoundTrial(next(trials(family, [entry], KINDS["plain"], ARCH, device)))
-    neighbour = Neighbour.holding_tmem(family, ARCH)
+    backend, device = REGISTRY[ARCH.unproven_backend], torch.device("cuda", 0)
+    entry = next(e for e in backend.menu if (e.tiling.cluster_ctas, e.tiling.tile_n) == (ctas, 128))
+    trial = BoundTrial(next(trials(backend, [entry], KINDS["plain"], ARCH, device)))
+    neighbour = Neighbour.holding_tmem(backend, ARCH)
 
     def run():
         fault = trial.run()
@@ -445,4 +445,4 @@ def test_the_holder_takes_the_arguments_that_it_is_passed(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: SimpleNamespace(cuda_stream=0))
     monkeypatch.setattr(Neighbour, "__init__", lambda _, hold, threads: hold(torch.zeros(threads)))
     with pytest.raises(RuntimeError, match="Cuda Runtime Error"):  # which is past the type checks
-        Neighbour.holding_tmem(FAMILIES["sm100"], ARCHS["sm_100"])
+        Neighbour.holding_tmem(REGISTRY["sm100"], ARCHS["sm_100"])

@@ -15,21 +15,22 @@ import hybrid
 from bench import cold_starts
 from hybrid.cli import precompile
 from hybrid.cli.check import GPU_CASES, Case
-from hybrid.dispatch import executor, head_start, health, interim, kernels, loading
-from hybrid.dispatch.arch import ARCHS, INTERPRETER
+from hybrid.cli.harness import contest
+from hybrid.cli.harness.compiling import compile_ahead
+from hybrid.cli.harness.planning import precision_of, request_for
+from hybrid.cli.harness.samples import Arguments
+from hybrid.cli.harness.samples import operands as operands_of
+from hybrid.dispatch import health
 from hybrid.dispatch.compiler import pool, scheduler
 from hybrid.dispatch.compiler.job import Job, Priority
-from hybrid.dispatch.gemm import forget_plans
-from hybrid.dispatch.general import general_kernels, stand_ins
 from hybrid.dispatch.health import BackendWarning, BuildError
-from hybrid.dispatch.options import Options, options_of_environment, using
-from hybrid.dispatch.request import Request
-from hybrid.dispatch.samples import Arguments
-from hybrid.dispatch.samples import operands as operands_of
-from hybrid.dispatch.shape import LAYOUTS, Shape
-from hybrid.harness import contest
-from hybrid.harness.compiling import compile_ahead
-from hybrid.harness.planning import precision_of, request_for
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.planning.shape import LAYOUTS, Shape
+from hybrid.dispatch.problem.arch import ARCHS, INTERPRETER
+from hybrid.dispatch.problem.options import Options, options_of_environment, using
+from hybrid.dispatch.runtime import executor, head_start, interim, kernels, loading
+from hybrid.dispatch.runtime.gemm import forget_plans
+from hybrid.dispatch.runtime.stand_ins import general_kernels, stand_ins
 from tests.dispatch.fake_kernels import Fake
 from tests.emulator.switch import emulating
 from tests.support import DEVICE, HAS_GPU, expect_calls, output_of
@@ -196,7 +197,7 @@ def test_torch_stands_in_for_a_copy_but_not_for_a_conversion():
         in_parts = request_for(Shape(4096, 4096, 4096, dtype="float32")).plan()
     assert {kernel.backend for kernel in kernels.kernels_of([unaligned])} == {"cute", "triton"}
     assert {kernel.backend for kernel in kernels.kernels_of(stand_ins(unaligned))} == {"cute"}
-    assert all(plan.repairs == in_parts.repairs != () for plan in stand_ins(in_parts))
+    assert all(plan.repacks == in_parts.repacks != () for plan in stand_ins(in_parts))
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import health, request, tuning
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.shape import Shape
-from hybrid.harness import tuner
-from hybrid.harness.planning import request_for
+from hybrid.cli.harness import tuner
+from hybrid.cli.harness.planning import request_for
+from hybrid.dispatch import health
+from hybrid.dispatch.planning import request, tuning
+from hybrid.dispatch.planning.shape import Shape
+from hybrid.dispatch.problem.arch import ARCHS
 
 CARDS = [
     replace(ARCHS[name], device_name=card, device_capability=ARCHS[name].capability)

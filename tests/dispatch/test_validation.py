@@ -4,13 +4,13 @@ import pytest
 import torch
 from hypothesis import given
 
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.sm90 import GENERAL
-from hybrid.dispatch.plan import Choice
-from hybrid.dispatch.planner import Candidate, realise
+from hybrid.dispatch.backends.hopper.adapter import GENERAL
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.planner import Candidate, realise
 from hybrid.dispatch.problem import Matrix
-from hybrid.dispatch.validation import (
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.plan import Choice
+from hybrid.dispatch.problem.validation import (
     Requirements,
     UnusableError,
     Validated,
@@ -37,17 +37,17 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("a", "rule"), FAULTS)
-def test_an_operand_that_tma_cannot_read_is_repaired(a, rule):
+def test_an_operand_that_tma_cannot_read_is_repacked(a, rule):
     validated = validate(problem(64, 64, 64, a=a), TMA)
-    assert [repair.operand for repair in validated.repairs] == ["a"]
+    assert [repack.operand for repack in validated.repacks] == ["a"]
     assert validated.problem.a.row_major == a.row_major
-    assert not validate(problem(64, 64, 64, a=a), ANY).repairs
+    assert not validate(problem(64, 64, 64, a=a), ANY).repacks
 
 
 @pytest.mark.parametrize(("a", "rule"), FAULTS)
-def test_forced_onto_tma_unrepaired_it_names_the_rule(a, rule):
-    hopper, unrepaired = FAMILIES["sm90"], Validated(problem(64, 64, 64, a=a), ())
-    candidate = Candidate(0.0, hopper, TMA, unrepaired, Choice(GENERAL))
+def test_forced_onto_tma_unrepacked_it_names_the_rule(a, rule):
+    hopper, unrepacked = REGISTRY["sm90"], Validated(problem(64, 64, 64, a=a), ())
+    candidate = Candidate(0.0, hopper, TMA, unrepacked, Choice(GENERAL))
     with pytest.raises(UnusableError, match=f"^a: .*{rule}"):
         realise(candidate, ARCHS["sm_90"])
 
@@ -70,30 +70,30 @@ def test_what_no_copy_can_mend_is_unusable(unusable, requirements, rule):
     "a", [Matrix(BF16, 32, 1, 1, 1), Matrix(BF16, 1, 33, 7, 1), Matrix(BF16, 1, 1, 0, 0)]
 )
 def test_strides_of_size_1_dimensions_do_not_count(a):
-    assert not validate(normalise(problem(a.rows, 64, a.cols, "nn", a=a)), TMA).repairs
+    assert not validate(normalise(problem(a.rows, 64, a.cols, "nn", a=a)), TMA).repacks
 
 
 def test_long_lines_are_padded_to_128_bytes_and_broadcasts_are_not_copied():
     shared = Matrix(BF16, 1001, 203, 203, 1, (0,))
-    (repair,) = validate(problem(64, 203, 1001, "tn", batch=(5,), b=shared), TMA).repairs
-    assert repair.packed == Matrix(BF16, 1001, 203, 256, 1, (0,))
-    assert repair.bytes == 1001 * 512
+    (repack,) = validate(problem(64, 203, 1001, "tn", batch=(5,), b=shared), TMA).repacks
+    assert repack.packed == Matrix(BF16, 1001, 203, 256, 1, (0,))
+    assert repack.bytes == 1001 * 512
 
 
 @seeded
 @given(problems)
-def test_a_repaired_problem_meets_every_rule_of_tma(original):
-    repaired, repairs = validate(original, TMA)
-    assert len(repaired.batch) <= 2
-    for matrix in repaired.a, repaired.b:
+def test_a_repacked_problem_meets_every_rule_of_tma(original):
+    repacked, repacks = validate(original, TMA)
+    assert len(repacked.batch) <= 2
+    for matrix in repacked.a, repacked.b:
         unit, pitch = sorted((matrix.row_stride, matrix.col_stride))
         assert (unit, matrix.alignment) == (1, 16)
         assert all(s * matrix.dtype.itemsize % 16 == 0 for s in (pitch, *matrix.batch_strides))
     for name in "m", "n", "k", "batch_count":
-        assert getattr(repaired, name) == getattr(original, name)
-    for repair in repairs:
-        assert repair.packed.span(repair.batch) * repair.packed.dtype.itemsize <= repair.bytes
-    assert not validate(repaired, TMA).repairs
+        assert getattr(repacked, name) == getattr(original, name)
+    for repack in repacks:
+        assert repack.packed.span(repack.batch) * repack.packed.dtype.itemsize <= repack.bytes
+    assert not validate(repacked, TMA).repacks
 
 
 @seeded

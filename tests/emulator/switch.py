@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from hybrid.dispatch.arch import ARCHS, Arch
+from hybrid.dispatch.backends.cute import CuteBackend
 from hybrid.dispatch.compiler import cute
-from hybrid.dispatch.families.cute import CuteFamily
-from hybrid.dispatch.gemm import forget_plans
-from hybrid.dispatch.request import Request
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.problem.arch import ARCHS, Arch
+from hybrid.dispatch.runtime.gemm import forget_plans
 
 MAX_MULTIPLICATIONS = 2e9
 
@@ -22,23 +22,23 @@ emulated: Arch | None = None  # inside `emulating`
 def emulating(name: str) -> Iterator[None]:
     """A test that binds a product of more than `MAX_MULTIPLICATIONS` inside is skipped."""
     arch = replace(ARCHS[name], platform="interpreter")  # for the Triton kernels of its plans
-    arch_of_request, bind = Request.arch, CuteFamily.bind
+    arch_of_request, bind = Request.arch, CuteBackend.bind
 
     def arch_of(request):
         if (request.device.type, request.options.backend) != ("cpu", "cute"):
             return arch_of_request(request)
         return replace(arch, sm_count=min(request.options.sm_count or arch.sm_count, arch.sm_count))
 
-    def bind_if_small(family, plan, device):
+    def bind_if_small(backend, plan, device):
         problem = plan.problem
         if problem.m * problem.n * problem.k * problem.batch_count > MAX_MULTIPLICATIONS:
             pytest.skip("too large to emulate")
-        return bind(family, plan, device)
+        return bind(backend, plan, device)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(f"{__name__}.emulated", arch)
         patch.setattr(Request, "arch", arch_of)
-        patch.setattr(CuteFamily, "bind", bind_if_small)
+        patch.setattr(CuteBackend, "bind", bind_if_small)
         patch.setattr(cute, "load", _load)
         try:
             yield

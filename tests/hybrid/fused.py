@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import hybrid
-from hybrid.dispatch import gemm
+from hybrid.dispatch.runtime import gemm
 from tests.fusions import ACTIVATIONS, BF16
 from tests.hybrid.pytorch import doubled, expect_ours, small, through
 from tests.support import DEVICE

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import gemm
+from hybrid.dispatch.runtime import gemm
 from tests.support import DEVICE, HAS_GPU, assert_exact
 
 # On a GPU the planner chooses. Without one, our kernels run only when asked for by name.

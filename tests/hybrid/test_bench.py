@@ -12,15 +12,14 @@ import typer
 from bench import cases, chart, host_time, measuring, peers, report, run, yardsticks
 from bench.limits import DATA_SHEETS
 from bench.results import RESULTS_FILE, CaseResult, Results
-from hybrid.dispatch import samples
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.options import Options, using
-from hybrid.dispatch.samples import Arguments
-from hybrid.harness import contest, timing, unfused
-from hybrid.harness.contest import Contender, Outcome
-from hybrid.harness.public import public_call
-from hybrid.harness.reference import Reference
-from hybrid.shapes import Shape
+from hybrid.cli.harness import contest, samples, timing, unfused
+from hybrid.cli.harness.contest import Contender, Outcome
+from hybrid.cli.harness.public import public_call
+from hybrid.cli.harness.reference import Reference
+from hybrid.cli.harness.samples import Arguments
+from hybrid.cli.shapes import Shape
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options, using
 from tests import fusions
 from tests.stopwatch import interpreted_timing
 from tests.support import DEVICE, HAS_GPU, expect_calls, output_of, runs_triton

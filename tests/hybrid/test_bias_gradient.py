@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch.request import Request
-from hybrid.dispatch.validation import UnusableError
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.problem.validation import UnusableError
 from tests.hybrid.fused import BF16, F32, kernels
 from tests.hybrid.pytorch import assert_all_exact, doubled, small, through, with_gradients
 from tests.support import runs_triton

@@ -9,10 +9,10 @@ import torch
 from typer.testing import CliRunner
 
 from hybrid.cli import app, check, report
-from hybrid.dispatch.arch import ARCHS
-from hybrid.harness import machine
-from hybrid.harness.draw import GROUPS, Case
-from hybrid.shapes import Shape
+from hybrid.cli.harness import machine
+from hybrid.cli.harness.draw import GROUPS, Case
+from hybrid.cli.shapes import Shape
+from hybrid.dispatch.problem.arch import ARCHS
 from tests.stopwatch import interpreted_timing
 from tests.support import HAS_GPU
 

@@ -8,13 +8,14 @@ from typer.testing import CliRunner
 
 import hybrid
 from hybrid.cli import app, bench, check, common, precompile, tune
-from hybrid.dispatch import health, samples, tuning
-from hybrid.dispatch.gemm import forget_plans
-from hybrid.dispatch.kernels import kernels_of
-from hybrid.dispatch.options import Options
-from hybrid.harness import contest, tuner
-from hybrid.harness.planning import META, plans_for
-from hybrid.shapes import Shape
+from hybrid.cli.harness import contest, samples, tuner
+from hybrid.cli.harness.planning import META, plans_for
+from hybrid.cli.shapes import Shape
+from hybrid.dispatch import health
+from hybrid.dispatch.planning import tuning
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.runtime.gemm import forget_plans
+from hybrid.dispatch.runtime.kernels import kernels_of
 from tests.stopwatch import interpreted_timing
 from tests.support import DEVICE, HAS_CUTE, HAS_GPU, expect_calls, output_of, runs_triton
 
@@ -155,7 +156,7 @@ def test_check_forces_each_back_end_that_has_a_kernel():
     assert [s for s, options in runnable if options.backend == "triton"] == [s for s, _ in cases]
     on_cute = {(s.dtype, s.op) for s, options in runnable if options.backend == "cute"}
     assert on_cute >= {("bfloat16", ""), ("bfloat16", "swiglu"), ("tf32", ""), ("float32", "")}
-    in_parts = {s.op for s, o in runnable if next(plans_for([s], META, [o])).standby}
+    in_parts = {s.op for s, o in runnable if next(plans_for([s], META, [o])).fallback}
     assert in_parts == {"", "reduce_sumsq_of_bfloat16"}
 
 

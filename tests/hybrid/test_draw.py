@@ -9,9 +9,9 @@ import torch
 from bench import cases, chart, measuring, report, run
 from bench.draw import GROUPS, draw, write
 from bench.results import CaseResult, Results
-from hybrid.dispatch.arch import ARCHS
-from hybrid.harness.contest import Outcome
-from hybrid.shapes import Shape
+from hybrid.cli.harness.contest import Outcome
+from hybrid.cli.shapes import Shape
+from hybrid.dispatch.problem.arch import ARCHS
 from tests.stopwatch import interpreted_timing
 from tests.support import HAS_GPU, output_of
 

@@ -9,8 +9,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
-from hybrid.dispatch import request
-from hybrid.dispatch.gemm import forget_plans
+from hybrid.dispatch.planning import request
+from hybrid.dispatch.runtime.gemm import forget_plans
 from tests.hybrid.pytorch import (
     assert_all_exact,
     both_ways,

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import flags, gemm
+from hybrid.dispatch.problem import flags
+from hybrid.dispatch.runtime import gemm
 from tests.dispatch.problems import meta
 from tests.hybrid.pytorch import both_ways, planned, small, through
 from tests.support import DEVICE, allowing_tf32, runs_triton

@@ -302,7 +302,7 @@ def test_float32_is_not_silently_tf32(way):
 
 PRECISION_FLAGS = """
     import sys, torch, hybrid
-    from hybrid.dispatch.gemm import observe
+    from hybrid.dispatch.runtime.gemm import observe
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     x, eye = torch.randn(64, 64, device=device), torch.eye(64, device=device)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hybrid
 from hybrid.dispatch.problem import ACTIVATIONS
-from hybrid.fused import unfused
+from hybrid.ops.fused import unfused
 from tests.hybrid.fused import (
     BF16,
     CASES,

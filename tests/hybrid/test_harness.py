@@ -5,14 +5,13 @@ import itertools
 import pytest
 import torch
 
-from hybrid.dispatch import samples
-from hybrid.dispatch.options import Options, changed, using
-from hybrid.dispatch.samples import Arguments, dequantised, group_sizes
-from hybrid.dispatch.shape import Shape
-from hybrid.harness import contest, timing, tuner
-from hybrid.harness.contest import Contender, Outcome
-from hybrid.harness.equivalents import AS_GIVEN, LOOPED, PADDED
-from hybrid.harness.planning import request_for
+from hybrid.cli.harness import contest, samples, timing, tuner
+from hybrid.cli.harness.contest import Contender, Outcome
+from hybrid.cli.harness.equivalents import AS_GIVEN, LOOPED, PADDED
+from hybrid.cli.harness.planning import request_for
+from hybrid.cli.harness.samples import Arguments, dequantised, group_sizes
+from hybrid.dispatch.planning.shape import Shape
+from hybrid.dispatch.problem.options import Options, changed, using
 from tests.support import ARCH, DEVICE, HAS_GPU, runs_triton
 
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import gemm
+from hybrid.dispatch.runtime import gemm
 from tests.hybrid.pytorch import OUR_BACKEND, WAYS, expect_ours, through
 from tests.support import (
     HAS_CUTE,

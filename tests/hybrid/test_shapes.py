@@ -9,11 +9,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybrid import shapes, spreadsheet
+from hybrid.cli import shapes, spreadsheet
+from hybrid.cli.harness.planning import request_for
+from hybrid.cli.shapes import Shape, SheetError
+from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem import ACTIVATIONS, REDUCTIONS, Fusion
-from hybrid.dispatch.request import Request
-from hybrid.harness.planning import request_for
-from hybrid.shapes import Shape, SheetError
 from tests.support import allowing_tf32
 
 CLEAN = "m,n,k,dtype,layout\n4096,1024,64,bfloat16,nt\n16,50257,768,float16,nn\n"
@@ -332,8 +332,8 @@ def test_a_square_product_is_not_symmetric_unless_its_op_says_so(path):
 def scaled_and_grouped(m, n, k):
     """Every such shape of these sizes that a file may list."""
     groups = "", "grouped", "grouped_n", "grouped_k"
-    grains = "tensor", "row", "row_tensor", "tensor_row", "row_fast", "block", "1x128"
-    scalings = "", *(f"scaled_{grain}" for grain in grains)
+    granularities = "tensor", "row", "row_tensor", "tensor_row", "row_fast", "block", "1x128"
+    scalings = "", *(f"scaled_{granularity}" for granularity in granularities)
     endings = "", "bias", "accumulate", "bias_accumulate"
     dtypes = "fp16", "int8", "e5m2 by e4m3"
     found = set()

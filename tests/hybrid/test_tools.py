@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 import hybrid
-from hybrid import flops
+from hybrid.ops import flops
 from tests.hybrid.eight_bit import lossless, offsets, operands, powers
 from tests.hybrid.pytorch import (
     assert_all_exact,

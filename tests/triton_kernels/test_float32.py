@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.plan import Choice
-from hybrid.dispatch.planner import make_plan, stand_in
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.planner import make_plan, stand_in
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.plan import Choice
 from hybrid.triton_kernels.config import Tiling
 from tests import groups, support
 from tests.dispatch.problems import problem
@@ -20,7 +20,7 @@ from tests.triton_kernels.tensor_cores import truncating_sums
 
 pytestmark = support.runs_triton
 
-TRITON = FAMILIES["triton"]
+TRITON = REGISTRY["triton"]
 FP32 = torch.float32
 LARGEST, SMALLEST = torch.finfo(FP32).max, 2.0**-149
 SQUARE, NARROW = Tiling(64, 64, 32, 4, 3, True), Tiling(32, 64, 32, 4, 3, True)
@@ -168,7 +168,7 @@ def test_every_tiling_at_full_occupancy(sizes, layout):
 )
 def test_small_tall_and_batched_products_are_split_in_registers(name, sizes, batch):
     plan = make_plan(problem(*sizes, dtype=FP32, batch=batch), ARCHS[name], Options())
-    assert (plan.kernel, plan.repairs) == ("triton", ())
+    assert (plan.kernel, plan.repacks) == ("triton", ())
     assert plan.choice.tiling.bf16x3
 
 
@@ -183,4 +183,4 @@ def test_batch_invariant_rows_have_the_bits_of_a_symmetric_product():
 @pytest.mark.parametrize("layout", ["nn", "tn"])
 def test_small_tf32_products_are_not_copied(layout):
     plan = make_plan(problem(300, 512, 448, layout, FP32, tf32=True), ARCHS["sm_90"], Options())
-    assert plan.repairs == ()
+    assert plan.repacks == ()

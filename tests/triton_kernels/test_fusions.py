@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.problem.plan import Choice
 from hybrid.triton_kernels.config import Tiling
 from tests import support
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
 
 pytestmark = support.runs_triton
 
-TRITON = FAMILIES["triton"]
+TRITON = REGISTRY["triton"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TILING = Tiling(64, 64, 32, 4, 2)
 CHOICES = [Choice(TILING), *(Choice(TILING, False, mode, 3) for mode in ("serial", "parallel"))]
@@ -49,7 +49,7 @@ def test_a_float32_residual_gives_float32_results():
 
 @pytest.mark.parametrize("case", EPILOGUES[1::3], ids=str)
 def test_epilogues_after_a_product_in_parts(case):
-    check_epilogue(TRITON, CHOICES[0], (24, 40, 72), case, "nn", FP32, form="parts")
+    check_epilogue(TRITON, CHOICES[0], (24, 40, 72), case, "nn", FP32, form="bf16x3")
 
 
 @pytest.mark.parametrize(("op", "layout"), [("sum", "tnt"), ("sumsq", "nt")])
@@ -65,7 +65,7 @@ def test_reductions(choice, op, layout):
         ((FP32, FP32, FP32), 100, None),
         ((FP16, FP32, FP32), 100, None),
         ((BF16, FP32, FP32), 100, None),
-        ((BF16, FP32, FP32), 600, "parts"),
+        ((BF16, FP32, FP32), 600, "bf16x3"),
     ],
     ids=str,
 )

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.executor import Extras
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.grouped import grouped_request
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.plan import Choice
-from hybrid.dispatch.planner import make_plan, stand_in
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.planner import make_plan, stand_in
 from hybrid.dispatch.problem import Fusion
-from hybrid.dispatch.scaled import scaled_request
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.plan import Choice
+from hybrid.dispatch.runtime.executor import Extras
+from hybrid.dispatch.runtime.grouped import grouped_request
+from hybrid.dispatch.runtime.scaled import scaled_request
 from hybrid.triton_kernels.config import Tiling
 from tests import support
 from tests.dispatch.problems import problem
@@ -23,7 +23,7 @@ from tests.triton_kernels.tensor_cores import truncating_sums
 
 pytestmark = support.runs_triton
 
-TRITON = FAMILIES["triton"]
+TRITON = REGISTRY["triton"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 NARROW, SQUARE = Tiling(16, 64, 128, 4, 2), Tiling(64, 64, 64, 4, 2)
 OLDER = ["sm_80"] if support.HAS_GPU and support.ARCH.capability > 80 else []
@@ -80,7 +80,7 @@ def test_tf32(tiling, form):
 def test_parts():
     a, b, out = normal((16, 200), FP32), normal((200, 40), FP32), embedded((16, 40), FP32)
     choice = Choice(Tiling(16, 64, 32, 4, 3), False, "parallel", 3)
-    assert_same_bits(plan_with(TRITON, choice, a, b, out, form="parts"), a, b, out)
+    assert_same_bits(plan_with(TRITON, choice, a, b, out, form="bf16x3"), a, b, out)
 
 
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.problem.plan import Choice
 from hybrid.triton_kernels.config import Tiling
 from tests import groups, support
 from tests.groups import FP32, LAYER, OFFSETS, PLAIN, SCALED, TOTAL, Case, check
@@ -13,7 +13,7 @@ from tests.support import on_gpu_but
 
 pytestmark = support.runs_triton
 
-TRITON = FAMILIES["triton"]
+TRITON = REGISTRY["triton"]
 CHOICE = Choice(Tiling(128, 128, 64, 8, 3))
 OTHER_TYPES = [
     Case("m", (TOTAL, 24, 40), dtypes=(FP32, FP32), out_dtype=FP32),

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.triton_tilings import demands_of, methods_for, tilings_for
-from hybrid.dispatch.plan import Choice
-from hybrid.dispatch.request import Request
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.backends.triton.tilings import demands_of, methods_for, tilings_for
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.plan import Choice
 from tests import support
 from tests.support import (
     assert_accurate,
@@ -29,7 +29,7 @@ from tests.support import (
 
 pytestmark = support.runs_triton
 
-TRITON = FAMILIES["triton"]
+TRITON = REGISTRY["triton"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 OLDER = [
     name

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from hybrid.dispatch import repairs
-from hybrid.dispatch.arch import ARCHS, INTERPRETER
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.lowering import Layout
-from hybrid.dispatch.packing import Repair, by_rows
-from hybrid.dispatch.plan import Choice
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.problem.arch import ARCHS, INTERPRETER
+from hybrid.dispatch.problem.lowering import Layout
+from hybrid.dispatch.problem.plan import Choice
+from hybrid.dispatch.problem.repack import Repack, by_rows
+from hybrid.dispatch.runtime import copies
 from hybrid.triton_kernels.config import Tiling
 from tests import quantised, support
 from tests.quantised import E4M3, E5M2, INTEGER, SCALED, Case, check, name_of
@@ -16,7 +16,7 @@ from tests.support import on_gpu_but
 
 pytestmark = support.runs_triton
 
-TRITON = FAMILIES["triton"]
+TRITON = REGISTRY["triton"]
 TILING = Tiling(64, 128, 64, 4, 3)  # two steps to a block of the scales
 # sm_80 and sm_86 decode FP8, with different tilings. sm_89 has FP8 units of its own kind.
 OLDER = [
@@ -58,9 +58,9 @@ def test_older_gpus_code(case, arch):
 
 
 @pytest.mark.parametrize("form", [None, "k_major"])
-def test_operands_as_they_are_or_repaired(form):
+def test_operands_as_they_are_or_repacked(form):
     plan = check(TRITON, Case((37, 77, 131), "block", layout="tn"), Choice(TILING), form)
-    assert [repair.word for repair in plan.repairs] == (["transposed"] * 2 if form else [])
+    assert [repack.word for repack in plan.repacks] == (["transposed"] * 2 if form else [])
 
 
 @pytest.mark.parametrize("mode", ["serial", "parallel"])
@@ -100,12 +100,12 @@ def test_scaled_int8_sums_do_not_overflow():
     ],
     ids=str,
 )
-def test_repairs_copy_every_byte_and_read_no_other(shape, layout, pad, offset):
+def test_repacks_copy_every_byte_and_read_no_other(shape, layout, pad, offset):
     source = support.embedded(shape, torch.int8, layout, pad, offset).random_(-128, 128)
-    repair = Repair.of("a", "", shape[:-2], Layout.of(source).matrix, by_rows)
-    buffer = support.embedded((repair.bytes,), torch.int8)
+    repack = Repack.of("a", "", shape[:-2], Layout.of(source).matrix, by_rows)
+    buffer = support.embedded((repack.bytes,), torch.int8)
     stream = torch.cuda.current_stream().cuda_stream if support.HAS_GPU else 0
-    copy = repairs.bind(repair, support.ARCH if support.HAS_GPU else INTERPRETER, 0)
+    copy = copies.bind(repack, support.ARCH if support.HAS_GPU else INTERPRETER, 0)
     with support.reading_only(source):
         copy(source, buffer, stream, 0, False)
     assert torch.equal(buffer.view(*shape[:-1], -1)[..., : shape[-1]], source)

@@ -6,14 +6,15 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import health, repairs
-from hybrid.dispatch.arch import ARCHS, INTERPRETER
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.families.triton import _lower_tiles
-from hybrid.dispatch.lowering import Layout, lower
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.plan import Choice
-from hybrid.dispatch.planner import make_plan
+from hybrid.dispatch import health
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.backends.triton.portable import _lower_tiles
+from hybrid.dispatch.planning.planner import make_plan
+from hybrid.dispatch.problem.arch import ARCHS, INTERPRETER
+from hybrid.dispatch.problem.lowering import Layout, lower
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.plan import Choice
+from hybrid.dispatch.runtime import copies
 from hybrid.triton_kernels.config import Tiling
 from tests import support
 from tests.dispatch.problems import problem
@@ -21,7 +22,7 @@ from tests.support import assert_exact, assert_guards_intact, embedded, integers
 
 pytestmark = support.runs_triton
 
-TRITON = FAMILIES["triton"]
+TRITON = REGISTRY["triton"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
@@ -44,7 +45,7 @@ def test_mirror(monkeypatch, has_triton, shape, dtype, layout, pad):
     expected = out.tril() + out.tril(-1).mT
     square = lower(*[Layout.of(out)] * 3)
     stream = torch.cuda.current_stream().cuda_stream if support.HAS_GPU else 0
-    repairs.bind_mirror(square, support.ARCH if support.HAS_GPU else INTERPRETER, 0)(out, stream)
+    copies.bind_mirror(square, support.ARCH if support.HAS_GPU else INTERPRETER, 0)(out, stream)
     assert torch.equal(out, expected)
     assert_guards_intact(out)
     assert has_triton != bool(health.failure("triton"))
@@ -67,13 +68,13 @@ def test_a_result_with_many_batch_dimensions_is_mirrored_in_its_buffer():
     x = integers((2, 2, 2, 20, 8), FP16)
     out = embedded((2, 2, 2, 20, 20), FP16).permute(2, 1, 0, 3, 4)
     plan = support.plan_with(TRITON, Choice(Tiling(16, 16, 32, 4, 2), triangle=True), x, x.mT, out)
-    assert [repair.operand for repair in plan.repairs] == ["out"]
+    assert [repack.operand for repack in plan.repacks] == ["out"]
     assert_exact(support.run_plan(plan, x, x.mT, out), x.double() @ x.double().mT)
 
 
 def test_float32_in_parts_is_mirrored():
     x, out = normal((40, 300), FP32), embedded((40, 40), FP32)
-    plan = support.plan_with(TRITON, Choice(Tiling(64, 64, 32, 4, 2)), x, x.T, out, form="parts")
+    plan = support.plan_with(TRITON, Choice(Tiling(64, 64, 32, 4, 2)), x, x.T, out, form="bf16x3")
     assert torch.equal(support.run_plan(plan, x, x.T, out), out.T)
     support.assert_accurate(out, x, x.T, x @ x.T)
 

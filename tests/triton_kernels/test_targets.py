@@ -8,17 +8,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hybrid.dispatch import planner
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.grouped import grouped_request
-from hybrid.dispatch.lowering import Layout, lower
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.plan import Choice
+from hybrid.cli.harness.compiling import kernels_of
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning import planner
+from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem import Fusion
-from hybrid.dispatch.request import Request
-from hybrid.dispatch.scaled import scaled_request
-from hybrid.harness.compiling import kernels_of
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.lowering import Layout, lower
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.plan import Choice
+from hybrid.dispatch.runtime.grouped import grouped_request
+from hybrid.dispatch.runtime.scaled import scaled_request
 from hybrid.triton_kernels.config import Tiling
 from tests.cute_kernels.binaries import loops_of
 from tests.dispatch.problems import fused_problem, meta, problem
@@ -62,7 +62,7 @@ def plans(arch, dtype):
         a, b, out = (Layout.contiguous(DTYPES[dtype], s) for s in ((m, k), (k, n), (m, n)))
         b = b._replace(strides=(1, k)) if b_is_transposed else b
         lowered = lower(a, b, out, tf32=dtype == "tf32")
-        for candidate in planner.candidates(FAMILIES["triton"], lowered, arch, Options(split_k=1)):
+        for candidate in planner.candidates(REGISTRY["triton"], lowered, arch, Options(split_k=1)):
             majors = found.setdefault(candidate.choice.tiling, {})
             majors[b_is_transposed] = planner.realise(candidate, arch)
     tilings = sorted(found, key=lambda tiling: -tiling.smem_bytes(DTYPES[dtype].itemsize))
@@ -74,7 +74,7 @@ def inspect_targets():
     for arch, dtypes, which, instruction in TARGETS:
         for dtype in dtypes:
             for plan in plans(arch, dtype)[which]:
-                files = FAMILIES["triton"].compile(plan.config, arch)
+                files = REGISTRY["triton"].compile(plan.config, arch)
                 by_suffix = {name.rpartition(".")[2]: data for name, data in files.items()}
                 assembly = by_suffix["amdgcn" if arch.platform == "hip" else "ptx"].decode()
                 yield {
@@ -101,7 +101,7 @@ def test_tilings_use_the_tensor_cores_and_fit_shared_memory():
 
 
 def inspect_fused():
-    """What each GPU's planner picks for large fused and float32 calls, with their repairs."""
+    """What each GPU's planner picks for large fused and float32 calls, with their repacks."""
     sizes = 4096, 4096, 4096
     problems = [
         fused_problem(*sizes, Fusion("gelu", saves_slopes=True), bias=True, residual=True),
@@ -113,7 +113,7 @@ def inspect_fused():
     for name, some in ("sm_86", problems[:3]), ("sm_90", problems[3:]), ("sm_100", problems[2:4]):
         arch = ARCHS[name]
         for kernel in kernels_of(planner.make_plan(p, arch, Options("triton")) for p in some):
-            for file, data in FAMILIES["triton"].compile(kernel.config, arch).items():
+            for file, data in REGISTRY["triton"].compile(kernel.config, arch).items():
                 if file.endswith(".json"):
                     used = json.loads(data)
                     fits_tmem = (used.get("tmem_size") or 0) <= TMEM_COLUMNS
@@ -127,12 +127,12 @@ def test_fused_and_float32_kernels_compile_and_fit_on_chip():
         print(json.dumps(list(inspect_fused())))
     """)
     kernels = json.loads(printed.splitlines()[-1])
-    assert all(any(word in name for name, _ in kernels) for word in ("in_parts", "join", "round"))
+    assert all(any(word in name for name, _ in kernels) for word in ("bf16x3", "join", "round"))
     assert [name for name, fits in kernels if not fits] == []
 
 
 def inspect_bytes_and_groups():
-    """What the planner picks for large 8-bit and grouped calls, with their repairs."""
+    """What the planner picks for large 8-bit and grouped calls, with their repacks."""
     n, e4m3, e5m2, int8 = 4096, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
     a, b = meta(n, n, dtype=e5m2), meta(n, n, dtype=e4m3, layout="t")
     experts, offs = meta(8, n, n, dtype=torch.bfloat16), meta(8, dtype=torch.int32)
@@ -153,7 +153,7 @@ def inspect_bytes_and_groups():
         (MI300, blocks, r"v_mfma_f32\w+f16"),
     ]:
         for kernel in kernels_of([planner.make_plan(request.problem, arch, Options("triton"))]):
-            files = FAMILIES["triton"].compile(kernel.config, arch)
+            files = REGISTRY["triton"].compile(kernel.config, arch)
             by_suffix = {name.rpartition(".")[2]: data for name, data in files.items()}
             assembly = by_suffix["amdgcn" if arch.platform == "hip" else "ptx"].decode()
             wanted = r"st\.global\.v4\.b32" if "copy" in str(kernel) else instruction
@@ -174,24 +174,24 @@ def test_8_bit_and_grouped_kernels_use_the_tensor_cores_and_fit_shared_memory():
 
 def test_hoppers_wgmmas_overlap():
     output_of("""
-        from hybrid.dispatch.arch import ARCHS
-        from hybrid.dispatch.families.registry import FAMILIES
-        from hybrid.dispatch.options import Options
-        from hybrid.dispatch.planner import make_plan
+        from hybrid.dispatch.problem.arch import ARCHS
+        from hybrid.dispatch.backends.registry import REGISTRY
+        from hybrid.dispatch.problem.options import Options
+        from hybrid.dispatch.planning.planner import make_plan
         from tests.cute_kernels.binaries import overlaps_wgmmas
         from tests.dispatch.problems import problem
 
         for layout, k in ("nt", 8192), ("nn", 8200):
             plan = make_plan(problem(8192, 8192, k, layout), ARCHS["sm_90"], Options("triton"))
-            files = FAMILIES["triton"].compile(plan.config, plan.arch)
+            files = REGISTRY["triton"].compile(plan.config, plan.arch)
             assert overlaps_wgmmas(files["portable_gemm.cubin"]), plan.config
     """)
 
 
 def compiled(some, name, tiling):
     """One tiling's files, by their suffixes."""
-    config, _ = FAMILIES["triton"].configure(some, ARCHS[name], Choice(tiling))
-    files = FAMILIES["triton"].compile(config, ARCHS[name])
+    config, _ = REGISTRY["triton"].configure(some, ARCHS[name], Choice(tiling))
+    files = REGISTRY["triton"].compile(config, ARCHS[name])
     return {file.rpartition(".")[2]: data for file, data in files.items()}
 
 
@@ -232,7 +232,7 @@ def test_float32s_mainloop_is_pipelined_on_the_tensor_cores_and_does_not_spill(
     name, sizes, instruction
 ):
     some = problem(*sizes, dtype=torch.float32)
-    _, choice = min(FAMILIES["triton"].estimates(some, ARCHS[name], Options()), key=lambda x: x[0])
+    _, choice = min(REGISTRY["triton"].estimates(some, ARCHS[name], Options()), key=lambda x: x[0])
     mainloop = next(loops_of(compiled(some, name, choice.tiling)["cubin"]))
     assert re.search(rf"{instruction}\S*BF16", mainloop)
     assert "LDGSTS" in mainloop

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import planner
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.request import Request
-from hybrid.dispatch.validation import normalise
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning import planner
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.problem.validation import normalise
 from tests import support
 from tests.support import (
     assert_accurate,
@@ -102,7 +102,7 @@ def plan_for(a, b, out, addend=None, scaled=False, split=False):
     with hybrid.options(backend="triton", sm_count=4):
         request = Request.of(a, b, addend, scaled, out, out.dtype)
     problem, arch = normalise(request.problem), request.arch()
-    found = planner.candidates(FAMILIES["thin"], problem, arch, request.options)
+    found = planner.candidates(REGISTRY["thin"], problem, arch, request.options)
     return planner.realise(found[split], arch)
 
 

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.options import Options
-from hybrid.dispatch.planner import make_plan
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.planner import make_plan
 from hybrid.dispatch.problem import Fusion, Matrix
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
 from hybrid.triton_kernels.thin.grid import reciprocal
 from tests.cute_kernels.binaries import cuobjdump, local_memory_bytes, loops_of
 from tests.dispatch.problems import fused_problem, problem, seeded
@@ -57,7 +57,7 @@ def plan(*arguments, arch=HOPPER, **keywords):
 def test_what_is_claimed_on_hopper(m, n, k, layout, dtype, batch, is_thin):
     chosen = plan(m, n, k, layout, dtype, batch)
     assert (chosen.kernel == "thin") == is_thin
-    assert not (is_thin and chosen.repairs)
+    assert not (is_thin and chosen.repacks)
 
 
 def test_aligned_vectors_are_claimed_where_no_cute_kernel_runs():
@@ -126,7 +126,7 @@ def inspect_kernels():
         bias = Matrix(bare.out.dtype, bare.m, bare.n, 0, 1, (0,) * len(bare.batch))
         biased = bare._replace(addend=bias) if store == "STG.E.128" else bare
         config = make_plan(biased, arch, Options(split_k=1)).config
-        files = FAMILIES["thin"].compile(config, arch)
+        files = REGISTRY["thin"].compile(config, arch)
         by_suffix = {name.rpartition(".")[2]: data for name, data in files.items()}
         cubin, is_fma = by_suffix["cubin"], "fma" in str(config)
         sass = cuobjdump(cubin, "-sass").replace("LDGSTS.E.BYPASS", "LDG.E")

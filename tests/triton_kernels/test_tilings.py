@@ -5,15 +5,15 @@ import itertools
 import pytest
 import torch
 
-from hybrid.dispatch import planner
-from hybrid.dispatch.arch import ARCHS
-from hybrid.dispatch.families.registry import FAMILIES
-from hybrid.dispatch.options import Options
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning import planner
 from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
 from hybrid.triton_kernels.config import Tiling
 from tests.dispatch.problems import fused_problem, problem
 
-TRITON = FAMILIES["triton"]
+TRITON = REGISTRY["triton"]
 BF16, FP32 = torch.bfloat16, torch.float32
 
 
@@ -33,7 +33,7 @@ def test_every_size_has_tilings_and_none_is_twice_its_size(name):
 
 @pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_90", "sm_100"])
 @pytest.mark.parametrize("kind", [{}, {"dtype": FP32}, {"dtype": FP32, "tf32": True}], ids=str)
-def test_batch_invariant_mode_has_one_tile_for_every_m_and_every_repair(name, kind):
+def test_batch_invariant_mode_has_one_tile_for_every_m_and_every_repack(name, kind):
     for n, k in (24, 4096), (4096, 4099), (70, 40):
         choices = itertools.chain.from_iterable(
             offered(problem(m, n, k, **kind), name, batch_invariant=True) for m in (1, 50, 9000)

@@ -1,0 +1,1 @@
+"""Which tiles, and which slices of K, each worker computes."""

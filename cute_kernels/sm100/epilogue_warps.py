@@ -1,0 +1,161 @@
+"""The epilogue warps: from the accumulators, through the epilogue, to the output."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Float32, Int32, cute
+from cutlass.pipeline import PipelineState, PipelineUmmaAsync
+
+from ..epilogue.output import Subtile, SubtileWriter
+from ..schedule.scheduler import Work, Worklist
+from ..schedule.split_k import Semaphore, SerialSplitK
+from .config import ACC_STAGES, EPILOGUE_WARPS, Sm100Config
+from .pipeline import consumer_start
+from .readout import Readout
+from .tmem import fence_after_sync, fence_before_sync
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    """Sums in TMEM. Each subtile is taken once, and the last one last."""
+
+    subtiles: cutlass.Constexpr[int]
+    accs: PipelineUmmaAsync
+    readout: Readout
+    slot: PipelineState
+
+    @cute.jit
+    def take(self, index: Int32) -> cute.Tensor:
+        """One subtile's sums. Taking the last frees the accumulator, before that one is stored."""
+        cute.arch.sync_warp()  # a TMEM load needs the whole warp
+        sums = self.readout.load(self.slot.index, index)
+        if index == self.subtiles - 1:
+            fence_before_sync()
+            cute.arch.sync_warp()  # one lane arrives for all 32
+            with cute.arch.elect_one():
+                self.accs.consumer_release(self.slot)
+        return sums
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Promoted sums in registers, whose additions round properly."""
+
+    values: cute.Tensor  # (fragment, subtile)
+
+    @staticmethod
+    def zeros(fragment_shape: cute.Shape, subtiles: int) -> "Totals":
+        values = cute.make_rmem_tensor((fragment_shape, subtiles), Float32)
+        values.fill(0.0)
+        return Totals(values)
+
+    @cute.jit
+    def add(self, run: Accumulator) -> None:
+        # Unrolled, ptxas would load several subtiles before adding one, and spill.
+        for index in cutlass.range(run.subtiles, unroll=1):
+            sums = run.take(index)
+            for i in cutlass.range_constexpr(run.subtiles):
+                if index == i:
+                    self._add_to(i, sums)
+
+    def _add_to(self, index: int, sums: cute.Tensor) -> None:
+        total = self.take(index)
+        for i in range(cute.size(total)):
+            total[i] += sums[i]
+
+    def take(self, index: Int32 | int) -> cute.Tensor:
+        subtile = self.values[None, index]
+        return cute.make_tensor(subtile.iterator, cute.get(self.values.layout, [0]))
+
+
+@dataclass(frozen=True)
+class EpilogueWarps:
+    """One warpgroup in each CTA, which empties the accumulators into the output."""
+
+    config: cutlass.Constexpr[Sm100Config]
+    rank: Int32
+    accs: PipelineUmmaAsync
+    readout: Readout
+    writer: SubtileWriter
+    serial: SerialSplitK | None
+
+    @cute.jit
+    def run(self, worklist: Worklist) -> None:
+        config, acc = self.config, consumer_start(ACC_STAGES)
+        for step in cutlass.range(worklist.length, unroll=1):
+            work = worklist[step]
+            self.writer.prefetch(self.place(worklist, work, 0), *config.out_block)
+            if cutlass.const_expr(config.spec.promote_every):
+                totals = Totals.zeros(self.writer.fragment_shape, config.subtiles)
+                for _ in cutlass.range(work.k_begin, work.k_end, config.run_steps, unroll=1):
+                    totals.add(self.wait_for(acc))
+                    acc.advance()
+                self.finish(worklist, work, totals)
+            else:
+                self.finish(worklist, work, self.wait_for(acc))
+                acc.advance()
+        self.writer.close()
+
+    def wait_for(self, acc: PipelineState) -> Accumulator:
+        self.accs.consumer_wait(acc)
+        fence_after_sync()
+        return Accumulator(self.config.subtiles, self.accs, self.readout, acc)
+
+    @cute.jit
+    def finish(self, worklist: Worklist, work: Work, tile: Accumulator | Totals) -> None:
+        if cutlass.const_expr(self.serial is None):
+            for index in cutlass.range(self.config.out_subtiles, unroll=self.unroll):
+                self.writer.write(self.take(tile, index), self.place(worklist, work, index))
+        else:
+            self.finish_in_turn(worklist, work, tile)
+
+    @cute.jit
+    def finish_in_turn(self, worklist: Worklist, work: Work, tile: Accumulator | Totals) -> None:
+        assert self.serial is not None
+        config, is_last = self.config, work.k_end == worklist.schedule.k_steps
+        warp = self.rank * EPILOGUE_WARPS + self.writer.warp
+        semaphore = self.serial.semaphore(work, warp, config.semaphores, config.tiling.tile_n)
+        if work.k_begin > 0:
+            semaphore.wait(work.k_begin)
+        for index in cutlass.range(config.out_subtiles, unroll=self.unroll):
+            halves = self.take(tile, index)
+            if work.k_begin > 0:
+                self.add_earlier_slices(semaphore, halves, index)
+            if is_last:
+                self.writer.write(halves, self.place(worklist, work, index))
+            else:
+                self.leave_for_next_slice(semaphore, halves, index)
+        if not is_last:
+            semaphore.pass_on(work.k_end)
+
+    def add_earlier_slices(
+        self, semaphore: Semaphore, halves: list[cute.Tensor], index: Int32
+    ) -> None:
+        for sums, source in zip(halves, self.sources(index), strict=True):
+            semaphore.add_to(sums, source)
+
+    def leave_for_next_slice(
+        self, semaphore: Semaphore, halves: list[cute.Tensor], index: Int32
+    ) -> None:
+        for sums, source in zip(halves, self.sources(index), strict=True):
+            semaphore.put(sums, source)
+
+    def take(self, tile: Accumulator | Totals, index: Int32) -> list[cute.Tensor]:
+        return [tile.take(source) for source in self.sources(index)]
+
+    def sources(self, index: Int32) -> list[Int32]:
+        """The subtiles of sums that make one of the output: its own, or the gate's and the up's."""
+        return [index, index + self.config.out_subtiles] if self.config.spec.gated else [index]
+
+    def place(self, worklist: Worklist, work: Work, index: Int32 | int) -> Subtile:
+        return Subtile(
+            row=(work.row * self.config.ctas + self.rank) * self.config.out_ring.rows,
+            col=(work.col * self.config.out_subtiles + index) * self.config.out_ring.cols,
+            inner=work.inner,
+            outer=self.writer.output.outer_batch(worklist, work),
+        )
+
+    @property
+    def unroll(self) -> int:
+        """Of the loops over subtiles. TMEM can be indexed at run time, and registers cannot."""
+        return self.config.out_subtiles if self.config.spec.promote_every else 1

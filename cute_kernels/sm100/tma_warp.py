@@ -1,0 +1,46 @@
+"""The TMA warp: TMA loads from global memory into the ring of stages."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Int32, cute
+from cutlass.pipeline import PipelineTmaUmma
+
+from ..load.tma import TileRow, TmaChannel
+from ..schedule.scheduler import Work, Worklist
+from .config import Sm100Config
+from .pipeline import producer_start
+
+
+@dataclass(frozen=True)
+class TmaWarp:
+    """One warp in each CTA, which keeps its ring of stages full."""
+
+    config: cutlass.Constexpr[Sm100Config]
+    rank: Int32
+    stages: PipelineTmaUmma
+    a: TmaChannel
+    b: TmaChannel
+
+    @cute.jit
+    def run(self, worklist: Worklist) -> None:
+        stage = producer_start(self.config.stages)
+        for step in cutlass.range(worklist.length, unroll=1):
+            work = worklist[step]
+            a_tiles, b_tiles = self.operands(work)
+            for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
+                self.stages.producer_acquire(stage)
+                stage_full = self.stages.producer_get_barrier(stage)
+                a_tiles.load(k, stage.index, stage_full)
+                b_tiles.load(k, stage.index, stage_full)
+                stage.advance()
+        cute.arch.griddepcontrol_launch_dependents()
+        self.stages.producer_tail(stage)  # the last commits must still find these barriers
+
+    def operands(self, work: Work) -> tuple[TileRow, TileRow]:
+        ctas = self.config.ctas
+        a_tiles = self.a.tile_row(work.row * ctas + self.rank, work.inner, work.outer)
+        if self.config.spec.gated:
+            # B's inner batch is (gate, up). A lone CTA's ring takes both, and a pair's one each.
+            return a_tiles, self.b.tile_row(work.col, self.rank, work.outer)
+        return a_tiles, self.b.tile_row(work.col * ctas + self.rank, work.inner, work.outer)

@@ -1,0 +1,116 @@
+"""What the planner and the launcher ask of a kernel backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..compiler.cache import Files
+from ..problem import Problem
+from ..problem.arch import Arch
+from ..problem.options import Options
+from ..problem.plan import Choice, Plan
+from ..problem.validation import Requirements, UnusableError
+from ..problem.workspace import Workspace
+
+# (a, b, out, addend, partials, flags, alpha, beta, stream, extras), with addresses as integers.
+# The extras are those of `executor.Extras` if the problem has any, and otherwise None.
+Kernel = Callable[[int, int, int, int, int, int, float, float, int, tuple[int, ...] | None], None]
+
+
+class Backend(ABC):
+    """An adapter. Only `compile` and `bind` may import a compiler."""
+
+    name: str
+    language: str
+    # Each entry is a way to feed the kernel, and the planner weighs them all. Laxest first.
+    requirements: tuple[Requirements, ...]
+
+    @abstractmethod
+    def describe(self, arch: Arch) -> str:
+        """What the kernel is, for `explain`."""
+
+    def claims(self, problem: Problem, arch: Arch, options: Options) -> bool:
+        """Whether the planner is to consider it at all. A specialist declines most problems."""
+        return True
+
+    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+        """The requirements that are worth trying. Raises `UnusableError` if none is."""
+        dtype = problem.dtype
+        if ways := [way for way in self.requirements if dtype in way.dtypes]:
+            return ways
+        supported = ", ".join(sorted({name for way in self.requirements for name in way.dtypes}))
+        raise UnusableError(f"a and b: it multiplies {supported}, not {dtype}")
+
+    @abstractmethod
+    def estimates(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """Each tiling's choices under the options, with their estimated microseconds."""
+
+    def candidates(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """The estimates that may be picked."""
+        return with_most_slices(self.estimates(problem, arch, options), options)
+
+    def alternatives(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """The candidates, and any others that are worth timing but not worth planning time."""
+        return self.candidates(problem, arch, options)
+
+    def named(
+        self, label: str, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """The choices that a plan's label may stand for, if the options allow them."""
+        return (pair for pair in self.alternatives(problem, arch, options) if str(pair[1]) in label)
+
+    @abstractmethod
+    def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
+        """The kernel's own frozen config, and the workspace that a launch needs."""
+
+    def is_asymmetric(self, problem: Problem, choice: Choice) -> bool:
+        """Whether the two halves of a symmetric product would be rounded differently."""
+        return problem.is_bf16x3
+
+    def general(self, plan: Plan) -> Choice | None:
+        """A choice with the plan's bits, whose kernel does not depend on the problem's sizes."""
+        return None
+
+    @abstractmethod
+    def compile(self, config: Any, arch: Arch) -> Files:
+        """A config's compiled files, through the disk cache. Needs no GPU."""
+
+    def admit(self, plan: Plan, device: int) -> bool:
+        """Whether a plan may run. After a no, `candidates` must stop offering its kind."""
+        return True
+
+    @abstractmethod
+    def bind(self, plan: Plan, device: int) -> Kernel:
+        """Load the plan's kernel on a device, which is current, and fix its integer arguments."""
+
+
+def with_most_slices(
+    estimates: Iterator[tuple[float, Choice]], options: Options
+) -> Iterator[tuple[float, Choice]]:
+    """Under `split_k`, only the choices that come closest to it."""
+    if options.split_k is None:
+        return estimates
+    listed = list(estimates)
+    most = max((choice.slices for _, choice in listed), default=1)
+    return (pair for pair in listed if pair[1].slices == most)
+
+
+def with_operands_swapped(kernel: Callable[..., None], problem: Problem) -> Kernel:
+    """From the kernel of `problem.T`. Each operand's scales go with it."""
+
+    def launch_scaled(a: int, b: int, *arguments: Any) -> None:
+        *rest, (*fused, scale_a, scale_b, offsets) = arguments
+        kernel(b, a, *rest, (*fused, scale_b, scale_a, offsets))
+
+    return launch_scaled if problem.scales else lambda a, b, *rest: kernel(b, a, *rest)
+
+
+def likely_tiles(dense_tiles: int, groups: int) -> int:
+    """Along a mode that is cut into groups. On average, each leaves half a tile empty."""
+    return max(dense_tiles + groups // 2, groups)

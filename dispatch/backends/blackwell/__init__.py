@@ -1,0 +1,1 @@
+"""Blackwell's candidates, their cost, and the adapter of its kernel."""

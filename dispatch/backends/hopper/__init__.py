@@ -1,0 +1,1 @@
+"""Hopper's candidates, their cost, and the adapter of its kernel."""

@@ -1,0 +1,130 @@
+"""The adapter of the Hopper kernel."""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ....cute_kernels.sm90.config import Sm90Config
+from ....cute_kernels.sm90.tiling import Tiling
+from ....cute_kernels.spec import GemmSpec
+from ...problem import Problem
+from ...problem.arch import Arch
+from ...problem.options import Options
+from ...problem.plan import Choice, Plan, Split
+from ...problem.validation import (
+    BF16X3_DTYPES,
+    FP8_DTYPES,
+    Requirements,
+    UnusableError,
+    unpacked_scales,
+)
+from ..accuracy import promotion_run
+from ..base import with_most_slices
+from ..cute import MAX_EXTENT, CuteBackend
+from . import candidates
+from .candidates import View
+from .cost import estimate_us, swizzle
+from .kernels import Kernel, complete, kernels_of, unsplit_mode
+from .workload import Workload
+
+GENERAL = Tiling(128, 128)  # has the shortest K step, and room for every kind of call
+
+_checked_config = functools.cache(Sm90Config)
+_workload = functools.lru_cache(1)(Workload.of)  # a problem's views come one after another
+
+
+class HopperBackend(CuteBackend):
+    name = "sm90"
+    requirements = (
+        Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT),
+        Requirements(frozenset({"tf32", "int8", *FP8_DTYPES}), "tma", MAX_EXTENT, "k_major"),
+        Requirements(BF16X3_DTYPES, "tma", MAX_EXTENT, "bf16x3"),
+    )
+
+    def describe(self, arch: Arch) -> str:
+        return f"{arch.name} has TMA and WGMMA"
+
+    def target(self, arch: Arch) -> str:
+        return "sm_90a"
+
+    def make_config(self, spec: GemmSpec, tiling: Tiling) -> Sm90Config:
+        return _checked_config(spec, tiling)
+
+    def slots(self, tiling: Tiling, arch: Arch) -> int:
+        return max(arch.sm_count // tiling.cluster_ctas, 1)
+
+    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+        if problem.dtype == "int8" and promotion_run(problem):
+            raise UnusableError(f"K: int32 sums could overflow over {problem.k} products")
+        ways = super().ways(problem, arch, options)
+        if problem.dtype == "tf32" and not problem.ragged:
+            # Whichever operand becomes the kernel's A may run either way.
+            across_k = {"a": not problem.a.row_major, "b": problem.b.row_major}
+            names: list[Any] = [name for name, is_across in across_k.items() if is_across]
+            ways = [*(ways[0]._replace(transposes=name) for name in names), *ways]
+        if unpacked_scales(problem):
+            ways += [way._replace(packed_scales=True) for way in ways]
+        return ways
+
+    def workers(self, problem: Problem, tiling: Tiling, tiles: int, slots: int) -> int:
+        """Clusters run slightly faster in even waves than in full ones."""
+        if tiling.cluster_ctas == 1 or problem.ragged:  # only the GPU can count the groups' tiles
+            return super().workers(problem, tiling, tiles, slots)
+        return math.ceil(tiles / math.ceil(tiles / slots))
+
+    def swizzle(self, tiling: Tiling, tiles: int, slots: int) -> int:
+        if tiling.cluster_ctas > 1:
+            return super().swizzle(tiling, tiles, slots)
+        return swizzle(tiling, slots, tiles > slots)
+
+    def estimates(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        return iter(candidates.likeliest(self.views(problem), arch, options))
+
+    def alternatives(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        return with_most_slices(candidates.every(self.views(problem), arch, options), options)
+
+    def named(
+        self, label: str, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """Any kernel that can be built, whether or not it would be generated today."""
+        if options.split_k or options.split_k_mode:
+            yield from super().named(label, problem, arch, options)
+        elif choice := Choice.parse(label.removeprefix(f"{self.name} "), Tiling.parse):
+            view, tiling = self.view(problem, choice.swapped, choice.triangle), choice.tiling
+            spec = view.kernels.spec
+            split = choice.split or unsplit_mode(
+                spec, tiling.tile_n, tiling.pingpong, tiling.in_order
+            )
+            choice = choice._replace(tiling=complete(spec.with_split(split), tiling), split=split)
+            kernel = Kernel.of(self.configure(problem, arch, choice)[0])
+            yield estimate_us(view.work, kernel, choice.slices, arch), choice
+
+    def general(self, plan: Plan) -> Choice | None:
+        """The serial split takes any number of slices, one included, and adds them in order."""
+        assert plan.choice is not None
+        problem, choice = plan.problem, plan.choice
+        split: Split | None = None if problem.ragged else "serial"
+        if problem.fusion.reduction and choice.split == "cluster" and choice.slices > 1:
+            split = "cluster"  # which adds up row sums in an order of its own
+        swapped = problem.tf32 and problem.b.row_major
+        return Choice(GENERAL, swapped, split, choice.slices, imitates=choice)
+
+    def views(self, problem: Problem) -> tuple[View, ...]:
+        views = [self.view(problem)]
+        if problem.symmetric:
+            views.append(self.view(problem, triangle=True))
+        elif not problem.fusion.reduction:  # the consumers reduce the rows that they multiply
+            views.append(self.view(problem, swapped=True))
+        return tuple(view for view in views if view.kernels.crews)
+
+    def view(self, problem: Problem, swapped: bool = False, triangle: bool = False) -> View:
+        work, spec = _workload(problem), self.spec(problem, swapped)
+        if triangle:
+            work, spec = work._replace(triangle=True), replace(spec, triangle=True)
+        return View(work.T if swapped else work, kernels_of(spec), swapped)

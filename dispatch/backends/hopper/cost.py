@@ -1,0 +1,182 @@
+"""How long the Hopper kernel takes: wave fill, memory traffic and a few measured rates.
+
+`python -m bench.fit` measures the rates, and judges the picks on shapes that it did not fit.
+"""
+
+import math
+from typing import NamedTuple
+
+from ....cute_kernels.sm90.tiling import WGMMA_M, Tiling
+from ...problem.arch import Arch
+from ...problem.workspace import PARTIAL_BYTES
+from .kernels import STEP_K, Kernel
+from .workload import Workload
+
+ELEMENT_BYTES = 2
+INSTRUCTIONS_PER_CYCLE = 64  # of an SM, in an epilogue
+UNSHARED_ADRIFT = 0.45  # as `Rates.unshared`, where tiles fall out of step. Not fitted
+SOFTNESS = 3  # the norm that stands for a maximum: things that overlap never do so perfectly
+GPC_BLOCKS = 16
+
+
+class Rates(NamedTuple):
+    """Times are in microseconds, and rates in bytes per microsecond."""
+
+    launch: float = 1.4
+    ordered_launch: float = 0.738  # more, for a kernel that waits for an empty GPU
+    # One SM
+    multiply: float = 0.868  # of the time at the card's sustained rate
+    latency: float = 0.806  # of a load, which the stages in flight must cover
+    sm_load: float = 1.64e5
+    sm_line: float = 0.000782  # TMA's time for each line of a box, however short
+    sm_store: float = 5.14e4
+    subtile: float = 0.04  # the least that one takes to leave. An estimate, until the next fit
+    exposed_store: float = 0.369  # the part of a store that the next tile's steps do not hide
+    pingpong_tile: float = 0.952  # what each further tile costs, of its mainloop
+    # L2
+    l2_load: float = 8.21e6
+    edge_fill: float = 6.45e6  # rows past a matrix's edge, over the whole GPU
+    large_a: float = 0.273  # what reads of A cost more, times A's share of the input
+    multicast_reads: float = 0.755  # clusters are dealt out over the GPCs, and so share no others
+    sliced_reads: float = 0.59  # likewise under a cluster split
+    # What part of their common reads a GPC's blocks make separately.
+    unshared: float = 0.296
+    unshared_in_order: float = 0.123
+    unshared_in_waves: float = 0.242
+    # Memory
+    memory_share: float = 1.11  # of the GPU's sustained bandwidth, which is below its peak
+    shared_miss: float = 0.172  # what a miss costs more when many SMs wait for it
+    short_lines: float = 0.027  # and when a step reads only 128 bytes of each row
+    few_sms: float = 0.00227  # and for each idle SM that a working one stands in for
+    cold_share: float = 0.177  # of the memory time, lost if nothing was fetched ahead
+    cold_start: float = 0.399  # the most that is lost so
+    shared_sm: float = 0.0938  # of the time, lost by leaving room for the next kernel
+    # Splits
+    cluster: float = 0.39
+    cluster_slice: float = 0.0779
+    cluster_exchange: float = 8.77e4
+    cluster_placement: float = 0.275  # when the previous kernel's CTAs leave no room
+    reduction: float = 1.25
+    reduction_slice: float = 0.0496
+    reduction_traffic: float = 3.86e6
+    serial: float = 1.74
+    serial_traffic: float = 2.01e4
+
+
+RATES = Rates()
+
+
+def swizzle(tiling: Tiling, sm_count: int, has_many_waves: bool) -> int:
+    """How many rows of tiles to walk together, where there are no clusters.
+
+    The blocks of one GPC share their reads of L2, and those of one wave their reads of memory. Each
+    reads the least as a square, and a power of two keeps a GPC's blocks in whole columns.
+    """
+    blocks = sm_count if has_many_waves else GPC_BLOCKS
+    return 1 << max(int(math.log2(blocks * tiling.tile_n / tiling.tile_m) / 2 + 0.4), 0)
+
+
+def least_split_us(work: Workload, arch: Arch) -> float:
+    """About the least estimate that a plan can have if it splits K."""
+    sums = 2 * work.sums / arch.sm_count  # of the smallest tile that leaves room for two slices
+    multiply_us = sums * work.k / arch.tensor_flops_per_sm * RATES.multiply
+    load_us = math.sqrt(sums) * work.k * ELEMENT_BYTES / RATES.sm_load  # if it is square
+    sm_us = max(multiply_us, load_us) + sums * ELEMENT_BYTES / RATES.sm_store
+    memory_us = work.traffic_bytes / arch.memory_bandwidth / RATES.memory_share
+    busy_us: float = (sm_us**SOFTNESS + memory_us**SOFTNESS) ** (1 / SOFTNESS)
+    exchange_us = 2 * (RATES.cluster_slice + sums * PARTIAL_BYTES / RATES.cluster_exchange)
+    return RATES.launch + busy_us + RATES.cluster + exchange_us
+
+
+def estimate_us(
+    work: Workload, kernel: Kernel, slices: int, arch: Arch, rates: Rates = RATES
+) -> float:
+    """`work` is already swapped, if the kernel's operands are."""
+    tiling, split = kernel.tiling, kernel.split
+    block_m, block_n, tile_k = tiling.worker_tile
+    rows, columns = work.grid(block_m, block_n)
+    ctas = rows * columns * work.batch * tiling.cluster_ctas * slices
+    usable_sms = arch.sms_in_clusters(tiling.cluster_ctas * (slices if split == "cluster" else 1))
+    waves, steps = -(-ctas // usable_sms), -(-work.k // (tile_k * slices))
+    sums = min(tiling.tile_m, work.m) * min(tiling.tile_n, work.n)
+
+    sm_us = _sm_us(kernel, steps, waves, sums, arch, rates)
+    read_rows = _rows_read(work, kernel, rows, columns, waves, arch, rates) * ctas
+    l2_us = ELEMENT_BYTES * read_rows * tile_k * steps * kernel.loads / rates.l2_load
+    # TMA zero-fills rows past the edge far more slowly than it loads real ones. A tile that has a
+    # neighbour moves inward instead.
+    missing = max(tiling.tile_m - work.m, 0) * columns + max(tiling.tile_n - work.n, 0) * rows
+    l2_us += ELEMENT_BYTES * missing * work.batch * work.k / rates.edge_fill
+
+    traffic_us = work.traffic_bytes / arch.memory_bandwidth
+    readers = rows if work.n > work.m else columns  # of the larger operand
+    slowdown = 1 + rates.shared_miss * work.large_share * (1 - 1 / readers)
+    slowdown += rates.short_lines * (tile_k == STEP_K)
+    slowdown += rates.few_sms * max(arch.sm_count / ctas - 1, 0)
+    memory_us = traffic_us / rates.memory_share * slowdown
+    total: float = (sm_us**SOFTNESS + l2_us**SOFTNESS + memory_us**SOFTNESS) ** (1 / SOFTNESS)
+
+    # A prefetch is early only where the kernel before has left room: on other SMs, or beside it.
+    is_crowded = 2 * ctas > usable_sms
+    if kernel.leaves_room:
+        total *= 1 + rates.shared_sm
+    elif is_crowded or not tiling.prefetch:
+        total += min(traffic_us * rates.cold_share, rates.cold_start)
+    total += rates.launch + rates.ordered_launch * tiling.in_order
+    if slices == 1:
+        return total
+
+    partial_bytes = tiling.tile_m * tiling.tile_n * PARTIAL_BYTES
+    if split == "cluster":
+        exchange = slices * (rates.cluster_slice + partial_bytes / rates.cluster_exchange)
+        # These CTAs are not persistent, so each further wave is launched anew.
+        launches = (waves - 1) * rates.launch + is_crowded * rates.cluster_placement
+        return total + launches + waves * (rates.cluster + exchange)
+    if split == "parallel":
+        traffic = 2 * ctas * sums * PARTIAL_BYTES / rates.reduction_traffic
+        return total + rates.reduction + slices * rates.reduction_slice + traffic
+    return total + (slices - 1) * (rates.serial + partial_bytes / rates.serial_traffic)
+
+
+def _step_us(kernel: Kernel, arch: Arch, rates: Rates) -> float:
+    """A K step waits for the tensor cores, for the SM's port, for TMA or for its own latency."""
+    tile_m, tile_n = kernel.tiling.tile_m, kernel.tiling.tile_n
+    width = tile_n if tile_n >= WGMMA_M else (tile_n + WGMMA_M) / 2  # narrow WGMMAs wait for A
+    multiply = 2 * tile_m * width * kernel.tiling.tile_k / arch.tensor_flops_per_sm * rates.multiply
+    multiply *= kernel.slowdown
+    loading = max(kernel.stage_bytes / rates.sm_load, kernel.load_lines * rates.sm_line)
+    return max(multiply, kernel.loads * max(loading, rates.latency / (kernel.stages - 1)))
+
+
+def _sm_us(kernel: Kernel, steps: int, waves: int, sums: int, arch: Arch, rates: Rates) -> float:
+    """The busiest SM's tiles. Nothing hides the epilogue of the last."""
+    mainloop = steps * _step_us(kernel, arch, rates)
+    each_store = max(kernel.store_bytes / rates.sm_store, kernel.store_lines * rates.sm_line)
+    store = max(sums * each_store, kernel.subtiles * rates.subtile)
+    finish = sums * kernel.instructions / (INSTRUCTIONS_PER_CYCLE * arch.clock_mhz)
+    if kernel.tiling.pingpong:
+        each = max(mainloop, finish + store) * rates.pingpong_tile
+    else:
+        # An activation also takes the registers of some of the results that would be held.
+        exposed = rates.exposed_store if kernel.buffers_results else 1
+        each = 2 * finish + max(mainloop + store * exposed, store)
+    return mainloop + finish + store + (waves - 1) * each
+
+
+def _rows_read(
+    work: Workload, kernel: Kernel, rows: int, columns: int, waves: int, arch: Arch, rates: Rates
+) -> float:
+    """How many rows of the operands L2 serves for each CTA."""
+    tiling = kernel.tiling
+    a_rows, b_rows = tiling.tile_m * (1 + rates.large_a * work.m / (work.m + work.n)), tiling.tile_n
+    if tiling.cluster_ctas > 1:
+        return (a_rows / tiling.cluster_n + b_rows / tiling.cluster_m) * rates.multicast_reads
+    if kernel.split == "cluster":
+        return (a_rows + b_rows) * rates.sliced_reads
+    # A GPC's blocks cover a rectangle of tiles, and L2 serves once what they read together.
+    across = min(GPC_BLOCKS / min(swizzle(tiling, arch.sm_count, waves > 1), rows), columns)
+    down = min(GPC_BLOCKS / across, rows)
+    apart = rates.unshared_in_order if tiling.in_order else rates.unshared
+    if waves > 1:
+        apart = UNSHARED_ADRIFT if kernel.drifts else rates.unshared_in_waves
+    return apart * (a_rows + b_rows) + (1 - apart) * (a_rows / across + b_rows / down)

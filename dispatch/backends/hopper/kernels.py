@@ -1,0 +1,228 @@
+"""The Hopper kernels that can compute one spec, built as the planner asks for them.
+
+The planner chooses a tile's shape. Every other setting follows from that shape here, and the
+kernel's own config says whether the result can run.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ....cute_kernels.sm90.config import FEWEST_GOOD_STAGES, Sm90Config
+from ....cute_kernels.sm90.tiling import SMEM_PER_CTA, WGMMA_M, WGMMA_N, Tiling
+from ....cute_kernels.spec import ELEMENT_BYTES, ConfigError, GemmSpec
+from ...problem.plan import Split
+
+STEP_K = 64  # of 16-bit values: one line of the widest swizzle
+NARROW_BELOW = 96  # such tiles wait for memory, so they need many bytes in flight
+PREFETCHED_STEPS, NARROW_PREFETCHED_STEPS = 4, 6
+TWO_SLAB_STAGES, TWO_SLAB_STAGING_BYTES = 3, 32 * 1024
+
+# None of these is fitted. FP8's promotion goes by the tile's rows, which decide how many
+# consumers take turns. The last is only an estimate.
+DIRECT_STORE_SLOWDOWN = 2.0
+PROMOTION_SLOWDOWN = {64: 2.6, 128: 1.18, 192: 1.07, 256: 1.06}
+STRIDED_SCALES_SLOWDOWN = 1.1
+A_IN_REGISTERS_SLOWDOWN = 1.03
+# A fused epilogue's instructions for each result. These are counted, and not fitted.
+ACTIVATION_INSTRUCTIONS = {None: 0, "relu": 2, "gelu": 16}
+OTHER_ACTIVATION_INSTRUCTIONS = 8
+SLOPE_INSTRUCTIONS = 5
+RESIDUAL_INSTRUCTIONS = 2
+
+
+class Crew(NamedTuple):
+    """How many rows a tile has, and how its warpgroups share them."""
+
+    tile_m: int
+    consumers: int
+    pingpong: bool = False
+
+
+class Placement(NamedTuple):
+    """How a kernel's CTAs sit on the GPU."""
+
+    cluster_m: int = 1
+    cluster_n: int = 1
+    in_order: bool = False
+    leaves_room: bool = False  # the next kernel's CTA fits beside it, and prefetches while it waits
+
+
+ANYWHERE = Placement()
+CREWS = (
+    Crew(64, 1),
+    Crew(128, 2),
+    Crew(192, 3),
+    Crew(256, 2),
+    Crew(64, 2, pingpong=True),
+    Crew(128, 2, pingpong=True),
+)
+GATE_AND_UP = Crew(128, 1)  # a swapped tile stacks a slab of gate rows on a slab of up rows
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Kernel:
+    """A config, and what the cost model reads of it."""
+
+    config: Sm90Config
+    tiling: Tiling
+    split: Split | None
+    step_k: int  # of a workload. Slices of operands in parts are cut between their blocks
+    stages: int
+    loads: float  # stages for each step. Several products share a stage of operands in parts
+    stage_bytes: int
+    load_lines: int  # that TMA fetches for a stage
+    store_bytes: float  # what storing one sum costs, as so many bytes through TMA
+    store_lines: float  # likewise
+    subtiles: int
+    instructions: float  # for each sum, before it can be stored or held
+    buffers_results: bool  # so that the next tile's steps hide their stores
+    slowdown: float  # of its WGMMAs
+    drifts: bool  # tiles take unequal times, so neighbours fall out of step
+    leaves_room: bool
+
+    @staticmethod
+    def of(config: Sm90Config) -> "Kernel":
+        spec, tiling, out = config.spec, config.tiling, config.out_ring
+        epilogue, is_direct = spec.epilogue, not (spec.tma_store or spec.split == "parallel")
+        outputs = 1 / spec.halves + epilogue.saves_slopes
+        stored = ELEMENT_BYTES[spec.out_dtype] * outputs
+        instructions = (
+            ACTIVATION_INSTRUCTIONS.get(epilogue.activation, OTHER_ACTIVATION_INSTRUCTIONS)
+            + SLOPE_INSTRUCTIONS * epilogue.saves_slopes
+            + RESIDUAL_INSTRUCTIONS * (epilogue.residual is not None)
+        )
+        # Only consumers of one slab have registers in which to hold their results.
+        holds = tiling.consumer_rows == WGMMA_M and spec.split != "cluster"
+        return Kernel(
+            config,
+            tiling,
+            spec.split,
+            tiling.tile_k * (len(spec.products) or 1),
+            config.stages,
+            config.stages_per_step / (len(spec.products) or 1),
+            config.stage_bytes,
+            load_lines=sum(x.tile_bytes // x.swizzle_bytes for x in (config.a_ring, config.b_ring)),
+            store_bytes=stored * (DIRECT_STORE_SLOWDOWN if is_direct else 1),
+            store_lines=stored / out.swizzle_bytes,
+            subtiles=config.subtiles,
+            instructions=instructions / spec.halves,
+            buffers_results=(holds and not config.promotes_blocks) or tiling.staging > 2,
+            slowdown=_slowdown(config),
+            drifts=bool(spec.ragged) or is_direct,
+            leaves_room=2 * config.smem_bytes <= SMEM_PER_CTA,
+        )
+
+
+class Kernels:
+    """Those of one spec, whatever their split. Each is checked once."""
+
+    def __init__(self, spec: GemmSpec) -> None:
+        self.spec = spec
+        self.get = functools.cache(self._get)
+        self.at_least = functools.cache(self._at_least)
+        self.step_k = STEP_K * (len(spec.products) or 1)  # the shortest, as `Kernel.step_k`
+        crews = (GATE_AND_UP,) if spec.gated == "m" else CREWS
+        self.crews = [(crew, widest) for crew in crews if (widest := self._widest(crew))]
+
+    def _get(
+        self, crew: Crew, tile_n: int, split: Split | None, placement: Placement
+    ) -> Kernel | None:
+        """None if it cannot run, or is known to run badly."""
+        spec = self.spec.with_split(split)
+        try:
+            config = Sm90Config(spec, complete(spec, _tiling(spec, crew, tile_n, placement)))
+            if placement.leaves_room:
+                config = _in_half_an_sm(config)
+        except ConfigError:
+            return None
+        return Kernel.of(config) if _is_efficient(config) else None
+
+    def _at_least(self, crew: Crew, width: int) -> int:
+        """The narrowest `tile_n` from `width` on or, if there is none, the widest."""
+        wider = (n for n in WGMMA_N if n >= width and self.get(crew, n, None, ANYWHERE))
+        return next(wider, 0) or self._widest(crew)
+
+    def _widest(self, crew: Crew) -> int:
+        return next((n for n in reversed(WGMMA_N) if self.get(crew, n, None, ANYWHERE)), 0)
+
+
+kernels_of = functools.cache(Kernels)
+
+
+def unsplit_mode(spec: GemmSpec, tile_n: int, pingpong: bool, in_order: bool) -> Split | None:
+    """A narrow cluster-split kernel also runs unsplit, which saves compiling a second one."""
+    is_narrow = tile_n < NARROW_BELOW and not pingpong
+    return "cluster" if is_narrow and not (in_order or spec.ragged) else None
+
+
+def complete(spec: GemmSpec, tiling: Tiling) -> Tiling:
+    """Add the settings that a tiling's name leaves out."""
+    is_narrow = tiling.tile_n < NARROW_BELOW and not tiling.pingpong
+    # A prefetch needs an early start and a known first tile, and many waves hide a cold one.
+    is_late = tiling.in_order or spec.ragged or (tiling.pingpong and tiling.tile_m > WGMMA_M)
+    steps = NARROW_PREFETCHED_STEPS if is_narrow else PREFETCHED_STEPS
+    tiling = replace(tiling, prefetch=0 if is_late else steps)
+    config = Sm90Config(spec, tiling)
+    if config.promotes_blocks and tiling.consumer_rows > WGMMA_M:
+        # With no registers left to hold results, more staging is worth more than a fourth stage.
+        tiling = replace(tiling, stages=tiling.stages or TWO_SLAB_STAGES)
+        config = Sm90Config(spec, tiling)
+        buffers = min(config.subtiles, TWO_SLAB_STAGING_BYTES // config.out_ring.tile_bytes)
+        tiling = replace(tiling, staging=max(buffers, tiling.staging))
+    return tiling
+
+
+def _slowdown(config: Sm90Config) -> float:
+    has_strided_scales = any(ring.kind == "strided" for ring in config.scale_rings)
+    return (
+        (PROMOTION_SLOWDOWN[config.tiling.tile_m] if config.promotes_blocks else 1)
+        * (STRIDED_SCALES_SLOWDOWN if has_strided_scales else 1)
+        * (A_IN_REGISTERS_SLOWDOWN if config.has_a_in_registers else 1)
+    )
+
+
+def _tiling(spec: GemmSpec, crew: Crew, tile_n: int, placement: Placement) -> Tiling:
+    tile_m, consumers, pingpong = crew
+    cluster_m, cluster_n, in_order, _ = placement
+    tiling = Tiling(
+        tile_m, tile_n, STEP_K, consumers, pingpong, cluster_m, cluster_n, in_order=in_order
+    )
+    if tile_n >= NARROW_BELOW or pingpong:
+        return tiling
+    # Steps of two lines make better use of each page of memory, if enough of them fit.
+    deep = replace(tiling, tile_k=2 * STEP_K, streams_a=spec.reduction is not None)
+    try:
+        return deep if Sm90Config(spec, deep).stages >= FEWEST_GOOD_STAGES else tiling
+    except ConfigError:
+        return tiling
+
+
+def _in_half_an_sm(config: Sm90Config) -> Sm90Config:
+    stages = config.stages
+    while 2 * config.smem_bytes > SMEM_PER_CTA:
+        stages -= 1
+        config = Sm90Config(config.spec, replace(config.tiling, stages=stages))
+    return config
+
+
+def _is_efficient(config: Sm90Config) -> bool:
+    spec, tile_n, scales = config.spec, config.tiling.tile_n, config.scale_rings
+    is_wide = tile_n > WGMMA_M // 2
+    return not (
+        config.spills
+        # An N-major B moves in boxes as wide as its swizzle, and many thin ones are slow.
+        or (is_wide and not spec.b_k_major and tile_n % STEP_K)
+        # Likewise the rows of a subtile, if they are shorter than a sector.
+        or (is_wide and spec.out_n_major and config.out_ring.swizzle_bytes < 32)
+        # Each scale that a tile's columns share costs a multiplication in every promotion.
+        or (scales and scales[1].kind == "shared" and scales[1].values > 3)
+        or config.stages < _fewest_stages(config)
+    )
+
+
+def _fewest_stages(config: Sm90Config) -> int:
+    if config.promotes_blocks and config.tiling.consumer_rows > WGMMA_M:
+        return TWO_SLAB_STAGES
+    # Operands in parts need one block in flight beside the one that is being multiplied.
+    return max(2 * config.stages_per_step, FEWEST_GOOD_STAGES)

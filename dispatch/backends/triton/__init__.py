@@ -1,0 +1,1 @@
+"""The Triton kernels' candidates, their cost, and their adapters."""

@@ -1,0 +1,333 @@
+"""The adapter of the portable Triton kernels."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, cast
+
+from ....triton_kernels.config import (
+    ELEMENT_BYTES,
+    Access,
+    GemmConfig,
+    Geometry,
+    Scaling,
+    Strides,
+    Tiling,
+)
+from ....triton_kernels.target import KernelConfig
+from ...compiler.cache import Files
+from ...compiler.triton import compiled, load, target_of
+from ...problem import (
+    SCALE_BLOCK,
+    VECTOR_BYTES,
+    Matrix,
+    Problem,
+    bf16x3,
+    dtype_name,
+    kernel_strides,
+    two_level,
+)
+from ...problem.arch import Arch
+from ...problem.options import Options
+from ...problem.plan import Choice, Plan, Split
+from ...problem.validation import (
+    BF16X3_DTYPES,
+    FP8_DTYPES,
+    Requirements,
+    needs_wide_offsets,
+    vector_width,
+    whole_vector_width,
+)
+from ...problem.workspace import Workspace, row_sums_of
+from ..base import Backend, Kernel, likely_tiles, with_operands_swapped
+from ..splits import require_cuttable, split_choices
+from .cost import Estimator
+from .general import SPLIT_TILING, general_tiling, generalised
+from .tilings import (
+    SQUARE_AREA,
+    Demands,
+    Method,
+    decodes,
+    demands_of,
+    depth,
+    methods_for,
+    run_on,
+    split_registers,
+    tilings_for,
+)
+
+MIXED = "bfloat16 by float32", "float16 by float32"
+BYTE_DTYPES = FP8_DTYPES | {"int8"}
+DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED, *BYTE_DTYPES})
+SPLITS: tuple[Split, ...] = "parallel", "serial"
+MANY_WAVES, TIGHT_COVER = 4, 1.1
+FALLBACK_CTAS_PER_SM = 2
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    language = "triton"
+    requirements = (
+        Requirements(DTYPES, "any"),
+        Requirements(DTYPES, "vector"),
+        Requirements(BYTE_DTYPES, "vector", form="k_major"),
+        Requirements(frozenset({"tf32"}), "vector", form="rounded"),
+        Requirements(BF16X3_DTYPES, "vector", form="bf16x3"),
+    )
+
+    def describe(self, arch: Arch) -> str:
+        size = "sized" if arch.known else "conservatively sized"
+        return f"the portable kernel, {size} to {arch.smem_bytes // 1024} KiB of shared memory"
+
+    def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+        ways = super().ways(problem, arch, options)
+        if options.batch_invariant and problem.is_fp8:
+            # The order of a step's sums may follow the layout, which M must not sway.
+            return ways[-1:]
+        # What float32's forms gain depends on the GPU's rates, which only the table has.
+        is_rated = arch.known and arch.has_tensor_core_code
+        ways = [way for way in ways if way.form in (None, "k_major") or is_rated]
+        return [way for way in ways if way.form != "bf16x3" or problem.k >= bf16x3.SHORTEST_K]
+
+    def estimates(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        return _estimates(_oriented(problem), arch, options, methods_for(problem, arch)[0])
+
+    def alternatives(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        yield from self.candidates(problem, arch, options)
+        if not (options.batch_invariant or options.split_k):
+            for method in methods_for(problem, arch)[1:]:
+                yield from _estimates(_oriented(problem), arch, options, method)
+
+    def named(
+        self, label: str, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        """Any tiling that suits the problem, whether or not it would be generated today."""
+        choice = Choice.parse(label.removeprefix(f"{self.name} "), Tiling.parse)
+        if choice is None or choice.swapped or (choice.triangle and not problem.symmetric):
+            return
+        methods, problem, tiling = methods_for(problem, arch), _oriented(problem), choice.tiling
+        for method in (method for method in methods if (method == "bf16x3") == tiling.bf16x3):
+            demands = demands_of(problem, arch, method, tiling.symmetric)
+            if tiling.smem_bytes(demands.element_bytes) > arch.smem_bytes:
+                continue
+            found = _choices(problem, arch, options, demands, [tiling], choice.triangle)
+            yield from (pair for pair in found if pair[1] == choice)
+
+    def is_asymmetric(self, problem: Problem, choice: Choice) -> bool:
+        return problem.is_bf16x3 or (choice.tiling.bf16x3 and not choice.tiling.symmetric)
+
+    def configure(
+        self, problem: Problem, arch: Arch, choice: Choice
+    ) -> tuple[GemmConfig, Workspace]:
+        problem = _oriented(problem)
+        tiling, addend, fusion = choice.tiling, problem.addend, problem.fusion
+        require_cuttable(choice, k_steps=-(-depth(problem) // tiling.tile_k))
+        (a, b), run = _operands(problem, tiling.bf16x3), run_on(problem, arch)
+        has_tf32 = problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code
+        matrices = filter(None, (*problem.matrices.values(), problem.slopes, *_factors(problem)))
+        config = GemmConfig(
+            tiling,
+            a,
+            b,
+            access(problem.out),
+            addend and _addend(addend, problem),
+            addend_is_row=addend is not None and addend.row_stride == 0,
+            scaled=problem.scaled,
+            residual=problem.residual and access(problem.residual),
+            **fusion._asdict(),
+            tf32=("rounded" if problem.rounded else "round") if has_tf32 else None,
+            part_block=bf16x3.BLOCK if problem.is_bf16x3 else None,
+            masks_last_step=problem.k % tiling.tile_k != 0
+            or problem.ragged == "k"
+            or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
+            wide_offsets=needs_wide_offsets(problem.batch, *matrices),
+            split=cast("Literal['serial', 'parallel'] | None", choice.split),
+            promote_every=run,
+            scaling=_scaling(problem),
+            decodes=decodes(problem, arch),
+            ragged=cast("Literal['m', 'k'] | None", problem.ragged),
+            triangle=choice.triangle,
+            registers=split_registers(tiling, arch) if tiling.bf16x3 else None,
+        )
+        if choice.imitates:
+            config = generalised(config)
+        return config, _workspace(problem, choice)
+
+    def general(self, plan: Plan) -> Choice:
+        assert plan.arch is not None
+        assert plan.choice is not None
+        own = plan.choice
+        tiling = general_tiling(plan.config, plan.arch)
+        choice = Choice(
+            tiling, False, "serial" if own.slices > 1 else None, own.slices, imitates=own
+        )
+        # Only a forced split of a few rows by very many columns outgrows the workspace.
+        fits = _workspace(plan.problem, choice).fits
+        return choice if fits else choice._replace(tiling=own.tiling)
+
+    def compile(self, config: KernelConfig, arch: Arch) -> Files:
+        kernels = compiled(config, target_of(arch))
+        return {name: data for files in kernels for name, data in files.items()}
+
+    def bind(self, plan: Plan, device: int) -> Kernel:
+        from ....triton_kernels.launch import bind_fallback, bind_gemm
+
+        assert plan.arch is not None
+        assert plan.choice is not None
+        problem, tiling = _oriented(plan.problem), plan.choice.tiling
+        cut = (plan.choice.imitates or plan.choice).tiling.tile_k
+        geometry = Geometry(
+            problem.m,
+            problem.out.cols,
+            depth(problem),
+            two_level(problem.batch, 1)[0],
+            plan.choice.slices,
+            cut // tiling.tile_k,
+            -(-(run_on(problem, plan.arch) or problem.k) // tiling.tile_k),
+            problem.most_tiles(tiling.tile_m, tiling.tile_n),
+            *map(strides, (problem.a, problem.b, problem.out, problem.addend, problem.residual)),
+            *map(strides, _factors(problem)),
+        )
+        kernels = load(plan.config, target_of(plan.arch), device)
+        if plan.config.fallback:
+            wave = min(geometry.tiles, FALLBACK_CTAS_PER_SM * plan.arch.sm_count)
+            return bind_fallback(geometry, wave, *kernels)
+        kernel = bind_gemm(plan.config, geometry, kernels)
+        return with_operands_swapped(kernel, problem) if plan.problem.ragged == "n" else kernel
+
+
+def fallback_plan(whole: Problem, arch: Arch) -> Plan:
+    """What follows a product in parts. It is a general kernel, since it so seldom has work."""
+    backend, choice = TritonBackend(), Choice(SPLIT_TILING)
+    bare = whole._replace(tf32=False, fusion=whole.fusion._replace(reduction=None))
+    config = replace(
+        generalised(backend.configure(bare, arch, choice)[0]), split=None, fallback=True
+    )
+    return Plan(backend.language, backend.name, backend.describe(arch), whole, arch, choice, config)
+
+
+def _estimates(
+    problem: Problem, arch: Arch, options: Options, method: Method
+) -> Iterator[tuple[float, Choice]]:
+    # A triangle is mirrored, so its sums may have any order. A row of a batch-invariant product
+    # has the same bits whether or not the rows around it make the product symmetric.
+    is_invariant = options.batch_invariant
+    for triangle in (False, True)[: 1 + problem.symmetric]:
+        is_symmetric = is_invariant or (problem.symmetric and not triangle)
+        demands = demands_of(problem, arch, method, is_symmetric)
+        tilings = tilings_for(problem, arch, demands, is_invariant)
+        yield from _choices(problem, arch, options, demands, tilings, triangle)
+
+
+def _choices(
+    problem: Problem,
+    arch: Arch,
+    options: Options,
+    demands: Demands,
+    tilings: Sequence[Tiling],
+    triangle: bool,
+) -> Iterator[tuple[float, Choice]]:
+    """Each of some tilings, largest first, with the splits that suit it."""
+    narrowest = min(x.vector * ELEMENT_BYTES[x.dtype] for x in _operands(problem))
+    costs = Estimator(problem, arch, demands, narrowest / VECTOR_BYTES)
+    modes, k, row_sums = () if problem.ragged else SPLITS, depth(problem), problem.row_sums
+    elements, sm_count = problem.m * problem.n * problem.batch_count, arch.sm_count
+    for tiling in tilings:
+        every, step = _likely_tiles(problem, tiling), costs.step_of(tiling)
+        tiles = _lower_tiles(problem, tiling) if triangle else every
+        if triangle and tiles == every:
+            continue
+        # The workspace has room for every tile, which a forced split's limit must allow for.
+        cuts = modes, options, every if options.split_k else tiles, step.area, -(-k // step.tile_k)
+        splits = [*split_choices(*cuts, sm_count, row_sums=row_sums)]
+        if tiling.bf16x3 and step.resident > 1:  # it takes several CTAs to keep an SM busy
+            splits += (x for x in split_choices(*cuts, sm_count * step.resident) if x not in splits)
+        for split, slices in splits:
+            choice = Choice(tiling, False, split, slices, triangle)
+            yield costs.estimate_us(step, tiles, split, slices), choice
+        # Smaller tiles can gain only by filling more SMs, or by leaving less of a tile empty.
+        is_tight = not problem.ragged and every * step.area < TIGHT_COVER * elements
+        if is_tight and tiles > MANY_WAVES * sm_count and step.area <= SQUARE_AREA:
+            return
+
+
+def access(matrix: Matrix) -> Access:
+    """What a kernel may assume about a matrix."""
+    vector, line = vector_width(matrix), matrix.cols if matrix.row_major else matrix.rows
+    whole_vectors = vector > 1 and line % vector == 0
+    return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, whole_vectors)
+
+
+def _workspace(problem: Problem, choice: Choice) -> Workspace:
+    tiling, row_sums = choice.tiling, row_sums_of(problem, choice.slices)
+    tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n)
+    elements = tiles * tiling.area
+    if choice.split == "serial":
+        return Workspace(tiles, elements, row_sums)
+    return Workspace(0, elements * choice.slices if choice.split else 0, row_sums)
+
+
+def _oriented(problem: Problem) -> Problem:
+    """The kernel has groups of M, and computes groups of N as their transpose."""
+    return problem.T if problem.ragged == "n" else problem
+
+
+def _scaling(problem: Problem) -> Scaling | None:
+    if (scales := problem.scales) is None:
+        return None
+    return Scaling(SCALE_BLOCK if scales.blocked else None, scales.a_rows, scales.b_cols)
+
+
+def _factors(problem: Problem) -> tuple[Matrix | None, Matrix | None]:
+    return (problem.scales.a, problem.scales.b) if problem.scales else (None, None)
+
+
+def _operands(problem: Problem, whole_vectors: bool = False) -> tuple[Access, Access]:
+    """With `whole_vectors`, no vector reaches past a line's end, and only K needs a mask."""
+    describe = _whole_access if whole_vectors else access
+    a, b = describe(problem.a), problem.b
+    if problem.ragged == "m" and a.unit_stride == "row":  # a group may start inside a vector
+        a = Access(a.dtype, "row")
+    # Gate and up columns are loaded in turn, so no vector can run along them.
+    is_interleaved = problem.fusion.gated and b.row_major
+    return a, Access(dtype_name(b.dtype)) if is_interleaved else describe(b)
+
+
+def _whole_access(matrix: Matrix) -> Access:
+    vector = whole_vector_width(matrix)
+    return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, vector > 1)
+
+
+def _addend(addend: Matrix, problem: Problem) -> Access:
+    """The kernel counts a gated addend's columns by halves."""
+    return access(addend._replace(cols=problem.out.cols))
+
+
+def strides(matrix: Matrix | None) -> Strides:
+    return Strides(*kernel_strides(matrix))
+
+
+def _lower_tiles(problem: Problem, tiling: Tiling) -> int:
+    """How many tiles of a square output touch its lower triangle."""
+    rows, cols = -(-problem.m // tiling.tile_m), -(-problem.n // tiling.tile_n)
+    # Each line of tiles along the longer side leaves out `ratio` more than the line before it.
+    lines, ratio = (
+        min(rows, cols),
+        max(tiling.tile_m // tiling.tile_n, tiling.tile_n // tiling.tile_m),
+    )
+    above = ratio * lines * (lines - 1) // 2
+    if tiling.tile_m > tiling.tile_n:  # the last line is the one that may be cut short
+        above -= (lines - 1) * (ratio * lines - cols)
+    return (rows * cols - above) * problem.batch_count
+
+
+def _likely_tiles(problem: Problem, tiling: Tiling) -> int:
+    """Only the GPU knows the groups of M."""
+    if problem.ragged != "m":
+        return problem.most_tiles(tiling.tile_m, tiling.tile_n)
+    groups = min(problem.batch_count, problem.m)
+    tile_rows = likely_tiles(-(-problem.m // tiling.tile_m), groups)
+    return tile_rows * -(-problem.n // tiling.tile_n)

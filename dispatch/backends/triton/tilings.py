@@ -1,0 +1,233 @@
+"""The Triton tilings that are worth costing, generated from a problem's sizes."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from ....triton_kernels.config import Tiling
+from ...problem import SCALE_BLOCK, Problem, bf16x3
+from ...problem.arch import Arch
+from ...problem.validation import whole_vector_width
+from ..accuracy import promotion_run
+
+# What multiplies. "plain": the tensor cores, with the operands as they are loaded. "converted": the
+# same, after registers have rounded or decoded them. "parts" and "bf16x3": float32 that repacks
+# have split, or that registers split.
+Method = Literal["plain", "converted", "parts", "bf16x3", "fma"]
+
+WARP_THREADS = 32
+SHORTEST_SIDE, LONGEST_SIDE = 16, 256
+SHORTEST_STEP = 32
+# Elements of a tile. The largest leaves no registers for a second set of sums or of results.
+LARGEST_AREA, SQUARE_AREA, NARROW_AREA = 128 * 256, 128 * 128, 32 * 64
+STEP_BYTES = 128  # of a line of one stage, which is then a whole cache line
+# A warp's share of a bf16x3 tile under `mma.sync`. Triton lines up the warps of chained products
+# along the longer side, and each splits all of the shorter one for itself.
+WARP_SIDE = 32
+SCHEDULERS = 4  # of an SM, each of which issues one warp's instruction in a cycle
+REGISTERS_PER_SM, MOST_REGISTERS = 65536, 255
+
+# Shares of the table's rates. Triton's FMA kernel meets bank conflicts on a B that runs along K.
+BF16X3_SHARE, FMA_SHARE, K_MAJOR_FMA_SHARE = 0.7, 1.2, 0.45
+
+
+class Demands(NamedTuple):
+    """All that the tilings follow from, besides the sizes and the GPU."""
+
+    method: Method
+    element_bytes: int  # of a value of B, in shared memory
+    is_doubled: bool  # the kernel holds a second set of sums or of results
+    is_symmetric: bool = False  # bf16x3 must give a product and its transpose the same bits
+    has_narrow_loads: bool = False  # of bf16x3, where each value then needs a pointer of its own
+
+
+def methods_for(problem: Problem, arch: Arch) -> tuple[Method, ...]:
+    """The likeliest first. The order does not depend on M, which batch-invariant mode needs."""
+    if problem.is_bf16x3:
+        return ("parts",)
+    if not arch.has_tensor_core_code:
+        return ("fma",)
+    if problem.b.dtype.itemsize < 4:
+        return ("converted",) if decodes(problem, arch) else ("plain",)
+    if problem.tf32 and arch.platform != "hip":
+        return ("plain",) if problem.rounded else ("converted",)
+    is_bare = not (problem.is_mixed or problem.fusion.reduction or _has_head(problem))
+    if not (is_bare and arch.known and arch.platform == "cuda" and problem.k >= bf16x3.SHORTEST_K):
+        return ("fma",)
+    split_rate = arch.tensor_flops_per_sm * BF16X3_SHARE / len(bf16x3.PRODUCTS)
+    return ("bf16x3", "fma") if split_rate > fma_rate(problem, arch) else ("fma", "bf16x3")
+
+
+def demands_of(problem: Problem, arch: Arch, method: Method, is_symmetric: bool = False) -> Demands:
+    fusion = problem.fusion
+    if method == "bf16x3":  # it has two sets of sums anyway, and its symmetric form a third
+        is_narrow = 1 in map(whole_vector_width, (problem.a, problem.b))
+        return Demands(method, 4, is_symmetric or fusion.saves_slopes, is_symmetric, is_narrow)
+    is_doubled = run_on(problem, arch) or fusion.reduction or fusion.saves_slopes
+    size = problem.b.dtype.itemsize * (bf16x3.PARTS if method == "parts" else 1)
+    return Demands(method, size, bool(is_doubled) or _has_head(problem))
+
+
+def tilings_for(
+    problem: Problem, arch: Arch, demands: Demands, batch_invariant: bool = False
+) -> tuple[Tiling, ...]:
+    """Largest first. One tiling for every M keeps one instruction, and so one rounding."""
+    m = LONGEST_SIDE if batch_invariant else problem.m
+    k = SCALE_BLOCK if problem.is_quantised or problem.ragged == "k" else problem.k
+    tilings = _generate(demands, _side(m), _side(problem.n), _side(k), arch)
+    if not batch_invariant:
+        return tilings
+    largest = SQUARE_AREA if demands.element_bytes < 4 else SQUARE_AREA // 4
+    return tuple(tiling for tiling in tilings if tiling.area <= largest)[:1]
+
+
+def decodes(problem: Problem, arch: Arch) -> bool:
+    """Whether the operands are FP8, on a GPU that multiplies them as float16."""
+    return problem.is_fp8 and not arch.has_fp8
+
+
+def run_on(problem: Problem, arch: Arch) -> int | None:
+    """`promotion_run`, less what only the short FP8 accumulators of some GPUs need."""
+    scales = problem.scales
+    is_plain_fp8 = scales is not None and not scales.blocked and problem.is_fp8
+    return None if is_plain_fp8 and (arch.has_tmem or not arch.has_fp8) else promotion_run(problem)
+
+
+def depth(problem: Problem) -> int:
+    """The K that the kernel walks. One step takes in every part."""
+    return problem.k // bf16x3.PARTS if problem.is_bf16x3 else problem.k
+
+
+def fma_rate(problem: Problem, arch: Arch) -> float:
+    """FLOP per microsecond, on one SM."""
+    return arch.fma_flops_per_sm * (FMA_SHARE if problem.b.row_major else K_MAJOR_FMA_SHARE)
+
+
+def reads_smem(tiling: Tiling, arch: Arch) -> bool:
+    """Whether it multiplies with WGMMA or tcgen05."""
+    return arch.multiplies_from_smem and tiling.fills_warpgroups
+
+
+def split_values(tiling: Tiling, arch: Arch) -> int:
+    """How many values each thread of a bf16x3 kernel splits in one step."""
+    short, long = sorted((tiling.tile_m, tiling.tile_n))
+    lines = short / tiling.warps if reads_smem(tiling, arch) else short
+    return int((lines + long / tiling.warps) * tiling.tile_k / WARP_THREADS)
+
+
+def split_registers(tiling: Tiling, arch: Arch) -> int:
+    """A limit that keeps a bf16x3 kernel's rare paths from costing its mainloop a resident CTA."""
+    sums = tiling.area // (tiling.warps * WARP_THREADS)
+    needed = (2 + tiling.symmetric) * sums + 2 * split_values(tiling, arch) + 16
+    threads = max(tiling.warps, SCHEDULERS) * WARP_THREADS  # each scheduler has its own registers
+    ctas = max(REGISTERS_PER_SM // (needed * threads), 1)
+    return min(REGISTERS_PER_SM // (ctas * threads) // 8 * 8, MOST_REGISTERS)
+
+
+def resident_ctas(tiling: Tiling, demands: Demands, arch: Arch) -> int:
+    """How many CTAs one SM holds at a time."""
+    threads = tiling.warps * WARP_THREADS
+    if demands.method == "bf16x3":
+        registers = split_registers(tiling, arch)
+    else:
+        registers = min((1 + demands.is_doubled) * tiling.area // threads + 64, MOST_REGISTERS)
+    ring = _ring_bytes(tiling, demands, arch)
+    return max(min(REGISTERS_PER_SM // (registers * threads), arch.smem_bytes // ring), 1)
+
+
+def _has_head(problem: Problem) -> bool:
+    """Whether a group of K may start inside a vector, before which its values are summed apart."""
+    return problem.ragged == "k" and problem.layout != "tn"
+
+
+def _side(extent: int) -> int:
+    """The shortest side of a tile that covers an extent, if any does."""
+    return min(max(1 << (extent - 1).bit_length(), SHORTEST_SIDE), LONGEST_SIDE)
+
+
+@functools.cache
+def _generate(demands: Demands, rows: int, cols: int, k: int, arch: Arch) -> tuple[Tiling, ...]:
+    complete = _split_tiling if demands.method == "bf16x3" else _tiling
+    shapes = sorted(
+        set(_shapes(demands, rows, cols, arch)), key=lambda s: (-math.prod(s), sum(s), s[1])
+    )
+    tilings = (complete(*shape, k, demands, arch) for shape in shapes)
+    return tuple(t for t in tilings if t and t.smem_bytes(demands.element_bytes) <= arch.smem_bytes)
+
+
+def _shapes(demands: Demands, rows: int, cols: int, arch: Arch) -> Iterator[tuple[int, int]]:
+    """For each area, the shapes that load the least among those no larger than the output."""
+    method = demands.method
+    is_roomy = method == "plain" or (method == "converted" and demands.element_bytes == 1)
+    area = LARGEST_AREA if is_roomy and arch.known and not demands.is_doubled else SQUARE_AREA
+    if method == "parts" and arch.has_tmem:  # Triton 3.6 gives each product its own TMEM
+        area //= 2
+    # A tile of few rows, for an M that is small or is cut into small groups, and for `mma.sync`.
+    heights = rows, min(rows, WARP_SIDE), SHORTEST_SIDE
+    by_warps = method in ("converted", "bf16x3") and demands.element_bytes == 4
+    while area >= min(NARROW_AREA // 2, rows * cols):
+        square = 1 << (area.bit_length() - 1) // 2
+        for most_rows in heights:
+            tile_m = min(max(square, area // cols), most_rows)
+            tile_n = area // tile_m
+            is_wanted = most_rows == rows or tile_m == SHORTEST_SIDE or by_warps
+            widest = min(cols, 4 * tile_m, LONGEST_SIDE if area == LARGEST_AREA else 128)
+            if is_wanted and SHORTEST_SIDE <= tile_n <= widest:
+                yield tile_m, tile_n
+                if method == "bf16x3" and tile_n <= rows and tile_m <= cols:
+                    yield tile_n, tile_m
+        area //= 2
+
+
+def _tiling(tile_m: int, tile_n: int, k: int, demands: Demands, arch: Arch) -> Tiling:
+    method, size, is_doubled, *_ = demands
+    area = tile_m * tile_n
+    # Under `mma.sync`, four warps share more of what they read from shared memory than eight do.
+    has_room = method == "plain" and not (is_doubled or arch.multiplies_from_smem)
+    is_large = area > SQUARE_AREA or (area == SQUARE_AREA and not has_room)
+    warps = 8 if is_large or (method == "parts" and 2 * area == SQUARE_AREA) else 4
+    if method == "parts":  # a step's six products hide the loads of the next
+        stages = 3 if area == SQUARE_AREA or area <= NARROW_AREA else 2
+        return Tiling(tile_m, tile_n, SHORTEST_STEP, warps, stages)
+    if method == "fma":
+        return Tiling(tile_m, tile_n, SHORTEST_STEP, warps, 3)
+    if not arch.known:
+        return Tiling(tile_m, tile_n, max(STEP_BYTES // 2 // size, SHORTEST_STEP), warps, 2)
+
+    # A narrow tile does little in a step, and so takes longer ones. Decoded FP8 has 16 bits.
+    step_bytes = 2 * STEP_BYTES if area <= NARROW_AREA else STEP_BYTES
+    tile_k = step_bytes // (max(size, 2) if method == "converted" else size)
+    tile_k = max(min(tile_k, k, SCALE_BLOCK), SHORTEST_STEP)
+    tiling = Tiling(tile_m, tile_n, tile_k, warps, 3 if area >= SQUARE_AREA else 4)
+    # Two CTAs to an SM hide each other's epilogues. The largest tile has the SM to itself.
+    if area > SQUARE_AREA:
+        fits = tiling.smem_bytes(size) <= arch.smem_bytes
+    else:
+        fits = 2 * _ring_bytes(tiling, demands, arch) <= arch.smem_bytes
+    if fits or tile_k == SHORTEST_STEP:
+        return tiling
+    return Tiling(tile_m, tile_n, tile_k // 2, warps, 3 if area > SQUARE_AREA else 4)
+
+
+def _split_tiling(tile_m: int, tile_n: int, _k: int, demands: Demands, arch: Arch) -> Tiling | None:
+    """Sums restart at every step, so one length of step gives every tile the same bits."""
+    (short, long), area = sorted((tile_m, tile_n)), tile_m * tile_n
+    if arch.capability == 90 and tile_m >= 64:
+        largest = SQUARE_AREA // (4 if demands.has_narrow_loads else 1 + demands.is_doubled)
+        if area > largest or tile_m > 128 or tile_n > tile_m:
+            return None
+        return Tiling(
+            tile_m, tile_n, SHORTEST_STEP, tile_m // SHORTEST_SIDE, 3, True, demands.is_symmetric
+        )
+    # The six products would each take TMEM of their own, so with it two warps is the most.
+    warps = min(long // SHORTEST_SIDE, 2 if arch.has_tmem and tile_m >= 64 else 4)
+    if short > WARP_SIDE or long > warps * WARP_SIDE:
+        return None
+    return Tiling(tile_m, tile_n, SHORTEST_STEP, warps, 3, True, demands.is_symmetric)
+
+
+def _ring_bytes(tiling: Tiling, demands: Demands, arch: Arch) -> int:
+    """Unless the tensor cores read shared memory, one stage is in registers."""
+    stages = tiling.stages - (not reads_smem(tiling, arch))
+    return tiling.smem_bytes(demands.element_bytes) * stages // tiling.stages

@@ -1,0 +1,140 @@
+"""The words for what a call does beyond a plain product: `bias_gelu`, `scaled_row`, `grouped`."""
+
+import functools
+import re
+from typing import NamedTuple, cast
+
+from ..problem import (
+    ACTIVATIONS,
+    NO_FUSION,
+    REDUCTIONS,
+    Fusion,
+    Problem,
+    Ragged,
+    Scales,
+    dtype_name,
+)
+
+PLAIN = "", "matmul", "mm", "bmm", "gemm", "linear", "none"
+GATES = {"swiglu": "gated_silu", "geglu": "gated_gelu", "reglu": "gated_relu"}
+SHORTHANDS = {**GATES, "grouped": "ragged_m", "block": "1x128_128x128"}
+NARROW_TYPES = "bfloat16", "float16"
+SYMMETRIC = "symmetric"  # `b` is the transpose of `a`. The word stands alone
+SYMMETRIC_LAYOUTS = "nt", "tn"
+# The values of an operand that share a scale. A "row" of `b` is its column, which runs along K.
+GRANULARITIES = TENSOR, ROW, STRIP, SQUARE = "tensor", "row", "1x128", "128x128"
+
+_MEANINGS = {**SHORTHANDS, "tensorwise": TENSOR, "rowwise": ROW, "blockwise": SHORTHANDS["block"]}
+_GRAMMAR = re.compile(
+    r"(ragged_(m_)?(?P<ragged>[mnk])_)?"  # so that grouped_k is ragged_k
+    rf"(scaled_(?P<of_a>{'|'.join(GRANULARITIES)})_((by_)?(?P<of_b>{'|'.join(GRANULARITIES)})_)?"
+    r"(?P<fast>fast_(accum_)?)?)?"
+    rf"(?P<bias>bias_)?(?P<gated>gated_)?((?P<activation>{'|'.join(ACTIVATIONS)})_)?"
+    r"(?P<slopes>slopes_)?(?P<residual>residual_)?(?P<accumulate>accumulate_)?"
+    rf"((reduce_)?(?P<reduction>{'|'.join(REDUCTIONS)})_(of_(?P<a>{'|'.join(NARROW_TYPES)})_)?)?"
+)
+
+
+class Scaling(NamedTuple):
+    """The granularity of each operand's scales."""
+
+    a: str
+    b: str
+    fast_accum: bool = False
+
+    @staticmethod
+    def of(scales: Scales) -> "Scaling":
+        if scales.blocked:
+            a, b = (STRIP if lines == 1 else SQUARE for lines in (scales.a_rows, scales.b_cols))
+        else:
+            # A lone row's scale is a tensor's too, so it is named as the other operand's is.
+            sides = (x for x in (scales.a, scales.b.T) if x.rows > 1)
+            granularities = [ROW if x.row_stride else TENSOR for x in sides] or [TENSOR]
+            a, b = granularities[0], granularities[-1]
+        return Scaling(a, b, scales.fast_accum)
+
+    @property
+    def blocked(self) -> bool:
+        return self.a in (STRIP, SQUARE) or self.b in (STRIP, SQUARE)
+
+    def __str__(self) -> str:
+        words = "scaled", self.a, self.b != self.a and self.b, self.fast_accum and "fast"
+        return "_".join(word for word in words if word)
+
+
+class Op(NamedTuple):
+    """The words are in the order of the work."""
+
+    bias: bool = False
+    fusion: Fusion = NO_FUSION
+    residual: bool = False
+    a_dtype: str | None = None  # of a 16-bit `a` beside a float32 `b`
+    ragged: Ragged | None = None
+    scaling: Scaling | None = None
+    accumulate: bool = False  # a scaled product is added into `out`
+    symmetric: bool = False
+
+    @staticmethod
+    def of(problem: Problem) -> "Op":
+        """Of a normalised problem."""
+        addend, has_residual = problem.addend, problem.residual is not None
+        if problem.scales is None:
+            a_dtype = dtype_name(problem.a.dtype) if problem.is_mixed else None
+            op = Op(addend is not None, problem.fusion, has_residual, a_dtype, problem.ragged)
+            is_listable = op == Op() and problem.layout in SYMMETRIC_LAYOUTS
+            return op._replace(symmetric=problem.symmetric and is_listable)
+        # The old `out` is the addend, unless a bias has taken that place.
+        bias = addend is not None and (has_residual or addend.row_stride == 0)
+        accumulate = has_residual or (addend is not None and not bias)
+        scaling = Scaling.of(problem.scales)
+        return Op(bias, problem.fusion, False, None, problem.ragged, scaling, accumulate)
+
+    @staticmethod
+    @functools.lru_cache
+    def parse(text: str) -> "Op":
+        """Any case will do, and any punctuation between the words."""
+        words = re.findall(r"[^\W_]+", text.lower().replace("\N{MULTIPLICATION SIGN}", "x"))
+        if text.lower() in PLAIN:
+            return Op()
+        if words == [SYMMETRIC]:
+            return Op(symmetric=True)
+        found = _GRAMMAR.fullmatch("".join(f"{_MEANINGS.get(word, word)}_" for word in words))
+        if not (words and found):
+            raise ValueError(
+                "op must be matmul, or some of these in this order: grouped (or grouped_n, "
+                "grouped_k), a scaling (scaled_tensor, scaled_row, scaled_block, scaled_1x128), "
+                f"fast, bias, gated, an activation ({', '.join((*ACTIVATIONS, *GATES))}), slopes, "
+                f"residual, accumulate, {' or '.join(f'reduce_{name}' for name in REDUCTIONS)}, "
+                f"and after a reduction {' or '.join(f'of_{name}' for name in NARROW_TYPES)}; "
+                f"or else {SYMMETRIC}; not {text!r}"
+            )
+        bias, gated, slopes, residual, fast, accumulate = map(
+            bool, found.group("bias", "gated", "slopes", "residual", "fast", "accumulate")
+        )
+        fusion = Fusion(found["activation"], gated, slopes, found["reduction"])
+        scaling = Scaling(a, found["of_b"] or a, fast) if (a := found["of_a"]) else None
+        ragged = cast(Ragged | None, found["ragged"])
+        return Op(bias, fusion, residual, found["a"], ragged, scaling, accumulate)
+
+    @property
+    def is_fused(self) -> bool:
+        return self.fusion != NO_FUSION or self.residual
+
+    def __str__(self) -> str:
+        words = (
+            self.symmetric and SYMMETRIC,
+            self.ragged and ("grouped" if self.ragged == "m" else f"grouped_{self.ragged}"),
+            self.scaling and str(self.scaling),
+            self.bias and "bias",
+            self.fusion.gated and "gated",
+            self.fusion.activation,
+            self.fusion.saves_slopes and "slopes",
+            self.residual and "residual",
+            self.accumulate and "accumulate",
+            self.fusion.reduction and f"reduce_{self.fusion.reduction}",
+            self.a_dtype and f"of_{self.a_dtype}",
+        )
+        text = "_".join(word for word in words if word)
+        for shorthand, meaning in SHORTHANDS.items():
+            text = text.replace(meaning, shorthand)
+        return text

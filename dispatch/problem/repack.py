@@ -1,0 +1,78 @@
+"""What a repack is, and how the buffer that it fills is laid out."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from . import VECTOR_BYTES, Matrix, round_up
+from .lowering import contiguous_strides
+
+PADDED_PITCH = 128  # bytes: a padded row starts a cache line, so each TMA row touches only one
+
+Action = Literal["copy", "round", "split", "join"]
+Packing = Callable[[Matrix, tuple[int, ...]], Matrix]  # a batch's layout in a fresh buffer
+
+_WORDS = {"copy": "padded", "round": "rounded", "split": "split", "join": "joined"}
+
+
+class Repack(NamedTuple):
+    """A copy of one matrix into a layout that the kernel can use, or for `out`, back from it."""
+
+    operand: str
+    reason: str
+    batch: tuple[int, ...]  # of the copy, which leaves broadcast dimensions out
+    source: Matrix
+    packed: Matrix
+    action: Action = "copy"
+    by_torch: bool = False  # torch makes the copy, while our kernel compiles
+
+    @staticmethod
+    def of(
+        operand: str,
+        reason: str,
+        batch: tuple[int, ...],
+        source: Matrix,
+        packing: Packing,
+        action: Action = "copy",
+        expand: bool = False,
+    ) -> "Repack":
+        """With `expand`, a matrix that the batch shares is copied for each of its indices."""
+        kept = [expand or stride != 0 for stride in source.batch_strides]
+        copied = tuple(size if keep else 1 for size, keep in zip(batch, kept, strict=True))
+        packed = packing(source, copied)
+        strides = tuple(s * keep for s, keep in zip(packed.batch_strides, kept, strict=True))
+        return Repack(
+            operand, reason, copied, source, packed._replace(batch_strides=strides), action
+        )
+
+    @property
+    def word(self) -> str:
+        transposes = self.action == "copy" and self.source.row_major != self.packed.row_major
+        return "transposed" if transposes else _WORDS[self.action]
+
+    @property
+    def bytes(self) -> int:
+        packed = self.packed
+        lines = packed.rows if packed.row_major else packed.cols
+        return math.prod(self.batch) * lines * packed.pitch * packed.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.operand}: {self.word} copy of {self.bytes:,} bytes, as {self.reason}"
+
+
+def by_rows(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:
+    pitch = round_up(matrix.cols, PADDED_PITCH // matrix.dtype.itemsize)
+    if matrix.cols < pitch // 2:  # short lines would be mostly padding
+        pitch = round_up(matrix.cols, VECTOR_BYTES // matrix.dtype.itemsize)
+    strides = contiguous_strides(batch, matrix.rows * pitch)
+    return Matrix(matrix.dtype, matrix.rows, matrix.cols, pitch, 1, strides)
+
+
+def transposed(packing: Packing) -> Packing:
+    """What `packing` does to rows, done to columns."""
+    return lambda matrix, batch: packing(matrix.T, batch).T
+
+
+def padded(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:
+    """The same major, with lines padded."""
+    return (by_rows if matrix.row_major else transposed(by_rows))(matrix, batch)

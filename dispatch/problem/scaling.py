@@ -1,0 +1,119 @@
+"""The rules of a scaled product: its dtypes, and the scaling that the shapes of its scales mean."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..planning.request import require_one_device, require_tensors
+from . import SCALE_BLOCK, Matrix, Ragged, Scales, dtype_name
+from .lowering import Layout
+from .validation import FLOAT_TYPES
+
+FP8_TYPES = torch.float8_e4m3fn, torch.float8_e5m2
+
+Shape = tuple[int, ...]
+
+
+class _Side(NamedTuple):
+    """One operand and its scale, with `b` seen as its transpose: lines that run along K."""
+
+    scale: Tensor
+    is_b: bool
+    lines: int
+    groups: Shape  # the operand's own leading dimension, if it has one
+
+    def shape(self, lines: int, blocks: int) -> Shape:
+        return *self.groups, *((blocks, lines) if self.is_b else (lines, blocks))
+
+    def line_shapes(self, batch: Shape, ragged: Ragged | None) -> list[Shape]:
+        """Those of one factor for each line."""
+        if ragged == "k":
+            return [(batch[0] * self.lines,)]
+        flat = [(*self.groups, self.lines)] if batch else []
+        return [*flat, self.shape(self.lines, 1)]
+
+    def whole_lines(self, batch: Shape, ragged: Ragged | None) -> Matrix | None:
+        """The factors, if each holds for all of K."""
+        shape, strides = tuple(self.scale.shape), self.scale.stride()
+        if self.scale.numel() == 1:
+            line, group = 0, 0
+        elif self.groups and shape in (self.groups, self.shape(1, 1)):
+            line, group = 0, strides[0]
+        elif shape not in self.line_shapes(batch, ragged):
+            return None
+        elif ragged == "k":
+            line, group = strides[0], strides[0] * self.lines
+        else:
+            line = strides[-1 if self.is_b else len(self.groups)]
+            group = strides[0] if self.groups else 0
+        return self._matrix(batch, (self.lines, 1), (line, 0), group)
+
+    def blocks(self, batch: Shape, k: int, sharing: int) -> Matrix | None:
+        """The factors, if each holds for a block of K in `sharing` lines."""
+        sizes = -(-self.lines // sharing), -(-k // SCALE_BLOCK)
+        if self.scale.shape != self.shape(*sizes):
+            return None
+        *group, row, col = self.scale.stride()
+        return self._matrix(batch, sizes, (col, row) if self.is_b else (row, col), sum(group))
+
+    def _matrix(self, batch: Shape, sizes: Shape, strides: Shape, group: int) -> Matrix:
+        line, block = (s if n > 1 else 0 for n, s in zip(sizes, strides, strict=True))
+        batch_strides = tuple(group if n > 1 else 0 for n in batch)
+        alignment = Layout.of(self.scale).alignment
+        matrix = Matrix(torch.float32, sizes[0], sizes[1], line, block, batch_strides, alignment)
+        return matrix.T if self.is_b else matrix
+
+
+def scaled_result_dtype(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    if not ((a.dtype in FP8_TYPES and b.dtype in FP8_TYPES) or a.dtype == b.dtype == torch.int8):
+        raise RuntimeError(
+            "with scales, a and b must each be float8_e4m3fn or float8_e5m2, or both be int8, "
+            f"not {dtype_name(a.dtype)} and {dtype_name(b.dtype)}"
+        )
+    if out_dtype not in (None, *FLOAT_TYPES):
+        raise RuntimeError(f"out_dtype must be bfloat16, float16 or float32, not {out_dtype}")
+    return out_dtype or torch.bfloat16
+
+
+def lower_scales(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    fast_accum: bool,
+    batch: Shape = (),
+    ragged: Ragged | None = None,
+) -> Scales:
+    """`batch` counts the groups of a grouped product. Shapes that fit no scaling raise."""
+    require_tensors(scale_a=scale_a, scale_b=scale_b)
+    require_one_device(a, scale_a=scale_a, scale_b=scale_b)
+    for name, scale in ("scale_a", scale_a), ("scale_b", scale_b):
+        if scale.dtype != torch.float32:
+            raise RuntimeError(f"{name} must be float32, not {dtype_name(scale.dtype)}")
+    (m, k), n, is_fp8 = a.shape[-2:], b.shape[-1], a.dtype in FP8_TYPES
+    left = _Side(scale_a, False, m, tuple(a.shape[:-2]))
+    right = _Side(scale_b, True, n, tuple(b.shape[:-2]))
+    fast_accum = bool(fast_accum) and is_fp8  # int8's sums are exact anyway
+
+    of_a, of_b = left.whole_lines(batch, ragged), right.whole_lines(batch, ragged)
+    if of_a and of_b:
+        return Scales(of_a, of_b, fast_accum=fast_accum)
+    widths = (SCALE_BLOCK, 1) if is_fp8 and ragged != "k" else ()
+    for width in widths:
+        of_a, of_b = left.blocks(batch, k, 1), right.blocks(batch, k, width)
+        if of_a and of_b:
+            # Each block's sums are promoted as they are scaled, so there is no faster way.
+            return Scales(of_a, of_b, True, 1, width)
+
+    rows, cols = (" or ".join(map(str, x.line_shapes(batch, ragged))) for x in (left, right))
+    fitting = ["one element, on either side (per tensor)", f"{rows} with {cols} (rows and columns)"]
+    for width in widths:
+        blocks = -(-k // SCALE_BLOCK)
+        shapes = f"{left.shape(m, blocks)} with {right.shape(-(-n // width), blocks)}"
+        fitting.append(f"{shapes} (1x{SCALE_BLOCK} by {width}x{SCALE_BLOCK} blocks)")
+    raise RuntimeError(
+        f"scale_a {tuple(scale_a.shape)} and scale_b {tuple(scale_b.shape)} fit no scaling of "
+        f"{dtype_name(a.dtype)} {tuple(a.shape)} @ {tuple(b.shape)}. These would: "
+        + "; ".join(fitting)
+    )

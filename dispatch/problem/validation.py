@@ -1,0 +1,285 @@
+"""The stride and alignment rules of every back end. No kernel or adapter knows them.
+
+A kernel backend states its `Requirements`. Each operand is then usable, usable after a repack, or
+unusable, with the reason in plain words.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import torch
+
+from . import VECTOR_BYTES, Matrix, Problem, bf16x3, dtype_name, round_up
+from .lowering import contiguous_strides, merge_batches
+from .repack import Action, Packing, Repack, by_rows, padded, transposed
+
+TMA_STRIDE_LIMIT = 2**40  # bytes
+KERNEL_BATCH_DIMS = 2
+INDEX_LIMIT = 2**31
+SMALLEST_TILE = 16
+MAX_TILES = 2**30  # kernels number their tiles in 32 bits
+TILE_OVERHANG = 1024  # how far past an edge a kernel may form a masked index
+BF16X3_DTYPES = frozenset({"float32", "bfloat16 by float32"})  # that can be cut into parts
+FP8_DTYPES = frozenset(
+    {"float8_e4m3fn", "float8_e5m2", "float8_e4m3fn by float8_e5m2", "float8_e5m2 by float8_e4m3fn"}
+)
+FLOAT_TYPES = torch.float16, torch.bfloat16, torch.float32
+
+
+class UnusableError(ValueError):
+    """A problem that a kernel backend cannot run."""
+
+
+class Requirements(NamedTuple):
+    dtypes: frozenset[str]  # of the operands, as `Problem.dtype` spells them
+    # "tma": what a TMA descriptor can describe. "vector": 16-byte loads. "any": any strides.
+    access: Literal["tma", "vector", "any"]
+    max_extent: int = INDEX_LIMIT - TILE_OVERHANG
+    # "k_major": both operands run along K. "rounded": they are also TF32 values already.
+    # "parts": float32 comes as the bfloat16 parts that `parts` describes.
+    form: Literal["k_major", "rounded", "bf16x3"] | None = None
+    packed_scales: bool = False  # see `are_packed`
+    transposes: Literal["a", "b"] | None = None  # "k_major" spares this operand
+
+
+class Validated(NamedTuple):
+    """A problem as the kernel will see it, and the repacks that make it so."""
+
+    problem: Problem
+    repacks: tuple[Repack, ...]
+
+
+def normalise(problem: Problem) -> Problem:
+    """Give size-1 dimensions, whose strides mean nothing, the strides that suit kernels best."""
+    # A fused call's own `out` is contiguous, and its slopes depend on that.
+    return problem._replace(
+        a=_normalise(problem.a),
+        b=_normalise(problem.b.T).T,
+        out=problem.out if problem.fusion.saves_slopes else _normalise(problem.out),
+        addend=problem.addend and _normalise_term(problem.addend),
+        residual=problem.residual and _normalise_term(problem.residual),
+    )
+
+
+def validate(problem: Problem, requirements: Requirements) -> Validated:
+    """Repack a normalised problem to meet the requirements, or raise `UnusableError`."""
+    _require_supported(problem, requirements)
+    if requirements.form == "bf16x3":
+        return _in_parts(problem, requirements)
+    repacks = tuple(
+        filter(None, (_repack(name, problem, requirements) for name in problem.matrices))
+    )
+    if requirements.packed_scales:
+        repacks += tuple(_pack_scales(name, problem) for name in unpacked_scales(problem))
+    if repacks:
+        problem = _repacked(problem, repacks)
+        if len(problem.batch) > 1:
+            problem = merge_batches(problem)
+        problem = problem._replace(rounded=requirements.form == "rounded")
+    return Validated(problem, repacks)
+
+
+def require_usable(problem: Problem, requirements: Requirements) -> None:
+    """The last gate before a compiler or a GPU: raise unless the problem needs no repack."""
+    if problem.whole is not None:
+        requirements = _for_parts(requirements)
+    for repack in validate(problem, requirements).repacks:
+        raise UnusableError(f"{repack.operand}: {repack.reason}")
+
+
+def tma_fault(matrix: Matrix) -> str | None:
+    """Why TMA cannot describe a matrix, if it cannot."""
+    if fault := _vector_fault(matrix):
+        return fault
+    if matrix.pitch == 0:
+        return "TMA cannot broadcast along rows or columns, and one of its strides is 0"
+    largest = max((matrix.pitch, *matrix.batch_strides)) * matrix.dtype.itemsize
+    if largest >= TMA_STRIDE_LIMIT:
+        return f"TMA needs strides below 2^40 bytes, and one is {largest}"
+    return None
+
+
+def tma_can_store(matrix: Matrix) -> bool:
+    """TMA clips a store only to whole 16-byte vectors, so a line must end on one too."""
+    line = matrix.cols if matrix.row_major else matrix.rows
+    return line * matrix.dtype.itemsize % VECTOR_BYTES == 0 and tma_fault(matrix) is None
+
+
+def are_packed(scales: Matrix, sharing: int) -> bool:
+    """Whether one bulk copy can fetch a block's scales. They are (rows, blocks of K)."""
+    lines = scales._replace(col_stride=scales.col_stride or scales.rows)
+    return sharing == 1 and scales.row_stride == 1 and tma_fault(lines) is None
+
+
+def unpacked_scales(problem: Problem) -> list[str]:
+    """The block scales that a copy would pack. It would not help groups, which start anywhere."""
+    scales = problem.scales
+    if scales is None or not scales.blocked or problem.ragged:
+        return []
+    sides = {"scale_a": (scales.a, scales.a_rows), "scale_b": (scales.b.T, scales.b_cols)}
+    return [name for name, side in sides.items() if side[1] == 1 and not are_packed(*side)]
+
+
+def vector_width(matrix: Matrix) -> int:
+    """How many neighbouring elements one access can move: a full vector's worth, or fewer."""
+    if matrix.unit_stride is None:
+        return 1
+    line = matrix.cols if matrix.row_major else matrix.rows
+    # With a pitch of 0 no next line follows, into which a line's last vector could reach.
+    pitch = matrix.pitch or line
+    return math.gcd(max(matrix.alignment // matrix.dtype.itemsize, 1), pitch, *matrix.batch_strides)
+
+
+def whole_vector_width(matrix: Matrix) -> int:
+    """As `vector_width`, for a kernel that needs every line to end with a whole vector."""
+    line = matrix.cols if matrix.row_major else matrix.rows
+    return math.gcd(vector_width(matrix), line)
+
+
+def needs_wide_offsets(batch: tuple[int, ...], *matrices: Matrix) -> bool:
+    """Whether the furthest offset, or a stride, is beyond 32-bit arithmetic."""
+    return any(
+        max(matrix.span(batch), matrix.row_stride, matrix.col_stride) >= INDEX_LIMIT - TILE_OVERHANG
+        for matrix in matrices
+    )
+
+
+def _repack(name: str, problem: Problem, requirements: Requirements) -> Repack | None:
+    matrix, batch = getattr(problem, name), problem.batch
+    reason: str | None = None
+    packing: Packing = padded
+    action: Action = "copy"
+    if name in ("a", "b"):
+        reason = _access_fault(matrix, requirements.access)
+        if why := _why_k_major(name, problem, requirements):
+            packing = by_rows if name == "a" else transposed(by_rows)
+            reason = reason if matrix.row_major == (name == "a") else why
+        if requirements.form == "rounded" and not problem.rounded:
+            reason, action = "rounding to TF32 inside the kernel is slower", "round"
+    too_many_batches = len(batch) > KERNEL_BATCH_DIMS
+    if too_many_batches and not _walks_as_one(batch, matrix):
+        reason = f"its batch strides {matrix.batch_strides} need over {KERNEL_BATCH_DIMS} loops"
+    if reason is None:
+        return None
+    expand = too_many_batches and any(matrix.batch_strides)
+    return Repack.of(name, reason, batch, matrix, packing, action, expand)
+
+
+def _pack_scales(name: str, problem: Problem) -> Repack:
+    assert problem.scales is not None
+    reason = "a block's scales load fastest when they are adjacent and 16-byte aligned"
+    packing = transposed(by_rows) if name == "scale_a" else by_rows
+    return Repack.of(name, reason, problem.batch, problem.scales.matrices[name], packing)
+
+
+def _repacked(problem: Problem, repacks: tuple[Repack, ...]) -> Problem:
+    return problem.with_matrices({repack.operand: repack.packed for repack in repacks})
+
+
+def _why_k_major(name: str, problem: Problem, requirements: Requirements) -> str | None:
+    if requirements.form is not None and name != requirements.transposes:
+        return f"the tensor cores read {8 if problem.is_quantised else 32}-bit values only along K"
+    if requirements.access != "any" and problem.ragged == ("m" if name == "a" else "n"):
+        return "a group may start anywhere, and a wide load only on a multiple of 16 bytes"
+    if name == "b" and problem.fusion.gated and requirements.access != "any":
+        return "gate and up columns are paired only if each runs along K"
+    return None
+
+
+def _in_parts(whole: Problem, requirements: Requirements) -> Validated:
+    def cut(name: str, packing: Packing, action: Action = "split") -> Repack:
+        reason = "the tensor cores multiply float32 as three bfloat16 parts"
+        return Repack.of(name, reason, whole.batch, getattr(whole, name), packing, action)
+
+    if whole.is_mixed:
+        cuts = cut("b", transposed(bf16x3.in_own_rows)), cut("out", bf16x3.unjoined, "join")
+    else:
+        cuts = cut("a", bf16x3.along_k), cut("b", transposed(bf16x3.along_k))
+    problem = _repacked(whole, cuts)._replace(scaled=True, tf32=False, whole=whole)
+    problem, repacks = validate(problem, _for_parts(requirements))
+    return Validated(problem, (*repacks, *cuts))
+
+
+def _for_parts(requirements: Requirements) -> Requirements:
+    return requirements._replace(dtypes=frozenset({"bfloat16"}), form=None)
+
+
+def _require_supported(problem: Problem, requirements: Requirements) -> None:
+    if problem.dtype not in requirements.dtypes:
+        supported = ", ".join(sorted(requirements.dtypes))
+        raise UnusableError(f"a and b: it multiplies {supported}, not {problem.dtype}")
+    if requirements.form in ("rounded", "bf16x3") and len(problem.batch) > KERNEL_BATCH_DIMS:
+        raise UnusableError(f"its repacks walk at most {KERNEL_BATCH_DIMS} batch dimensions")
+    if requirements.form and problem.fusion.reduction and problem.a.dtype == torch.float32:
+        raise UnusableError("a: its tensor cores would see float32 values that are not a's own")
+    if requirements.form == "bf16x3" and problem.ragged:
+        raise UnusableError("float32 in groups is not cut into parts")
+    is_integer = problem.is_quantised and problem.scales is None
+    if is_integer:
+        _require_integer_product(problem)
+    for name, matrix in problem.matrices.items():
+        if matrix.dtype not in FLOAT_TYPES and name not in ("a", "b") and not is_integer:
+            raise UnusableError(f"{name}: it has no code for {dtype_name(matrix.dtype)}")
+        if matrix.alignment < matrix.dtype.itemsize:
+            raise UnusableError(f"{name}: its address is not a multiple of its element size")
+    for name, extent in zip("MNK", (problem.m, problem.n, problem.k), strict=True):
+        if extent > requirements.max_extent:
+            raise UnusableError(f"{name} must be at most {requirements.max_extent}, not {extent}")
+    if (tiles := problem.most_tiles(SMALLEST_TILE, SMALLEST_TILE)) > MAX_TILES:
+        raise UnusableError(f"out: it may have at most 2^30 blocks of 16 x 16, not {tiles}")
+
+
+def _require_integer_product(problem: Problem) -> None:
+    """The only product of 8-bit operands that has no scales."""
+    if problem.a.dtype != torch.int8:
+        raise UnusableError(f"a and b: it multiplies {problem.dtype} only with scales")
+    if problem.out.dtype != torch.int32:
+        raise UnusableError(f"out: it sums int8 into int32, not {dtype_name(problem.out.dtype)}")
+    if problem.addend is not None or problem.scaled or problem.is_fused:
+        raise UnusableError("out: an int32 result takes no alpha, addend or fusion")
+
+
+def _access_fault(matrix: Matrix, access: str) -> str | None:
+    if access == "any":
+        return None
+    return tma_fault(matrix) if access == "tma" else _vector_fault(matrix)
+
+
+def _vector_fault(matrix: Matrix) -> str | None:
+    if matrix.unit_stride is None:
+        return f"one stride must be 1, and they are ({matrix.row_stride}, {matrix.col_stride})"
+    if matrix.alignment < VECTOR_BYTES:
+        return f"its address must be 16-byte aligned, and is only {matrix.alignment}-byte aligned"
+    for stride in (matrix.pitch, *matrix.batch_strides):
+        if (step := stride * matrix.dtype.itemsize) % VECTOR_BYTES:
+            return f"its strides must be multiples of 16 bytes, and one is {step} bytes"
+    return None
+
+
+def _normalise(matrix: Matrix) -> Matrix:
+    """Prefers row-major where a matrix could be either."""
+    dtype, rows, cols, row_stride, col_stride, batch_strides, alignment = matrix
+    if rows > 1 and cols > 1:
+        return matrix
+    vector = max(VECTOR_BYTES // dtype.itemsize, 1)
+    if rows == 1 and (cols == 1 or col_stride == 1):
+        row_stride, col_stride = round_up(cols, vector), 1
+    elif rows == 1:
+        row_stride = 1
+    elif row_stride == 1:
+        col_stride = round_up(rows, vector)
+    else:
+        col_stride = 1
+    return Matrix(dtype, rows, cols, row_stride, col_stride, batch_strides, alignment)
+
+
+def _normalise_term(matrix: Matrix) -> Matrix:
+    """An addend or a residual, which a kernel reads less often if it broadcasts."""
+    return matrix._replace(
+        row_stride=matrix.row_stride if matrix.rows > 1 else 0,
+        col_stride=matrix.col_stride if matrix.cols > 1 else 0,
+    )
+
+
+def _walks_as_one(batch: tuple[int, ...], matrix: Matrix) -> bool:
+    return matrix.batch_strides == contiguous_strides(batch, matrix.batch_strides[-1])

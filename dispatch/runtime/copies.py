@@ -1,0 +1,130 @@
+"""Carrying out a plan's copies: its repacks, and the mirroring of a symmetric result."""
+
+from collections.abc import Callable
+
+import torch
+
+from ...triton_kernels.config import Access, CopyConfig, MirrorConfig, Parts
+from .. import health
+from ..backends.triton import portable
+from ..compiler.triton import load, target_of
+from ..problem import Matrix, Problem, bf16x3, two_level
+from ..problem.arch import Arch
+from ..problem.plan import Plan
+from ..problem.repack import Repack
+from ..problem.validation import KERNEL_BATCH_DIMS, needs_wide_offsets
+from ..problem.workspace import FLAG_BYTES
+
+LONG_ROW = 256
+OVERREAD = 20  # bytes: how far past a line's end a copy in words may read
+
+# (the user's tensor, buffer, stream, the address of the flags that `parts` describes, whether it
+# comes straight after another input's copy)
+Copy = Callable[[torch.Tensor, torch.Tensor, int, int, bool], None]
+Mirror = Callable[[torch.Tensor, int], None]  # (the matrices that the kernel wrote, stream)
+
+
+def allocate(repack: Repack, device: torch.device) -> torch.Tensor:
+    dtype = repack.packed.dtype
+    return torch.empty(repack.bytes // dtype.itemsize, dtype=dtype, device=device)
+
+
+def configs_of(plan: Plan) -> list[CopyConfig | MirrorConfig]:
+    """The Triton kernels of a plan's copies."""
+    copies = filter(None, map(copy_config, plan.repacks))
+    return [*copies, _mirror_config(plan.problem)] if plan.mirrors else [*copies]
+
+
+def copy_config(repack: Repack) -> CopyConfig | None:
+    """The Triton kernel for a repack. Batches that it cannot walk are left to torch's copy."""
+    is_copied_back = (repack.operand, repack.action) == ("out", "copy")
+    if repack.by_torch or is_copied_back or len(repack.batch) > KERNEL_BATCH_DIMS:
+        return None
+    source, packed = _by_rows(repack)
+    own_rows = packed.rows > source.rows
+    limit = None if own_rows else bf16x3.limit(source.cols)
+    cut = Parts((bf16x3.COLUMN_MULTIPLE, bf16x3.BLOCK), own_rows, limit)
+    access, in_words = portable.access(source), False
+    if source.dtype.itemsize == 1:
+        # What it reads past a line must be the next line's, or lie between the two.
+        in_words = source.unit_stride is not None and source.pitch >= OVERREAD
+        access = Access("uint8", source.unit_stride)
+    return CopyConfig(
+        access,
+        long_rows=source.col_stride == 1 and source.cols >= LONG_ROW,
+        wide_offsets=needs_wide_offsets(repack.batch, source, packed),
+        action=repack.action,
+        parts=cut if repack.action == "split" else None,
+        in_words=in_words,
+    )
+
+
+def bind(repack: Repack, arch: Arch, device: int) -> Copy:
+    """The copy into the buffer or, for `out`, back from it."""
+    config = copy_config(repack)
+    if repack.action != "copy" or (config and not health.failure("triton")):
+        assert config is not None  # torch stands in only for a plain copy
+        return _bind_triton(repack, config, arch, device)
+
+    def copy(tensor: torch.Tensor, buffer: torch.Tensor, *_launch: int) -> None:
+        users = _view(tensor, repack.batch, repack.source)
+        ours = _view(buffer, repack.batch, repack.packed)
+        users.copy_(ours) if repack.operand == "out" else ours.copy_(users)
+
+    return copy
+
+
+def bind_mirror(problem: Problem, arch: Arch, device: int) -> Mirror:
+    """The copy of the lower triangle of a problem's `out` onto the upper."""
+    if not health.failure("triton"):
+        return _bind_triton_mirror(problem, arch, device)
+
+    def mirror(tensor: torch.Tensor, _stream: int) -> None:
+        out = _view(tensor, problem.batch, problem.out)
+        index = torch.arange(problem.n, device=tensor.device)
+        out.copy_(torch.where(index[:, None] >= index, out, out.mT))
+
+    return mirror
+
+
+def _mirror_config(problem: Problem) -> MirrorConfig:
+    return MirrorConfig(
+        portable.access(problem.out), needs_wide_offsets(problem.batch, problem.out)
+    )
+
+
+def _bind_triton_mirror(problem: Problem, arch: Arch, device: int) -> Mirror:
+    from ...triton_kernels import launch
+
+    (kernel,) = load(_mirror_config(problem), target_of(arch), device)
+    batch, strides = two_level(problem.batch, 1), portable.strides(problem.out)
+    mirror = launch.bind_mirror(problem.n, batch, strides, kernel)
+    return lambda tensor, stream: mirror(stream, tensor.data_ptr())
+
+
+def _bind_triton(repack: Repack, config: CopyConfig, arch: Arch, device: int) -> Copy:
+    from ...triton_kernels.launch import bind_copy
+
+    (kernel,) = load(config, target_of(arch), device)
+    source, packed = _by_rows(repack)
+    shape = source.rows, source.cols, *two_level(repack.batch, 1)
+    launch = bind_copy(config, shape, portable.strides(source), packed.row_stride, kernel)
+    first_flag = FLAG_BYTES if repack.operand == "b" and config.parts and config.parts.limit else 0
+
+    def copy(
+        tensor: torch.Tensor, buffer: torch.Tensor, stream: int, flags: int, follows: bool
+    ) -> None:
+        launch(stream, tensor.data_ptr(), buffer.data_ptr(), flags + first_flag, int(follows))
+
+    return copy
+
+
+def _by_rows(repack: Repack) -> tuple[Matrix, Matrix]:
+    source, packed = repack.source, repack.packed
+    return (source, packed) if packed.row_major else (source.T, packed.T)
+
+
+def _view(tensor: torch.Tensor, batch: tuple[int, ...], matrix: Matrix) -> torch.Tensor:
+    shape = *batch, matrix.rows, matrix.cols
+    strides = *matrix.batch_strides, matrix.row_stride, matrix.col_stride
+    return tensor.detach().as_strided(shape, strides)

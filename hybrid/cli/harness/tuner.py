@@ -1,0 +1,86 @@
+"""Finding the fastest plan of a shape by timing its likeliest candidates."""
+
+import functools
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from ...dispatch.backends.registry import REGISTRY
+from ...dispatch.planning import tuning
+from ...dispatch.planning.planner import make_plan, realise
+from ...dispatch.planning.request import Request
+from ...dispatch.planning.shape import Shape
+from ...dispatch.problem.arch import require_runnable
+from ...dispatch.problem.plan import Plan
+from ...dispatch.problem.validation import UnusableError
+from ...dispatch.runtime import executor
+from ...dispatch.runtime.binding import with_extras
+from ...dispatch.runtime.gemm import forget_plans
+from ...dispatch.runtime.scaled import addend_and_residual
+from .contest import Contender, Outcome, compare, repack_for
+from .equivalents import AS_GIVEN
+from .planning import request_for
+from .samples import Arguments
+from .timing import Call, Result
+
+CANDIDATES = 24
+
+
+def shortlist(shape: Shape, device: torch.device, limit: int = CANDIDATES) -> list[Plan]:
+    """The untuned plan, and then the others that the cost model thinks best."""
+    request = request_for(shape, device)
+    problem, arch, options = request.problem, request.arch(), request.options
+    assert arch is not None
+    require_runnable(arch)
+    ranked = sorted(tuning.all_candidates(problem, arch, options), key=attrgetter("estimate_us"))
+    plans = [make_plan(problem, arch, options), *(realise(c, arch) for c in ranked[:limit])]
+    return list({plan.label: plan for plan in plans if plan.backend != "torch"}.values())[:limit]
+
+
+def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outcome]:
+    """Time torch and the plans, store the fastest that is right, and return every outcome."""
+    request = request_for(shape, device)
+    outcomes = compare(shape, [contender(plan, shape, request) for plan in plans], device)
+    if best := winner(shape, outcomes):
+        arch = request.arch()
+        assert arch is not None
+        times = {"us": best.us, "torch_us": outcomes[0].us}
+        # A listed shape may be one of several spellings, and calls look up only their own.
+        tuning.store(arch, {Shape.of(request.problem): {"winner": best.kernel, **times}})
+        forget_plans()
+    return outcomes
+
+
+def winner(shape: Shape, outcomes: Sequence[Outcome]) -> Outcome | None:
+    """torch wins only by being faster on the call as given, and not because our plans failed."""
+    ours = [outcome for outcome in outcomes[1:] if outcome.us]
+    rivals = outcomes[:1] if tuning.torch_may_win(shape) else ()
+    torchs = [outcome for outcome in rivals if outcome.us and outcome.kernel == AS_GIVEN]
+    return min(torchs + ours, key=attrgetter("us")) if ours else None
+
+
+def contender(plan: Plan, shape: Shape, request: Request) -> Contender:
+    """One given plan for `request`, which is that of `request_for(shape, device)`."""
+
+    @functools.cache
+    def bound() -> executor.Execute:
+        if not REGISTRY[plan.kernel].admit(plan, request.device.index):
+            raise UnusableError("it did not pass its self-check")
+        return executor.bind(plan, request.result, request.device)
+
+    rows = request.result.shape[:-1]
+    run = with_extras(lambda *given: bound()(*given), request.problem, (*rows, shape.n), rows)
+
+    def call(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Result:
+        out, extra = run(a, b, bias, residual)
+        return out if extra is None else (out, extra)
+
+    def scaled_or_grouped(*operands: Tensor) -> Result:
+        a, b, bias, out, *further = Arguments(*operands)
+        addend, residual = addend_and_residual(bias, out, accumulate=out is not None)
+        return bound()(a, b, addend, 1.0, 1.0, out, executor.Extras(residual, None, None, *further))
+
+    chosen: Call = scaled_or_grouped if shape.work.scaling or shape.work.ragged else call
+    return Contender(plan.backend, plan.label, chosen, repack_for(shape))

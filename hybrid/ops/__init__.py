@@ -1,0 +1,1 @@
+"""The torch operator, its autograd, and its reference in plain torch."""

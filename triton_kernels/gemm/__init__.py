@@ -1,0 +1,1 @@
+"""The portable GEMM, in its dense and grouped forms."""

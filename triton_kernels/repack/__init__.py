@@ -1,0 +1,1 @@
+"""The copies that come before and after a GEMM."""
