@@ -10,14 +10,16 @@ from ..spec import (
     FP8_TYPES,
     MBARRIER_BYTES,
     SCALE_BLOCK,
+    SWIZZLE_ALIGNMENT,
     WARP_THREADS,
     WARPGROUP_THREADS,
     GemmSpec,
     Term,
     TileRing,
+    require,
 )
 from . import rules
-from .tiling import SMEM_PER_CTA, WGMMA_M, Tiling
+from .tiling import SCALE_LOADERS, SMEM_PER_CTA, WGMMA_M, Tiling
 
 MAX_REGISTERS = 255
 MAX_STAGES = 16
@@ -70,7 +72,41 @@ class Sm90Config:
     tiling: Tiling
 
     def __post_init__(self) -> None:
-        rules.check(self)
+        rules.check_shape(self.spec, self.tiling)
+        rules.check_operands(self.spec, self.tiling)
+        self._check_resources()
+
+    def _check_resources(self) -> None:
+        tiling = self.tiling
+        require(
+            self.spare_registers >= 0,
+            f"{tiling.accumulator_registers} accumulator registers per thread are "
+            f"{-self.spare_registers} too many",
+        )
+        require(
+            tiling.consumers < 3 or tiling.tile_n <= 192,
+            f"512 threads start with 128 registers, too few for a WGMMA of N = {tiling.tile_n}",
+        )
+        # A scale loader that skipped more than a lap could not tell the phases apart.
+        fewest = SCALE_LOADERS if self.spec.block_scales else self.stages_per_step + 1
+        require(
+            self.stages >= fewest, f"the pipeline needs at least {fewest} stages, not {self.stages}"
+        )
+        require(
+            tiling.staging >= 2, f"a store needs at least 2 staging buffers, not {tiling.staging}"
+        )
+        require(
+            self.smem_bytes <= SMEM_PER_CTA,
+            f"{self.stages} stages need {self.smem_bytes} bytes of shared memory, "
+            f"and a CTA has {SMEM_PER_CTA}",
+        )
+        partial_bytes = self.parked_registers * self.consumer_warps * WARP_THREADS * 4
+        require(
+            self.spec.split != "cluster" or partial_bytes <= self.stages * self.stage_bytes,
+            f"a cluster split parks {partial_bytes} bytes of partial sums in the stages, "
+            f"which hold {self.stages * self.stage_bytes}",
+        )
+        assert self.b_ring.tile_bytes % SWIZZLE_ALIGNMENT == 0  # so the rings pack without gaps
 
     def __str__(self) -> str:
         return f"{self.spec} {replace(self.tiling, stages=self.stages)}"

@@ -1,6 +1,4 @@
-"""What Hopper cannot run. Each rule raises `ConfigError` before anything is compiled."""
-
-from typing import TYPE_CHECKING
+"""The tiles and operands that Hopper has no instructions for. Each rule raises `ConfigError`."""
 
 from ..spec import (
     ELEMENT_BYTES,
@@ -8,24 +6,13 @@ from ..spec import (
     MAX_CLUSTER_CTAS,
     MAX_TMA_BOX,
     SCALE_BLOCK,
-    SWIZZLE_ALIGNMENT,
-    WARP_THREADS,
+    GemmSpec,
     require,
 )
-from .tiling import SCALE_LOADERS, SMEM_PER_CTA, WGMMA_M, WGMMA_N
-
-if TYPE_CHECKING:
-    from .config import Sm90Config
+from .tiling import WGMMA_M, WGMMA_N, Tiling
 
 
-def check(config: "Sm90Config") -> None:
-    _check_shape(config)
-    _check_operands(config)
-    _check_resources(config)
-
-
-def _check_shape(config: "Sm90Config") -> None:
-    tiling, spec = config.tiling, config.spec
+def check_shape(spec: GemmSpec, tiling: Tiling) -> None:
     require(
         tiling.consumers in ((2,) if tiling.pingpong else (1, 2, 3)),
         f"a CTA has 1 to 3 consumers, and ping-pong has 2, not {tiling.consumers}",
@@ -65,8 +52,7 @@ def _check_shape(config: "Sm90Config") -> None:
     )
 
 
-def _check_operands(config: "Sm90Config") -> None:
-    tiling, spec = config.tiling, config.spec
+def check_operands(spec: GemmSpec, tiling: Tiling) -> None:
     require(
         spec.dtype in ("float16", "bfloat16", "tfloat32", "int8", *FP8_TYPES),
         f"WGMMA operands must be 8-bit, float16, bfloat16 or tfloat32, not {spec.dtype}",
@@ -84,7 +70,7 @@ def _check_operands(config: "Sm90Config") -> None:
         f"above 32, int8's N must be a multiple of 16, not {tiling.tile_n}",
     )
     require(
-        not config.promotes_blocks or spec.promote_every == SCALE_BLOCK,
+        spec.dtype not in FP8_TYPES or spec.promote_every in (None, SCALE_BLOCK),
         f"FP8 is promoted after every {SCALE_BLOCK} of K, not {spec.promote_every}",
     )
     require(
@@ -100,34 +86,3 @@ def _check_operands(config: "Sm90Config") -> None:
         f"each half of a gated B needs whole swizzle atoms, and tile_n = {tiling.tile_n}",
     )
     require(not (tiling.pingpong and spec.reduction), "ping-pong does not reduce A")
-
-
-def _check_resources(config: "Sm90Config") -> None:
-    tiling = config.tiling
-    require(
-        config.spare_registers >= 0,
-        f"{config.tiling.accumulator_registers} accumulator registers per thread are "
-        f"{-config.spare_registers} too many",
-    )
-    require(
-        tiling.consumers < 3 or tiling.tile_n <= 192,
-        f"512 threads start with 128 registers, too few for a WGMMA of N = {tiling.tile_n}",
-    )
-    # A scale loader that skipped more than a lap could not tell the phases apart.
-    fewest = SCALE_LOADERS if config.spec.block_scales else config.stages_per_step + 1
-    require(
-        config.stages >= fewest, f"the pipeline needs at least {fewest} stages, not {config.stages}"
-    )
-    require(tiling.staging >= 2, f"a store needs at least 2 staging buffers, not {tiling.staging}")
-    require(
-        config.smem_bytes <= SMEM_PER_CTA,
-        f"{config.stages} stages need {config.smem_bytes} bytes of shared memory, "
-        f"and a CTA has {SMEM_PER_CTA}",
-    )
-    partial_bytes = config.parked_registers * config.consumer_warps * WARP_THREADS * 4
-    require(
-        config.spec.split != "cluster" or partial_bytes <= config.stages * config.stage_bytes,
-        f"a cluster split parks {partial_bytes} bytes of partial sums in the stages, "
-        f"which hold {config.stages * config.stage_bytes}",
-    )
-    assert config.b_ring.tile_bytes % SWIZZLE_ALIGNMENT == 0  # so the rings pack without gaps

@@ -5,17 +5,15 @@ import itertools
 import math
 import random
 from collections import Counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ...dispatch.planning.op_names import ROW, SQUARE, STRIP, TENSOR
+from ...dispatch.planning.shape import Shape
 from ...dispatch.problem import SCALE_BLOCK, VECTOR_BYTES, round_up
-
-if TYPE_CHECKING:
-    from ...dispatch.planning.shape import Shape
 
 Device = torch.device | str
 Operands = tuple[Any, ...]  # the fields of `Arguments`: the first three, and any more that are used
@@ -33,7 +31,7 @@ class Arguments(NamedTuple):
     offs: Any = None
 
 
-def operands(shape: "Shape", device: Device) -> Operands:
+def operands(shape: Shape, device: Device) -> Operands:
     """Normal values, quantised if they have 8 bits. Scales lie as `torch._scaled_mm` needs."""
     work, scaling = shape.work, shape.work.scaling
     a = _empty(shape.a_size, shape.a_type, device, shape.layout[0], shape.align_a)
@@ -57,7 +55,7 @@ def operands(shape: "Shape", device: Device) -> Operands:
     return made if scaling or work.ragged else made[: 3 + adds_matrix]
 
 
-def dequantised(shape: "Shape", given: Arguments) -> tuple[Tensor, Tensor]:
+def dequantised(shape: Shape, given: Arguments) -> tuple[Tensor, Tensor]:
     """The float64 values that `a` and `b` stand for."""
     if shape.work.scaling is None:
         return given.a.double(), given.b.double()
@@ -67,7 +65,7 @@ def dequantised(shape: "Shape", given: Arguments) -> tuple[Tensor, Tensor]:
 
 
 @functools.lru_cache
-def group_sizes(shape: "Shape") -> tuple[int, ...]:
+def group_sizes(shape: Shape) -> tuple[int, ...]:
     """Uneven, as a router deals tokens to experts of unequal popularity, and always the same."""
     ragged = shape.work.ragged
     assert ragged is not None
@@ -84,7 +82,7 @@ def group_sizes(shape: "Shape") -> tuple[int, ...]:
     return *sizes[:-1], sizes[-1] + total % unit
 
 
-def _fill(shape: "Shape", made: Arguments) -> None:
+def _fill(shape: Shape, made: Arguments) -> None:
     if shape.operand_type.itemsize == 1:
         for side in _sides(shape, made):
             _quantise(shape, *side)
@@ -119,7 +117,7 @@ def _empty(
 # From here on, an operand `x` and its block scales are seen with K last, so `b`'s are transposed.
 
 
-def _sides(shape: "Shape", given: Arguments) -> list[tuple[Tensor, str, Any]]:
+def _sides(shape: Shape, given: Arguments) -> list[tuple[Tensor, str, Any]]:
     """Each operand with its granularity and its scales."""
     scaling = shape.work.scaling
     of_a, of_b = scaling[:2] if scaling else (TENSOR, TENSOR)
@@ -131,7 +129,7 @@ def _block_rows(granularity: str) -> int:
     return SCALE_BLOCK if granularity == SQUARE else 1
 
 
-def _empty_scale(shape: "Shape", granularity: str, x: Tensor, is_b: bool) -> Tensor:
+def _empty_scale(shape: Shape, granularity: str, x: Tensor, is_b: bool) -> Tensor:
     *groups, rows, k = x.shape
     if granularity == TENSOR:
         return torch.empty((), device=x.device)
@@ -145,7 +143,7 @@ def _empty_scale(shape: "Shape", granularity: str, x: Tensor, is_b: bool) -> Ten
     return scale.mT if is_b else scale
 
 
-def _quantise(shape: "Shape", x: Tensor, granularity: str, scale: Tensor | None) -> None:
+def _quantise(shape: Shape, x: Tensor, granularity: str, scale: Tensor | None) -> None:
     """Fill both, so that the largest value under each scale becomes the dtype's largest."""
     values = torch.randn(x.shape, device=x.device)
     largest = (torch.finfo if x.is_floating_point() else torch.iinfo)(x.dtype).max
@@ -155,7 +153,7 @@ def _quantise(shape: "Shape", x: Tensor, granularity: str, scale: Tensor | None)
     x.copy_(values if x.is_floating_point() else values.round_())
 
 
-def _peaks(shape: "Shape", granularity: str, magnitudes: Tensor) -> Tensor:
+def _peaks(shape: Shape, granularity: str, magnitudes: Tensor) -> Tensor:
     if granularity == TENSOR:
         return magnitudes.amax()
     if granularity == ROW and shape.work.ragged == "k":
@@ -169,7 +167,7 @@ def _peaks(shape: "Shape", granularity: str, magnitudes: Tensor) -> Tensor:
     return blocks.amax((-3, -1))
 
 
-def _spread(shape: "Shape", x: Tensor, granularity: str, scale: Tensor) -> Tensor:
+def _spread(shape: Shape, x: Tensor, granularity: str, scale: Tensor) -> Tensor:
     """The scale of each element of `x`, or something that broadcasts to that."""
     if granularity == TENSOR:
         return scale
