@@ -18,7 +18,7 @@ if not torch.cuda.is_available():
 def pytest_addoption(parser):
     parser.addoption(
         "--emulate",
-        choices=["sm_90"],
+        choices=["sm_90", "sm_100"],
         help="run this GPU's CuTe kernels on the CPU, from their PTX",
     )
 

@@ -1,7 +1,7 @@
 """What a running kernel consists of: a launch, its clusters, their CTAs and their warps."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from .barriers import Mbarriers, WarpBarrier
 from .errors import KernelError
 from .formats import LANES
 from .memory import SHARED_START, GlobalMemory, SharedMemory, in_cta
+from .tensor_memory import TensorMemory
 
 NAMED_BARRIERS = 16
 ALL_LANES = np.arange(LANES)
@@ -46,12 +47,15 @@ def places(shape: Dim3) -> Iterator[Dim3]:
 
 
 class Cluster:
-    def __init__(self, launch: Launch, place: Dim3, memory: GlobalMemory):
+    def __init__(self, launch: Launch, place: Dim3, memory: GlobalMemory, neighbour: int):
         self.launch, self.place, self.global_memory = launch, place, memory
+        self.neighbour = neighbour  # the columns of TMEM that another kernel holds on each SM
         self.shared = SharedMemory(math.prod(launch.cluster), launch.shared_bytes)
         self.mbarriers = Mbarriers(self.shared)
         self.barrier = WarpBarrier("the cluster barrier", lambda: len(self.warps))
         self.loads_in_flight: deque[Callable[[], None]] = deque()  # calling one lands it
+        self.commits_in_flight: deque[Callable[[], None]] = deque()  # of tcgen05
+        self.group_size: int | None = None  # the kernel's `cta_group`
         self.ctas = [Cta(self, rank, seat) for rank, seat in enumerate(places(launch.cluster))]
 
     @property
@@ -70,6 +74,17 @@ class Cta:
         ]
         self.warps = [Warp(self, index) for index in range(-(-math.prod(launch.block) // LANES))]
         self.unread_stores = 0
+        self.tmem, self.tmem_requests = TensorMemory(cluster.neighbour), []
+
+    def group(self, size: int) -> list["Cta"]:
+        """The CTAs on which a tcgen05 instruction acts: this one, or its pair."""
+        cluster, first = self.cluster, self.rank - self.rank % size
+        if cluster.group_size not in (None, size):
+            raise KernelError("a kernel must keep to one cta_group")
+        if len(cluster.ctas) % size:
+            raise KernelError(f"a cluster of {len(cluster.ctas)} CTAs has no pairs")
+        cluster.group_size = size
+        return cluster.ctas[first : first + size]
 
     def retire(self, warp: "Warp") -> None:
         self.warps.remove(warp)
@@ -80,6 +95,8 @@ class Cta:
             self.cluster.shared.exited.add(self.rank)
             if self.unread_stores:
                 raise KernelError("the CTA exits while a TMA store may still read its memory")
+            if self.tmem.held:
+                raise KernelError("the CTA exits without freeing its TMEM")
 
 
 class Warp:
@@ -94,6 +111,8 @@ class Warp:
         self.wgmmas: list = []  # uncommitted
         self.wgmma_groups: deque[list] = deque()
         self.accumulators: list = []  # with WGMMAs in flight
+        self.uncommitted: dict[int, list] = defaultdict(list)  # each lane's tcgen05 operations
+        self.tmem_accesses: dict[str, list] = defaultdict(list)  # loads and stores in flight
         self.stores: list = []  # by TMA, in flight
         self.store_groups = np.zeros(LANES, int)  # how many each lane has committed
 

@@ -3,13 +3,14 @@
 import bisect
 import ctypes
 import mmap
+from typing import NamedTuple
 
 import numpy as np
 
 from .errors import KernelError
 from .formats import GARBAGE
 
-CHUNK = 16  # bytes: what TMA, WGMMA and the matrix moves keep together
+CHUNK = 16  # bytes: what TMA, the MMAs and the matrix moves keep together
 RANK_SHIFT = 24  # a shared address holds its CTA's rank in the cluster from this bit up
 OFFSET_MASK = (1 << RANK_SHIFT) - 1
 SHARED_START = 1024  # the system keeps the bytes below
@@ -105,6 +106,21 @@ def in_cta(address, rank):
     return address & OFFSET_MASK | rank << RANK_SHIFT
 
 
-def swizzled_chunks(addresses: np.ndarray, span: int) -> np.ndarray:
-    """The chunks at which a swizzle of `span` bytes puts these addresses. 16 is no swizzle."""
-    return (addresses >> 4) ^ (addresses >> 7 & span // CHUNK - 1)
+def ranks_in(mask: int) -> list[int]:
+    """The CTAs that a multicast reaches."""
+    return [rank for rank in range(mask.bit_length()) if mask >> rank & 1]
+
+
+class Swizzle(NamedTuple):
+    """It permutes atoms of so many bytes within each span."""
+
+    span: int
+    atom: int = CHUNK
+
+    def chunks(self, addresses: np.ndarray) -> np.ndarray:
+        """The chunks at which it puts these addresses."""
+        turn = addresses >> 7 & self.span // self.atom - 1
+        return (addresses ^ turn * self.atom) // CHUNK
+
+
+NO_SWIZZLE = Swizzle(CHUNK)

@@ -2,8 +2,10 @@
 
 Clusters run one at a time, in block order. A warp runs until it must wait. Only when no warp can
 run does one WGMMA or TMA store finish, and only when none of those is awaited does a load land.
+Last of all come tcgen05's MMAs.
 """
 
+import itertools
 from collections import deque
 
 import numpy as np
@@ -12,6 +14,7 @@ from .errors import DeadlockError, KernelError
 from .machine import Cluster, Delay, Launch, Wait, Warp, places
 from .memory import GlobalMemory
 from .program import Program
+from .tensor_memory import NEIGHBOURS
 
 MAX_SHARED_BYTES = 227 * 1024
 MAX_CLUSTER_CTAS = 16
@@ -30,8 +33,8 @@ def run_launch(program: Program, launch: Launch) -> None:
         raise KernelError(f"an illegal launch: {launch._replace(parameters=...)}")
     memory = GlobalMemory()
     with np.errstate(all="ignore"):
-        for place in places(tuple(clusters)):
-            ClusterRun(program, Cluster(launch, place, memory)).finish()
+        for place, neighbour in zip(places(tuple(clusters)), itertools.cycle(NEIGHBOURS)):
+            ClusterRun(program, Cluster(launch, place, memory, neighbour)).finish()
 
 
 class ClusterRun:
@@ -44,8 +47,8 @@ class ClusterRun:
     def finish(self) -> None:
         for warp in self.coroutines:
             self._resume(warp)
-        loads = self.cluster.loads_in_flight
-        while self.waiting or self.delayed or loads:
+        loads, commits = self.cluster.loads_in_flight, self.cluster.commits_in_flight
+        while self.waiting or self.delayed or loads or commits:
             if woken := [warp for warp, wait in self.waiting.items() if wait.is_over()]:
                 for warp in woken:
                     # An mbarrier's phase may have moved on again, in which case the warp missed it.
@@ -54,8 +57,8 @@ class ClusterRun:
                         self._resume(warp)
             elif self.delayed:
                 self._resume(*self.delayed.popleft())
-            elif loads:
-                loads.popleft()()
+            elif loads or commits:
+                (loads or commits).popleft()()
             else:
                 raise DeadlockError("\n".join(["no warp can go on:", *self._waits()]))
 

@@ -4,7 +4,8 @@ NVIDIA does not publish the layout. This is what the DSL's launch code writes, i
 
     0, 1     the address
     2        from bit 4: the rank - 1; 7: the type; 11: interleave; 13: the swizzle;
-             15: fill with NaN; 16: round to TF32; 17 and up: hints for the cache
+             15: fill with NaN; 16: round to TF32; 17: a hint for the cache;
+             19: the swizzle's atoms
     3 to 6   the strides of dimensions 1 to 4, in 16 bytes
     7        four more high bits for each of them
     8 to 12  the sizes - 1
@@ -20,12 +21,12 @@ import numpy as np
 
 from .errors import KernelError, UnmodelledError
 from .formats import rounded_to_even
-from .memory import CHUNK, GlobalMemory
+from .memory import CHUNK, GlobalMemory, Swizzle
 
 DESCRIPTOR_BYTES = 64  # the rest of its 128 is unused
 # By type: u8, u16, u32, s32, u64, s64, f16, f32, f32 flushed, f64, bf16.
 ELEMENT_BYTES = 1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2
-UNMODELLED_FLAGS = 3 << 11 | 1 << 15
+UNMODELLED_FLAGS = 3 << 11 | 1 << 15 | 1 << 20
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class TensorMap:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
     box: tuple[int, ...]
-    swizzle: int  # its span in bytes
+    swizzle: Swizzle
     rounds_to_tf32: bool
 
     @staticmethod
@@ -44,7 +45,7 @@ class TensorMap:
     def decode(descriptor: bytes) -> "TensorMap":
         address, flags, *words = struct.unpack_from("<QI11I", descriptor)
         if flags & UNMODELLED_FLAGS or words[10] & 0xFFFFFF:
-            raise UnmodelledError("a tensor map with interleave, NaN fill or element strides")
+            raise UnmodelledError("a tensor map with interleave, NaN fill, odd atoms or strides")
         rank, element = (flags >> 4 & 7) + 1, ELEMENT_BYTES[flags >> 7 & 15]
         strides = [(words[i] | (words[4] >> 4 * i & 15) << 32) * CHUNK for i in range(rank - 1)]
         sizes = tuple(size + 1 for size in words[5 : 5 + rank])
@@ -54,7 +55,8 @@ class TensorMap:
             raise KernelError(f"a box's rows of {row} bytes do not suit a swizzle of {swizzle}")
         if row < swizzle:
             raise UnmodelledError(f"a box's rows of {row} bytes, in a swizzle of {swizzle}")
-        return TensorMap(address, sizes, (element, *strides), box, swizzle, bool(flags >> 16 & 1))
+        pattern = Swizzle(swizzle, CHUNK << (flags >> 19 & 1))
+        return TensorMap(address, sizes, (element, *strides), box, pattern, bool(flags >> 16 & 1))
 
     @property
     def box_bytes(self) -> int:

@@ -184,16 +184,18 @@ def count_bits(slots, target, source, *, name, kind):
     return lanewise(slots, function, target, [source], [kind])
 
 
-@decodes(rf"{_one_of(FLOAT)}(.rn|.approx|.full)?(?P<flushes>.ftz)?.f32")
-def floating(slots, target, *sources, name, flushes):
+@decodes(rf"{_one_of(FLOAT)}(.rn|.approx|.full)?(?P<flushes>.ftz)?.f32(?P<paired>x2)?")
+def floating(slots, target, *sources, name, flushes, paired):
     compute = FLOAT[name]
 
     def function(*values):
+        if paired:
+            values = [pairs.view(np.float32) for pairs in values]
         if flushes:
             return _flushed(compute(*map(_flushed, values)).astype(np.float32))
         return compute(*values).astype(np.float32, copy=False)
 
-    return lanewise(slots, function, target, sources, ["f32"] * len(sources))
+    return lanewise(slots, function, target, sources, ["b64" if paired else "f32"] * len(sources))
 
 
 def _flushed(values):
@@ -209,6 +211,17 @@ def half_precision(slots, target, *sources, name, kind, paired):
         return FLOAT[name](*(v.view(np.float16).astype(float) for v in values)).astype(np.float16)
 
     return lanewise(slots, function, target, sources, ["b32" if paired else "b16"] * len(sources))
+
+
+@decodes(r"(?P<name>add|sub|fma)(.rn)?.f32.(?P<kind>b?f16)")
+def mixed_precision(slots, target, *sources, name, kind):
+    """Only the last operand is float32."""
+    widened = from_bfloat16 if kind == "bf16" else lambda values: values.astype(np.float32)
+
+    def function(*values):
+        return FLOAT[name](*map(widened, values[:-1]), values[-1]).astype(np.float32)
+
+    return lanewise(slots, function, target, sources, [kind] * (len(sources) - 1) + ["f32"])
 
 
 @decodes(rf"setp.{_one_of(COMPARISONS)}.(?P<kind>[bsuf](16|32|64))")

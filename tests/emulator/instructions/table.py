@@ -49,6 +49,7 @@ def _decoder_of(opcode: str) -> Callable[..., Run] | None:
 
 @decodes(r"(fence|membar|prefetch|cp.async.bulk.prefetch|griddepcontrol|setmaxnreg).\S+")
 @decodes(r"wgmma.fence.sync.aligned|bar.warp.sync|nanosleep.u32")
+@decodes(r"tcgen05.fence::(before|after)_thread_sync")
 def no_effect(slots, *operands):
     """Memory order, caches, time and the register budget are not modelled."""
     return lambda warp, mask: None

@@ -12,12 +12,13 @@ import numpy as np
 from ..errors import KernelError
 from ..formats import GARBAGE, LANES
 from ..machine import ALL_LANES, Cluster, Delay, Warp, lanes_of
-from ..memory import CHUNK, RANK_SHIFT, in_cta, swizzled_chunks
+from ..memory import CHUNK, RANK_SHIFT, Swizzle, in_cta, ranks_in
 from ..tensor_map import DESCRIPTOR_BYTES, TensorMap
 from .table import decodes
 
 TENSOR = r"cp.async.bulk.tensor.[1-5]d"
 HINT = r"(.L2::cache_hint)?"
+PAIRED = r"(.cta_group::1|(?P<paired>.cta_group::2))?"
 SHARED_ALIGNMENT = 128
 SPOILT = np.full(CHUNK, GARBAGE, np.uint8).view(f"V{CHUNK}")
 
@@ -47,8 +48,8 @@ class Store(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _box_chunks(address: int, size: int, swizzle: int) -> np.ndarray:
-    return swizzled_chunks(np.arange(address, address + size, CHUNK), swizzle)
+def _box_chunks(address: int, size: int, swizzle: Swizzle) -> np.ndarray:
+    return swizzle.chunks(np.arange(address, address + size, CHUNK))
 
 
 def _transfers(slots, shared_place, tensor_place):
@@ -74,25 +75,31 @@ def _transfers(slots, shared_place, tensor_place):
 
 
 @decodes(
-    rf"{TENSOR}.shared::(cta|cluster).global(.tile)?.mbarrier::complete_tx::bytes"
-    rf"(?P<multicasts>.multicast::cluster)?{HINT}"
+    rf"{TENSOR}{PAIRED}.shared::(cta|cluster).global(.tile)?.mbarrier::complete_tx::bytes"
+    rf"(?P<multicasts>.multicast::cluster)?{HINT}{PAIRED.replace('paired', 'paired_last')}"
 )
-def load(slots, shared_place, tensor_place, mbarrier_place, *options, multicasts):
+def load(slots, shared_place, tensor_place, mbarrier_place, *options, multicasts, **groups):
+    """For a pair, the bytes may report to either CTA's mbarrier."""
     transfers = _transfers(slots, shared_place, tensor_place)
     mbarrier_address = slots.address(mbarrier_place)
     receivers = slots(options[0], "b16") if multicasts else None
+    parity = 1 if any(groups.values()) else 0
 
     def run(warp, mask):
         for transfer, lanes in transfers(warp, mask):
             for lane in lanes:
                 mbarrier = mbarrier_address(warp.registers).item(lane)
-                if not multicasts:
-                    _start_load(warp.cluster, transfer, mbarrier)
-                    continue
-                ranks = warp.registers[receivers].item(lane)
-                for rank in (rank for rank in range(16) if ranks >> rank & 1):
+                owner = mbarrier >> RANK_SHIFT
+                if multicasts:
+                    ranks = ranks_in(warp.registers[receivers].item(lane))
+                else:
+                    ranks = [transfer.address >> RANK_SHIFT]
+                    if ranks[0] | parity != owner | parity:
+                        raise KernelError("a load's mbarrier must be where the data goes")
+                for rank in ranks:
                     copy = transfer._replace(address=in_cta(transfer.address, rank))
-                    _start_load(warp.cluster, copy, in_cta(mbarrier, rank))
+                    reported = in_cta(mbarrier, rank & ~parity | owner & parity)
+                    _start_load(warp.cluster, copy, reported)
 
     return run
 
@@ -127,8 +134,6 @@ def _start_load(cluster: Cluster, transfer: Transfer, mbarrier: int) -> None:
         cluster.shared.chunks[transfer.chunks(cluster)] = data
         cluster.mbarriers[mbarrier].expect_bytes(-data.nbytes)
 
-    if mbarrier >> RANK_SHIFT != transfer.address >> RANK_SHIFT:
-        raise KernelError("a load's mbarrier must be in the CTA that gets the data")
     cluster.mbarriers[mbarrier]  # it could land now, so the mbarrier must exist already
     cluster.shared.chunks[transfer.chunks(cluster)] = SPOILT
     cluster.loads_in_flight.append(land)

@@ -4,75 +4,24 @@ A WGMMA reads its operands at the wait that covers it. Until the last WGMMA on a
 has finished, their registers hold garbage.
 """
 
-import functools
 import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from ..errors import KernelError, UnmodelledError
-from ..formats import DTYPES, GARBAGE, LANES, TF32_DROPPED_BITS, byte_values, from_bfloat16
+from ..formats import DTYPES, GARBAGE, LANES
 from ..machine import Delay, Warp
-from ..memory import CHUNK, RANK_SHIFT, swizzled_chunks
+from ..matrices import FORMATS, Operand
 from .table import decodes
 
-WARPS, WARP_ROWS, K_BYTES = 4, 16, 32
-CORE = 8  # a core matrix has this many rows, each of one chunk
-SWIZZLES = CHUNK, 128, 64, 32  # by a descriptor's last two bits
-
-# From an operand's bytes to its values.
-FORMATS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "f16": lambda data: data.view(np.float16).astype(np.float32),
-    "bf16": lambda data: from_bfloat16(data.view(np.uint16)),
-    "tf32": lambda data: (data.view(np.uint32) & ~TF32_DROPPED_BITS).view(np.float32),
-    "e4m3": byte_values(torch.float8_e4m3fn).take,
-    "e5m2": byte_values(torch.float8_e5m2).take,
-    "s8": lambda data: data.view(np.int8).astype(np.int32),
-    "u8": lambda data: data.astype(np.int32),
-}
+WARPS, WARP_ROWS = 4, 16
 FORMAT = "|".join(FORMATS)
 
 
-class Operand(NamedTuple):
-    """Some rows (of M or N) of the matrix that a descriptor describes."""
-
-    descriptor: int
-    first_row: int
-    rows: int
-    is_k_major: bool
-    format: str
-
+class Rows(Operand):
     def values(self, warp: Warp) -> np.ndarray:
-        """(row, K)"""
-        shared = warp.cluster.shared
-        chunks, start, end = _chunks(self, warp.cta.rank)
-        shared.require_range(start, end)
-        values = FORMATS[self.format](shared.chunks.take(chunks).view(np.uint8))
-        return values if self.is_k_major else values.T
-
-
-@functools.lru_cache(4096)
-def _chunks(operand: Operand, rank: int) -> tuple[np.ndarray, int, int]:
-    """Where an operand lies, by the manual's canonical layouts, and the bounds of that."""
-    descriptor, first, rows = operand[:3]
-    start, leading, stride = ((descriptor >> bit & 0x3FFF) * CHUNK for bit in (0, 16, 32))
-    span = SWIZZLES[descriptor >> 62]
-    if descriptor >> 49 & 7:
-        raise UnmodelledError("a matrix descriptor with a base offset")
-    # A line runs along the contiguous mode, and `along` counts its chunks.
-    if operand.is_k_major:
-        line, along = np.ogrid[first : first + rows, : K_BYTES // CHUNK]
-        line_step = stride
-        along_offset = along * (leading if span == CHUNK else CHUNK)
-    else:
-        line, along = np.ogrid[: K_BYTES // 2, first // CORE : (first + rows) // CORE]
-        line_step, atom_step = (leading, stride) if span == CHUNK else (stride, leading)
-        along_offset = along * CHUNK // span * atom_step + along * CHUNK % span
-    addresses = start + line // CORE * line_step + line % CORE * span + along_offset
-    chunks = swizzled_chunks(addresses + (rank << RANK_SHIFT), span)
-    return chunks, int(chunks.min()) * CHUNK, int(chunks.max() + 1) * CHUNK
+        return self.decode(self.fetch(warp.cluster.shared, warp.cta.rank))
 
 
 class Fragment(NamedTuple):
@@ -86,7 +35,8 @@ class Fragment(NamedTuple):
             raise KernelError("a register of A was written while its WGMMA was in flight")
         # Register 2 j + h of lane 4 r + q is row 8 h + r, and 4 j + q along K.
         words = np.array(self.registers).view(np.uint32).reshape(2, 2, 8, 4)
-        return FORMATS["tf32"](words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1).view(np.uint8))
+        rows = words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1)
+        return FORMATS["tf32"].decode(rows.view(np.uint8))
 
 
 class Accumulator:
@@ -110,8 +60,8 @@ class Accumulator:
 
 class Wgmma(NamedTuple):
     accumulator: Accumulator
-    a: Operand | Fragment
-    b: Operand
+    a: Rows | Fragment
+    b: Rows
     accumulates: bool
     sign: int
 
@@ -160,8 +110,8 @@ def multiply(slots, targets, a, b, scale_d, *immediates, n, kind, a_format, b_fo
         if a_slots:
             rows = Fragment(a_slots, [warp.registers[slot] for slot in a_slots])
         else:
-            rows = Operand(warp.uniform(a_slot), first_row, WARP_ROWS, not a_transposed, a_format)
-        cols = Operand(warp.uniform(b_slot), 0, int(n), not b_transposed, b_format)
+            rows = Rows(warp.uniform(a_slot), first_row, WARP_ROWS, not a_transposed, a_format)
+        cols = Rows(warp.uniform(b_slot), 0, int(n), not b_transposed, b_format)
         accumulator.in_flight += 1
         warp.wgmmas.append(
             Wgmma(accumulator, rows, cols, warp.uniform(accumulates), a_sign * b_sign)
