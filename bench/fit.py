@@ -21,6 +21,7 @@ from hybrid.dispatch.backends.hopper.adapter import HopperBackend
 from hybrid.dispatch.backends.hopper.cost import RATES, Rates, estimate_us
 from hybrid.dispatch.backends.hopper.kernels import Kernel
 from hybrid.dispatch.backends.hopper.workload import Workload
+from hybrid.dispatch.planning import winners
 from hybrid.dispatch.planning.planner import make_plan
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem import Problem
@@ -87,7 +88,8 @@ def measure(
         for outcome in ours:
             if outcome.fault:
                 print(f"{shape}, {outcome.kernel}: {outcome.fault}")
-        us = {outcome.kernel: outcome.us for outcome in ours if outcome.us}
+        pairs = zip(plans[shape], ours, strict=True)
+        us = [(winners.describe(plan), outcome.us) for plan, outcome in pairs if outcome.us]
         rows.append({"shape": asdict(shape), "torch_us": torchs.us, "us": us})
         out.write_text(json.dumps(card | {"rows": rows}))
 
@@ -128,18 +130,19 @@ def fit(
 
 
 def load(path: Path) -> tuple[Arch, list[Sample]]:
-    """Kernels are rebuilt from their labels, so timings outlive a change in what is generated."""
+    """Kernels are stored as winners are, so timings outlive a change in what is generated."""
     stored = json.loads(path.read_text())
     card = stored["card"] | {"cluster_reach": tuple(stored["card"]["cluster_reach"])}
     arch, samples = replace(ARCHS["sm_90"], **card), []
     for row in stored["rows"]:
         shape, timed = Shape(**row["shape"]), []
         problem = _problem(shape)
-        for label, us in row["us"].items():
-            ((_, choice),) = HOPPER.named(label, problem, arch, Options())
-            work = HOPPER.view(problem, choice.swapped, choice.triangle).work
-            kernel = Kernel.of(HOPPER.configure(problem, arch, choice)[0])
-            timed.append(Timed(label, work, kernel, choice.slices, us))
+        for winner, us in row["us"]:
+            plan = winners.restore(winner, problem, arch, Options())
+            if plan is None or (choice := plan.choice) is None:
+                raise typer.BadParameter(f"{winner} can no longer run {shape}")
+            work = HOPPER.view(plan.problem, choice.swapped, choice.triangle).work
+            timed.append(Timed(plan.label, work, Kernel.of(plan.config), choice.slices, us))
         samples.append(Sample(shape, timed, row["torch_us"]))
     return arch, [sample for sample in samples if sample.timed]
 

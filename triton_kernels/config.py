@@ -1,6 +1,5 @@
 """What a Triton kernel is compiled for and what it is told at launch. Free of Triton."""
 
-import re
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
@@ -11,8 +10,6 @@ ELEMENT_BYTES = {
 }
 PART_SCALE = 2.0**23  # makes the parts of every float32 value normal numbers, subnormals' too
 FLAG_LINES = 32  # the rows of A, or columns of B, that share a flag of `parts.split`
-
-_TILING = re.compile(r"(\d+)x(\d+)x(\d+) warps([1248]) stages([1-9])( bf16x3( symmetric)?)?")
 
 
 @dataclass(frozen=True)
@@ -40,14 +37,6 @@ class Tiling:
             extent = getattr(self, name)
             if extent < 16 or extent & (extent - 1):
                 raise ValueError(f"{name} must be a power of two of at least 16, not {extent}")
-
-    @staticmethod
-    def parse(text: str) -> "Tiling | None":
-        """The inverse of `str`."""
-        if (found := _TILING.fullmatch(text)) is None:
-            return None
-        m, n, k, warps, stages = map(int, found.groups()[:5])
-        return Tiling(m, n, k, warps, stages, bool(found[6]), bool(found[7]))
 
     def __str__(self) -> str:
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps{self.warps} stages{self.stages}"

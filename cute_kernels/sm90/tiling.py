@@ -1,6 +1,5 @@
 """The Hopper kernel's compile-time choices."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,11 +9,6 @@ WGMMA_M = 64
 WGMMA_N = range(8, 257, 8)
 SMEM_PER_CTA = 227 * 1024
 SCALE_LOADERS = 3  # the warps that the producer's warpgroup has to spare
-
-_NAME = re.compile(
-    r"(\d+)x(\d+)x(\d+) (?:pingpong|coop(\d))(?: cluster(\d)x(\d))?(?: stages(\d+))?"
-    r"( in order)?( streaming)?"
-)
 
 
 @dataclass(frozen=True)
@@ -60,19 +54,6 @@ class Tiling:
     @cached_property
     def worker_tile(self) -> tuple[int, int, int]:
         return self.tile_m * self.cluster_m, self.tile_n * self.cluster_n, self.tile_k
-
-    @staticmethod
-    def parse(name: str) -> "Tiling | None":
-        """The reverse of `str`, which leaves `prefetch` and `staging` out."""
-        if (found := _NAME.fullmatch(name)) is None:
-            return None
-        m, n, k, consumers, cluster_m, cluster_n, stages = (int(x or 0) for x in found.groups()[:7])
-        return Tiling(
-            *(m, n, k, consumers or 2, not consumers, cluster_m or 1, cluster_n or 1),
-            stages=stages or None,
-            in_order=bool(found[8]),
-            streams_a=bool(found[9]),
-        )
 
     def __str__(self) -> str:
         schedule = "pingpong" if self.pingpong else f"coop{self.consumers}"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from typing import Any
 
 from ..compiler.cache import Files
@@ -59,11 +60,16 @@ class Backend(ABC):
         """The candidates, and any others that are worth timing but not worth planning time."""
         return self.candidates(problem, arch, options)
 
-    def named(
-        self, label: str, problem: Problem, arch: Arch, options: Options
-    ) -> Iterator[tuple[float, Choice]]:
-        """The choices that a plan's label may stand for, if the options allow them."""
-        return (pair for pair in self.alternatives(problem, arch, options) if str(pair[1]) in label)
+    def restore(self, stored: Choice, problem: Problem, arch: Arch, options: Options) -> Choice:
+        """The choice that a tuning file holds. Its `tiling` is a dict of the record's fields.
+
+        Raises ValueError for one that cannot run, unless `configure` will. A backend whose config
+        checks every tiling overrides this, so that a winner outlives its being a candidate.
+        """
+        for _, choice in self.alternatives(problem, arch, options):
+            if choice._replace(tiling=asdict(choice.tiling)) == stored:
+                return choice
+        raise UnusableError(f"{stored} is not among its candidates")
 
     @abstractmethod
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
@@ -88,6 +94,14 @@ class Backend(ABC):
     @abstractmethod
     def bind(self, plan: Plan, device: int) -> Kernel:
         """Load the plan's kernel on a device, which is current, and fix its integer arguments."""
+
+
+def with_tiling(stored: Choice, record: type) -> Choice:
+    """A stored choice, with its tiling's fields made into a backend's record."""
+    try:
+        return stored._replace(tiling=record(**stored.tiling))
+    except TypeError as error:
+        raise UnusableError(f"its tiling has other fields: {error}") from None
 
 
 def with_most_slices(

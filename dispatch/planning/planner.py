@@ -1,5 +1,6 @@
 """From a problem to a plan. Pure arithmetic: nothing here touches a GPU or a compiler."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from operator import attrgetter
@@ -71,6 +72,29 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
         )
     # Without repacks, the problem is the one that has just been validated.
     return (realise if best.validated.repacks else _plan_of)(best, arch, rejected)
+
+
+def usable_backends(arch: Arch, options: Options) -> Iterator[Backend]:
+    """Those that work here and that the options allow."""
+    for backend in backends_of(arch):
+        if options.backend in (None, backend.language) and not health.failure(backend.language):
+            yield backend
+
+
+def all_candidates(problem: Problem, arch: Arch, options: Options) -> Iterator[Candidate]:
+    """All that is worth timing, of every usable backend."""
+    for backend in usable_backends(arch, options):
+        with contextlib.suppress(UnusableError):
+            yield from candidates(
+                backend, normalise(problem), arch, options, offer=backend.alternatives
+            )
+
+
+def shortlist(problem: Problem, arch: Arch, options: Options, limit: int) -> list[Plan]:
+    """The untuned plan, and then the others that the cost model thinks best."""
+    ranked = sorted(all_candidates(problem, arch, options), key=attrgetter("estimate_us"))
+    plans = [make_plan(problem, arch, options), *(realise(c, arch) for c in ranked[:limit])]
+    return list({plan.label: plan for plan in plans if plan.backend != "torch"}.values())[:limit]
 
 
 def candidates(

@@ -1,34 +1,32 @@
 """The winners of `hybrid tune`, per GPU model, and the plans that they stand for."""
 
-import contextlib
 import functools
 import json
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from .. import health
-from ..backends.base import Backend
-from ..backends.registry import backends_of
 from ..files import locked, write_atomically
 from ..problem import Problem
 from ..problem.arch import Arch
 from ..problem.options import Options
 from ..problem.plan import Plan
-from ..problem.validation import UnusableError, normalise
-from .planner import Candidate, candidates, realise, torch_plan
+from ..problem.validation import normalise
+from . import winners
+from .planner import torch_plan
 from .shape import Shape
+from .tuning_v1 import winner_named
 
-VERSION = 1
+VERSION = 2
 PATH_VARIABLE = "HYBRID_TUNING_FILE"
 
-# "winner" is a plan's label, or "torch", which for a fused call means torch's unfused equivalent.
-# The rest is for people.
+# "winner" is a `Winner`. For a fused call, torch means its unfused equivalent. A version 1 label
+# that names no kernel of today stays there as text. The rest is for people.
 Entry = dict[str, Any]
 
 
@@ -66,7 +64,7 @@ def torch_may_win(shape: Shape) -> bool:
 def tuned_plan(
     problem: Problem, arch: Arch, options: Options, allow_copies: bool = True
 ) -> Plan | None:
-    """The stored winner, if there is one, it is still a candidate, and the options allow it."""
+    """The stored winner, if there is one, it can run, and the options allow it."""
     entries = _tuned_gpus(os.environ.get(PATH_VARIABLE)).get(gpu_model(arch))
     # Winners differ from one M to the next, and so would a row's bits.
     if not entries or options.batch_invariant:
@@ -75,41 +73,18 @@ def tuned_plan(
     if (entry := next((entries[key] for key in shape.tuning_keys if key in entries), None)) is None:
         return None
     winner, reason = entry["winner"], "`hybrid tune` measured it fastest on this GPU"
-    if winner == "torch":
+    if isinstance(winner, str):
+        return None
+    if winner["kernel"] == "torch":
         is_free = admits_torch(options) and torch_may_win(shape)
         return torch_plan(normalise(problem), arch, reason) if is_free else None
-    for backend in _allowed_backends(arch, options):
-        if not winner.startswith(f"{backend.name} "):
-            continue
-        offer = functools.partial(backend.named, winner)
-        # A file that was edited may name a kernel that cannot run, which raises a ValueError.
-        with contextlib.suppress(ValueError):
-            for found in candidates(
-                backend, normalise(problem), arch, options, allow_copies, offer
-            ):
-                if (plan := realise(found, arch)).label == winner:
-                    return replace(plan, reason=reason)
-    return None
+    plan = winners.restore(winner, problem, arch, options, allow_copies)
+    return plan and replace(plan, reason=reason)
 
 
 def is_empty() -> bool:
     """Whether the tuning file has no winner for any GPU."""
     return not any(_tuned_gpus(os.environ.get(PATH_VARIABLE)).values())
-
-
-def all_candidates(problem: Problem, arch: Arch, options: Options) -> Iterator[Candidate]:
-    """All that is worth timing, of every backend that works here and that the options allow."""
-    for backend in _allowed_backends(arch, options):
-        with contextlib.suppress(UnusableError):
-            yield from candidates(
-                backend, normalise(problem), arch, options, offer=backend.alternatives
-            )
-
-
-def _allowed_backends(arch: Arch, options: Options) -> Iterator[Backend]:
-    for backend in backends_of(arch):
-        if options.backend in (None, backend.language) and not health.failure(backend.language):
-            yield backend
 
 
 def require_writable() -> Path:
@@ -131,7 +106,7 @@ def store(arch: Arch, entries: Mapping[Shape, Entry]) -> None:
         document = _read(path)
         tuned = document["gpus"].setdefault(gpu_model(arch), {})
         tuned.update((str(shape), entry) for shape, entry in entries.items())
-        write_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
+        write_atomically(path, f"{_formatted(document)}\n".encode())
     _tuned_gpus.cache_clear()
 
 
@@ -148,7 +123,7 @@ def _tuned_gpus(_path_variable: str | None) -> dict[str, dict[str, Entry]]:
 def _read(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes() if path.exists() else b""
-        document = json.loads(data) if data else {"version": VERSION, "gpus": {}}
+        document: Any = json.loads(data) if data else {"version": VERSION, "gpus": {}}
         fault = _fault(document)
     except OSError as error:
         fault = f"cannot be read ({error.strerror})"
@@ -157,20 +132,41 @@ def _read(path: Path) -> dict[str, Any]:
     if fault:
         advice = f"It is left untouched: move it away, or set {PATH_VARIABLE} to another path."
         raise TuningFileError(f"the tuning file {path} {fault}. {advice}")
-    return dict(document)
+    for entries in document["gpus"].values():
+        for entry in entries.values():
+            if isinstance(label := entry["winner"], str):
+                entry["winner"] = winner_named(label) or label
+    return dict(document, version=VERSION)
 
 
 def _fault(document: Any) -> str | None:
     match document:
         case {"version": int(version)} if version > VERSION:
             return f"is from a newer release (format {version}; this one reads format {VERSION})"
-        case {"version": int(version), "gpus": dict(gpus)} if version == VERSION:
+        case {"version": 1 | 2, "gpus": dict(gpus)}:
             for model, entries in gpus.items():
-                if not isinstance(entries, dict) or not all(map(_is_entry, entries.values())):
-                    return f"is damaged (an entry for {model} names no winner)"
+                if not isinstance(entries, dict):
+                    return f"is damaged ({model} names no winner)"
+                for key, entry in entries.items():
+                    if fault := _entry_fault(entry):
+                        return f"is damaged ({key} on {model}: {fault})"
             return None
     return f'is damaged (it lacks "version": {VERSION}, or "gpus")'
 
 
-def _is_entry(entry: Any) -> bool:
-    return isinstance(entry, dict) and isinstance(entry.get("winner"), str)
+def _entry_fault(entry: Any) -> str | None:
+    match entry:
+        case {"winner": str()}:
+            return None
+        case {"winner": dict(winner)}:
+            return winners.fault(winner)
+    return "it names no winner"
+
+
+def _formatted(value: Any, depth: int = 0) -> str:
+    """JSON with each entry on a line of its own."""
+    if depth == 3 or not (value and isinstance(value, dict)):
+        return json.dumps(value)
+    indent = "\n" + "  " * depth
+    items = (f"{indent}  {json.dumps(k)}: {_formatted(x, depth + 1)}" for k, x in value.items())
+    return f"{{{','.join(items)}{indent}}}"

@@ -1,9 +1,7 @@
 """What the planner decides: a `Choice` among a backend's kernels, and the `Plan` built on it."""
 
-import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, cast, get_args
+from typing import Any, Literal, NamedTuple
 
 from . import Problem
 from .arch import Arch
@@ -11,12 +9,6 @@ from .repack import Repack
 from .workspace import Workspace
 
 Split = Literal["serial", "parallel", "cluster"]
-
-_CHOICE = re.compile(
-    r"(?P<tiling>[^,]+)(?P<swapped>, swapped)?"
-    rf"(, (?P<split>{'|'.join(get_args(Split))}) split-K x(?P<slices>[1-9]\d*))?"
-    r"(?P<triangle>, triangle)?"
-)
 
 
 class Choice(NamedTuple):
@@ -28,15 +20,6 @@ class Choice(NamedTuple):
     slices: int = 1
     triangle: bool = False  # computes only the tiles that touch the lower triangle
     imitates: "Choice | None" = None  # the choice whose bits this general kernel reproduces
-
-    @staticmethod
-    def parse(text: str, tiling_of: Callable[[str], Any]) -> "Choice | None":
-        """From the start of a text such as `str` gives. `tiling_of` gives None for a bad name."""
-        found = _CHOICE.match(text)
-        if found is None or (tiling := tiling_of(found["tiling"])) is None:
-            return None
-        split, slices = cast(Split | None, found["split"]), int(found["slices"] or 1)
-        return Choice(tiling, bool(found["swapped"]), split, slices, bool(found["triangle"]))
 
     def __str__(self) -> str:
         traits = (

@@ -9,8 +9,7 @@ import hybrid
 from hybrid.cli.harness import contest, samples, tuner
 from hybrid.cli.harness.planning import precision_of, request_for
 from hybrid.cli.harness.reference import Reference, tensors_in
-from hybrid.dispatch.planning import tuning
-from hybrid.dispatch.planning.planner import realise, stand_in
+from hybrid.dispatch.planning.planner import all_candidates, realise, stand_in
 from hybrid.dispatch.planning.shape import Shape
 from tests import support
 from tests.cute_kernels.tilings import BACKEND
@@ -72,7 +71,7 @@ def test_a_sample_of_the_candidates(kind, seed):
             reference = Reference(shape, operands, None)
         else:
             reference = contest.baseline_for(shape, operands)[0]
-        found = list(tuning.all_candidates(request.problem, arch, request.options))
+        found = list(all_candidates(request.problem, arch, request.options))
         for candidate in rng.sample(found, min(PLANS_EACH, len(found))):
             plan = realise(candidate, arch)
             own = results(plan, shape, request, operands)

@@ -12,16 +12,15 @@ from cuda.bindings import driver
 from bench import fit
 from bench.draw import draw
 from hybrid.cli.harness.planning import request_for
-from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.dispatch.backends.hopper import candidates
 from hybrid.dispatch.backends.hopper.cost import RATES
 from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning import planner, winners
 from hybrid.dispatch.planning.planner import make_plan, stand_in
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem import clusters
 from hybrid.dispatch.problem.arch import ARCHS, arch_of_device
 from hybrid.dispatch.problem.options import Options
-from hybrid.dispatch.problem.plan import Choice
 from tests.dispatch import mock_gpus
 from tests.dispatch.problems import problem
 
@@ -60,13 +59,6 @@ def test_pruning_costs_little_by_the_models_own_estimates(plans):
         for x in plans
     ]
     assert sum(losses) / len(losses) < 1.04
-
-
-def test_a_label_names_its_choice(plans):
-    for chosen in plans:
-        ((_, choice),) = BACKEND.named(chosen.label, chosen.problem, HOPPER, CUTE)
-        assert choice == chosen.choice
-        assert Choice.parse(str(choice), Tiling.parse).slices == choice.slices
 
 
 def test_a_known_weight_with_a_nearby_m_is_not_searched_again():
@@ -190,7 +182,10 @@ def test_the_fit_finds_the_rates_of_a_made_up_card(tmp_path):
         {
             "shape": asdict(shape),
             "torch_us": 1.0,
-            "us": {f"sm90 {c}": 1.0 for _, c in BACKEND.candidates(x, HOPPER, CUTE)},
+            "us": [
+                (winners.describe(planner.realise(found, HOPPER)), 1.0)
+                for found in planner.candidates(BACKEND, x, HOPPER, CUTE)
+            ],
         }
         for shape, x in zip(shapes, problems, strict=True)
     ]

@@ -1,27 +1,34 @@
 """Stored winners and `only_faster`, planned for made-up cards."""
 
 import json
+import shutil
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 import hybrid
+from hybrid.cli import shapes
 from hybrid.cli.harness import tuner
 from hybrid.cli.harness.planning import request_for
 from hybrid.dispatch import health
-from hybrid.dispatch.planning import request, tuning
+from hybrid.dispatch.planning import request, tuning, winners
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem.arch import ARCHS
 
+NAMES = {"Mock H100": 90, "another H100": 90, "Mock A100": 80, "Mock B200": 100, "Mock L40S": 89}
 CARDS = [
-    replace(ARCHS[name], device_name=card, device_capability=ARCHS[name].capability)
-    for name, card in [("sm_90", "H"), ("sm_90", "another H"), ("sm_80", "A"), ("sm_120", "R")]
+    replace(ARCHS[f"sm_{capability}"], device_name=name, device_capability=capability)
+    for name, capability in NAMES.items()
 ]
-HOPPER, OTHER_HOPPER, AMPERE, _ = CARDS
+HOPPER, OTHER_HOPPER, AMPERE, BLACKWELL, _ = CARDS
+# Release 0.1.0 wrote both files. Its winners are drawn from its shortlists, and were not timed.
+DATA = Path(__file__).parent / "data"
 SHAPE = Shape(512, 1024, 4096, layout="nt")
+SQUARE = {"tile_m": 128, "tile_n": 128, "tile_k": 64}
 
 
 @pytest.fixture(autouse=True)
@@ -41,22 +48,35 @@ def plan(shape=SHAPE, card=HOPPER, only_faster=False, **options):
 
 
 def store(winner, shape=SHAPE, card=HOPPER):
+    """A plan, its data, or a label of version 1."""
+    winner = winner if isinstance(winner, str | dict) else winners.describe(winner)
     tuning.store(card, {shape: {"winner": winner}})
 
 
 def runner_up(card=HOPPER):
-    return tuner.shortlist(SHAPE, device_of(card))[1].label
+    return tuner.shortlist(SHAPE, device_of(card))[1]
 
 
-@pytest.mark.parametrize("shape", [SHAPE, Shape(300, 1001, 203, bias=True), Shape(8, 512, 512, 4)])
-def test_every_shortlisted_plan_is_found_again(shape):
-    shortlist = tuner.shortlist(shape, device_of(HOPPER), limit=1000)
-    assert shortlist[0].label == plan(shape).label
-    assert {candidate.backend for candidate in shortlist} == {"cute", "triton"}
-    for candidate in shortlist[::3]:
-        store(candidate.label, shape)
-        tuned = plan(shape)
+@pytest.mark.parametrize(
+    ("shape", "card", "kernels"),
+    [
+        (SHAPE, HOPPER, {"sm90", "triton", "thin"}),
+        (Shape(300, 1001, 203, bias=True), HOPPER, {"sm90", "triton", "thin"}),
+        (Shape(8, 512, 512, 4), BLACKWELL, {"sm100", "triton", "thin"}),
+        (Shape(512, 512, 512, dtype="tf32"), HOPPER, {"sm90", "triton", "thin"}),
+        (Shape(768, 768, 512, dtype="float32", layout="nt", op="symmetric"), HOPPER, {"triton"}),
+    ],
+    ids=lambda value: str(value) if isinstance(value, Shape) else "",
+)
+def test_every_shortlisted_plan_is_found_again(shape, card, kernels):
+    shortlist = tuner.shortlist(shape, device_of(card), limit=1000)
+    assert shortlist[0].label == plan(shape, card).label
+    assert {candidate.kernel for candidate in shortlist} >= kernels
+    for candidate in shortlist:
+        store(candidate, shape, card)
+        tuned = plan(shape, card)
         assert (tuned.config, tuned.choice) == (candidate.config, candidate.choice)
+        assert tuned.repacks == candidate.repacks
         assert "hybrid tune" in str(tuned)
 
 
@@ -69,9 +89,9 @@ def test_a_fused_shape_has_its_own_winner(shape):
     untuned, *_, last = tuner.shortlist(shape, device_of(HOPPER))
     store("torch", replace(shape, op=""))
     assert plan(shape).label == untuned.label
-    for winner in last.label, "torch":
+    for winner, label in (last, last.label), ("torch", "torch"):
         store(winner, shape)
-        assert plan(shape).label == winner
+        assert plan(shape).label == label
 
 
 def test_each_scaling_and_grouping_has_its_own_winner():
@@ -80,8 +100,8 @@ def test_each_scaling_and_grouping_has_its_own_winner():
     listed += (replace(SHAPE, batch=4, op=op) for op in ("", "grouped", "grouped_n", "grouped_k"))
     for shape in (*listed, replace(SHAPE, dtype="int8")):
         assert "hybrid tune" not in plan(shape).reason
-        store(winner := tuner.shortlist(shape, device_of(HOPPER))[-1].label, shape)
-        assert plan(shape).label == winner
+        store(winner := tuner.shortlist(shape, device_of(HOPPER))[-1], shape)
+        assert plan(shape).label == winner.label
 
 
 @pytest.mark.parametrize(
@@ -110,39 +130,81 @@ def test_a_winner_holds_only_for_its_shape_and_card():
 def test_options_win_over_tuning(options, winner):
     expected = plan(**options)
     other = {"cute": "triton", "triton": "cute"}[expected.backend]
-    store("torch" if winner == "torch" else plan(backend=other, split_k=1).label)
+    store("torch" if winner == "torch" else plan(backend=other, split_k=1))
     assert plan(**options) == expected
 
 
 def test_a_winner_on_a_dropped_back_end_is_passed_over(monkeypatch):
-    store(plan().label)
+    store(plan())
     monkeypatch.setattr(health, "failure", {"cute": "it is broken"}.get)
     assert plan().backend == "triton"
 
 
 @pytest.mark.parametrize(
-    ("shape", "winner"),
+    ("options", "is_honoured"),
     [
-        (SHAPE, "sm90 256x144x64 coop2 cluster1x2, swapped"),
-        (SHAPE, "sm90 128x192x64 pingpong cluster2x1"),
-        (SHAPE, "sm90 192x192x64 coop3, cluster split-K x6"),
-        (SHAPE, "sm90 64x64x128 coop1 in order, parallel split-K x8"),
-        (SHAPE, "sm90 64x16x128 coop1 stages5, swapped"),
-        (replace(SHAPE, k=4099), "sm90 128x128x64 coop2 cluster2x1, padded a, padded b"),
-        (replace(SHAPE, op="swiglu"), "sm90 128x64x64 coop1, swapped, serial split-K x2"),
-        (replace(SHAPE, op="reduce_sum"), "sm90 128x72x128 coop2 streaming, cluster split-K x2"),
-        (replace(SHAPE, dtype="float32"), "sm90 128x96x64 coop2 cluster2x1, split a, split b"),
-        (replace(SHAPE, batch=4, op="grouped"), "sm90 64x32x128 coop1, swapped"),
-        (
-            replace(SHAPE, dtype="float8_e4m3fn", op="scaled_row"),
-            "sm90 256x128x64 coop2 cluster2x1 stages3",
-        ),
+        ({"split_k": 3}, True),
+        ({"split_k_mode": "serial"}, True),
+        ({"split_k": 1}, False),
+        ({"split_k": 4}, False),
+        ({"split_k_mode": "parallel"}, False),
     ],
     ids=str,
 )
-def test_a_winner_of_the_first_release_is_honoured_though_it_is_not_generated(shape, winner):
-    store(winner, shape)
-    assert plan(shape).label == winner
+def test_a_split_winner_runs_where_the_options_agree_with_it(options, is_honoured):
+    store(winner := "triton 32x128x64 warps2 stages5, serial split-K x3")  # which is not generated
+    assert (plan(**options).label == winner) == is_honoured
+
+
+def test_a_file_of_version_1_is_honoured_and_nothing_in_it_is_lost(file):
+    file.parent.mkdir()
+    shutil.copy(DATA / "tuning_v1.json", file)
+    old = json.loads(file.read_text())["gpus"]
+    listed = {str(shape): shape for shape in shapes.read(DATA / "shapes_v1.csv")}
+    entries = [
+        (card, listed[key], entry["winner"])
+        for card in CARDS
+        for key, entry in old.get(tuning.gpu_model(card), {}).items()
+    ]
+    assert len(entries) == sum(map(len, old.values())) > 100
+
+    def is_retired(shape, label):
+        """The last two would now be less accurate than the untuned plan."""
+        is_short_bf16x3 = shape.k < 16 and "triton" in label and "split b" in label
+        return "stream-K" in label or is_short_bf16x3 or (shape.m == 1 and shape.dtype == "tf32")
+
+    def check():
+        for card, shape, label in entries:
+            planned = plan(shape, card)
+            is_honoured = "hybrid tune" in planned.reason and planned.label == label
+            assert is_honoured != is_retired(shape, label), (card.name, str(shape), label)
+
+    check()
+    assert file.read_bytes() == (DATA / "tuning_v1.json").read_bytes()
+    store("torch", card=OTHER_HOPPER)
+    check()
+    document = json.loads(file.read_text())
+    assert document["version"] == 2
+    for model, key, before in ((m, *item) for m, own in old.items() for item in own.items()):
+        after = document["gpus"][model][key]
+        assert after | {"winner": before["winner"]} == before
+        is_stream_k = "stream-K" in before["winner"]
+        assert after["winner"] == before["winner"] if is_stream_k else "kernel" in after["winner"]
+
+
+def test_a_winner_holds_the_choices_of_tiling_and_nothing_of_the_call(file):
+    store("sm90 64x16x128 coop1 stages5, swapped, cluster split-K x2, padded a, padded b", SHAPE)
+    store(plan(odd := replace(SHAPE, k=4099, op="gelu"), AMPERE, backend="triton"), odd, AMPERE)
+    (hopper,), (ampere,) = (own.values() for own in json.loads(file.read_text())["gpus"].values())
+    assert hopper["winner"] == {
+        "kernel": "sm90",
+        "tiling": {"tile_m": 64, "tile_n": 16, "tile_k": 128, "consumers": 1, "stages": 5},
+        "swapped": True,
+        "split": "cluster",
+        "slices": 2,
+        "repacks": {"a": "padded", "b": "padded"},
+    }
+    assert not any(word in json.dumps(ampere) for word in ("gelu", "bfloat16"))
 
 
 def test_the_winner_of_a_plain_shape_serves_its_symmetric_form():
@@ -160,9 +222,25 @@ def test_the_winner_of_a_plain_shape_serves_its_symmetric_form():
         "sm90 128x128x64 coop2, cluster split-K x16",
         "sm90 128x128x64 coop2, parallel split-K x60",
         "sm90 64x64x128 coop1, serial split-K x999",
-        "sm90 128x128x64 coop2, triangle",
         "sm90 128x128x64 coop2, padded a",
+        "sm100 128x128 1cta",
+        "triton 256x256x256 warps8 stages4",
+        "triton 64x64x64 warps3 stages4",
+        "triton 64x64x64 warps4 stages0",
+        "triton 64x64x64 warps4 stages4, swapped",
+        "triton 64x64x64 warps4 stages4, cluster split-K x2",
+        {"kernel": "a later one"},
+        {"kernel": "thin", "tiling": SQUARE},
+        {"kernel": "sm90"},
+        {"kernel": "sm90", "tiling": SQUARE | {"later": 1}},
+        {"kernel": "sm90", "tiling": SQUARE, "later": 1},
+        {"kernel": "sm90", "tiling": SQUARE, "triangle": True},
+        {"kernel": "sm90", "tiling": SQUARE, "slices": 2},
+        {"kernel": "sm90", "tiling": SQUARE, "split": "stream", "slices": 2},
+        {"kernel": "triton", "tiling": SQUARE | {"warps": 4, "stages": 3}, "triangle": True},
+        {"kernel": "triton", "tiling": SQUARE | {"warps": 4, "stages": 3, "bf16x3": True}},
     ],
+    ids=str,
 )
 def test_a_winner_that_cannot_run_is_passed_over(winner):
     untuned = plan()
@@ -185,6 +263,10 @@ def test_concurrent_writers_lose_nothing(file):
     assert len(json.loads(file.read_text())["gpus"][tuning.gpu_model(HOPPER)]) == 16
 
 
+def entry_of(winner):
+    return json.dumps({"version": 2, "gpus": {"H": {"1x1x1": {"winner": winner}}}}).encode()
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -195,7 +277,11 @@ def test_concurrent_writers_lose_nothing(file):
         pytest.param(b'{"a":' * 100_000, "is damaged", id="nested objects"),
         (b'{"version": 1, "gpus": []}', "is damaged"),
         (b'{"version": 1, "gpus": {"H": {"1x1x1": 3}}}', "names no winner"),
-        (b'{"version": 2}', "is from a newer release"),
+        (entry_of({"kernel": "sm90", "tiling": {"tile_m": "128"}}), "1x1x1 on H: tiling must"),
+        (entry_of({"kernel": "sm90", "swapped": "false"}), "swapped must be true or false"),
+        (entry_of({"kernel": "sm90", "slices": 0}), "slices must"),
+        (entry_of({"tiling": {}}), "kernel must"),
+        (b'{"version": 3}', "is from a newer release"),
     ],
 )
 def test_an_unusable_file_warns_once_and_is_left_untouched(file, content, cause):
@@ -213,7 +299,7 @@ def test_an_unusable_file_warns_once_and_is_left_untouched(file, content, cause)
 
 
 def test_tuning_is_a_measured_reason():
-    store(label := runner_up(AMPERE), card=AMPERE)
-    assert plan(card=AMPERE, only_faster=True).label == label
+    store(winner := runner_up(AMPERE), card=AMPERE)
+    assert plan(card=AMPERE, only_faster=True).label == winner.label
     store("triton a retired tiling", card=AMPERE)
     assert plan(card=AMPERE, only_faster=True).backend == "torch"

@@ -12,7 +12,7 @@ from hybrid.cli.harness import contest, samples, tuner
 from hybrid.cli.harness.planning import META, plans_for
 from hybrid.cli.shapes import Shape
 from hybrid.dispatch import health
-from hybrid.dispatch.planning import tuning
+from hybrid.dispatch.planning import tuning, winners
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.runtime.gemm import forget_plans
 from hybrid.dispatch.runtime.kernels import kernels_of
@@ -196,13 +196,13 @@ def test_bench_prints_the_gpus_times_the_eager_ones_and_the_kernel(monkeypatch):
 @pytest.mark.parametrize(("times", "place"), [((9, 8, 5, 7), 1), ((4, 8, 5, 7), None)])
 def test_tune_stores_the_fastest(folder, monkeypatch, times, place):
     with interpreted_timing(monkeypatch, tune, times):
-        labels = [plan.label for plan in tuner.shortlist(SMALL, torch.device("cpu"), 3)]
+        plans = tuner.shortlist(SMALL, torch.device("cpu"), 3)
         invoke("tune small.csv --candidates 3")
         used = hybrid.explain(*samples.operands(SMALL, "cpu")[:2]).label
     (entries,) = json.loads((folder / "tuning.json").read_text())["gpus"].values()
-    winner = labels[place] if place else "torch"
+    winner = winners.describe(plans[place]) if place else {"kernel": "torch"}
     assert entries == {str(SMALL): {"winner": winner, "us": min(times), "torch_us": times[0]}}
-    assert used == labels[place or 0]  # a forced back end is not torch's to take
+    assert used == plans[place or 0].label  # a forced back end is not torch's to take
 
 
 @no_gpu
@@ -216,11 +216,11 @@ def test_tune_stores_the_fastest(folder, monkeypatch, times, place):
     ],
 )
 def test_tune_times_each_kind_of_op(folder, monkeypatch, dtype, op):
-    (folder / "fused.csv").write_text(f"m,n,k,dtype,op\n24,32,64,{dtype},{op}\n")
+    (folder / "fused.csv").write_text(f"m,n,k,dtype,op\n48,64,64,{dtype},{op}\n")
     with interpreted_timing(monkeypatch, tune, (9, 8, 5)):
         invoke("tune fused.csv --candidates 2")
     (entries,) = json.loads((folder / "tuning.json").read_text())["gpus"].values()
-    assert entries[str(Shape(24, 32, 64, dtype=dtype, op=op))]["us"] == 5
+    assert entries[str(Shape(48, 64, 64, dtype=dtype, op=op))]["us"] == 5
 
 
 @no_gpu
@@ -239,7 +239,7 @@ def test_a_call_after_tuning_runs_the_winner(folder):
     (entries,) = json.loads(tuning.tuning_path().read_text())["gpus"].values()
     a, b, _ = samples.operands(SMALL, DEVICE)
     plan = hybrid.explain(a, b)
-    assert plan.label == entries[str(SMALL)]["winner"]
+    assert winners.describe(plan) == entries[str(SMALL)]["winner"]
     assert "hybrid tune" in invoke("explain 48 64 256 --layout nt").stdout
     with expect_calls(plan.backend):
         hybrid.matmul(a, b)

@@ -23,6 +23,7 @@ from ...problem.validation import (
 )
 from ...problem.workspace import PARTIAL_BYTES
 from ..accuracy import tcgen05_run
+from ..base import with_tiling
 from ..cute import MAX_EXTENT, CuteBackend, half_depth, usable_splits
 from ..splits import split_choices
 
@@ -98,6 +99,14 @@ class BlackwellBackend(CuteBackend):
     ) -> Iterator[tuple[float, Choice]]:
         costed = super().candidates(problem, arch, options)
         return costed if options.backend else iter(self_check.screen(costed, problem, arch))
+
+    def restore(self, stored: Choice, problem: Problem, arch: Arch, options: Options) -> Choice:
+        choice = with_tiling(stored, Tiling)
+        if choice.triangle:
+            raise UnusableError("it has no schedule for a triangle")
+        if not options.backend:
+            self_check.screen([(0.0, choice)], problem, arch)
+        return choice
 
     def admit(self, plan: Plan, device: int) -> bool:
         return self_check.admit(plan, device)

@@ -21,12 +21,12 @@ from ...problem.validation import (
     unpacked_scales,
 )
 from ..accuracy import promotion_run
-from ..base import with_most_slices
+from ..base import with_most_slices, with_tiling
 from ..cute import MAX_EXTENT, CuteBackend
 from . import candidates
 from .candidates import View
-from .cost import estimate_us, swizzle
-from .kernels import Kernel, complete, kernels_of, unsplit_mode
+from .cost import swizzle
+from .kernels import complete, kernels_of, unsplit_mode
 from .workload import Workload
 
 GENERAL = Tiling(128, 128)  # has the shortest K step, and room for every kind of call
@@ -89,21 +89,12 @@ class HopperBackend(CuteBackend):
     ) -> Iterator[tuple[float, Choice]]:
         return with_most_slices(candidates.every(self.views(problem), arch, options), options)
 
-    def named(
-        self, label: str, problem: Problem, arch: Arch, options: Options
-    ) -> Iterator[tuple[float, Choice]]:
-        """Any kernel that can be built, whether or not it would be generated today."""
-        if options.split_k or options.split_k_mode:
-            yield from super().named(label, problem, arch, options)
-        elif choice := Choice.parse(label.removeprefix(f"{self.name} "), Tiling.parse):
-            view, tiling = self.view(problem, choice.swapped, choice.triangle), choice.tiling
-            spec = view.kernels.spec
-            split = choice.split or unsplit_mode(
-                spec, tiling.tile_n, tiling.pingpong, tiling.in_order
-            )
-            choice = choice._replace(tiling=complete(spec.with_split(split), tiling), split=split)
-            kernel = Kernel.of(self.configure(problem, arch, choice)[0])
-            yield estimate_us(view.work, kernel, choice.slices, arch), choice
+    def restore(self, stored: Choice, problem: Problem, arch: Arch, options: Options) -> Choice:
+        """The settings that were not stored are those that the planner would add."""
+        tiling, spec = with_tiling(stored, Tiling).tiling, self.spec(problem, stored.swapped)
+        split = stored.split or unsplit_mode(spec, tiling.tile_n, tiling.pingpong, tiling.in_order)
+        tiling = replace(complete(spec.with_split(split), tiling), **stored.tiling)
+        return stored._replace(tiling=tiling, split=split)
 
     def general(self, plan: Plan) -> Choice | None:
         """The serial split takes any number of slices, one included, and adds them in order."""

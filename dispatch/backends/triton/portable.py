@@ -33,12 +33,13 @@ from ...problem.validation import (
     BF16X3_DTYPES,
     FP8_DTYPES,
     Requirements,
+    UnusableError,
     needs_wide_offsets,
     vector_width,
     whole_vector_width,
 )
 from ...problem.workspace import Workspace, row_sums_of
-from ..base import Backend, Kernel, likely_tiles, with_operands_swapped
+from ..base import Backend, Kernel, likely_tiles, with_operands_swapped, with_tiling
 from ..splits import require_cuttable, split_choices
 from .cost import Estimator
 from .general import SPLIT_TILING, general_tiling, generalised
@@ -59,6 +60,7 @@ MIXED = "bfloat16 by float32", "float16 by float32"
 BYTE_DTYPES = FP8_DTYPES | {"int8"}
 DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED, *BYTE_DTYPES})
 SPLITS: tuple[Split, ...] = "parallel", "serial"
+WARPS = 1, 2, 4, 8
 MANY_WAVES, TIGHT_COVER = 4, 1.1
 FALLBACK_CTAS_PER_SM = 2
 
@@ -101,20 +103,17 @@ class TritonBackend(Backend):
             for method in methods_for(problem, arch)[1:]:
                 yield from _estimates(_oriented(problem), arch, options, method)
 
-    def named(
-        self, label: str, problem: Problem, arch: Arch, options: Options
-    ) -> Iterator[tuple[float, Choice]]:
-        """Any tiling that suits the problem, whether or not it would be generated today."""
-        choice = Choice.parse(label.removeprefix(f"{self.name} "), Tiling.parse)
-        if choice is None or choice.swapped or (choice.triangle and not problem.symmetric):
-            return
-        methods, problem, tiling = methods_for(problem, arch), _oriented(problem), choice.tiling
-        for method in (method for method in methods if (method == "bf16x3") == tiling.bf16x3):
-            demands = demands_of(problem, arch, method, tiling.symmetric)
-            if tiling.smem_bytes(demands.element_bytes) > arch.smem_bytes:
-                continue
-            found = _choices(problem, arch, options, demands, [tiling], choice.triangle)
-            yield from (pair for pair in found if pair[1] == choice)
+    def restore(self, stored: Choice, problem: Problem, arch: Arch, options: Options) -> Choice:
+        choice = with_tiling(stored, Tiling)
+        tiling = choice.tiling
+        methods = [x for x in methods_for(problem, arch) if (x == "bf16x3") == tiling.bf16x3]
+        is_misfit = choice.triangle and not problem.symmetric
+        if not methods or is_misfit or choice.swapped or choice.split not in (None, *SPLITS):
+            raise UnusableError(f"it cannot compute this product as {choice}")
+        needed = tiling.smem_bytes(demands_of(problem, arch, methods[0]).element_bytes)
+        if tiling.warps not in WARPS or not 0 < needed <= arch.smem_bytes:
+            raise UnusableError(f"{tiling} does not fit an SM of {arch.name}")
+        return choice
 
     def is_asymmetric(self, problem: Problem, choice: Choice) -> bool:
         return problem.is_bf16x3 or (choice.tiling.bf16x3 and not choice.tiling.symmetric)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ...dispatch.backends.registry import REGISTRY
-from ...dispatch.planning import tuning
-from ...dispatch.planning.planner import make_plan, realise
+from ...dispatch.planning import planner, tuning, winners
 from ...dispatch.planning.request import Request
 from ...dispatch.planning.shape import Shape
 from ...dispatch.problem.arch import require_runnable
@@ -34,9 +33,7 @@ def shortlist(shape: Shape, device: torch.device, limit: int = CANDIDATES) -> li
     problem, arch, options = request.problem, request.arch(), request.options
     assert arch is not None
     require_runnable(arch)
-    ranked = sorted(tuning.all_candidates(problem, arch, options), key=attrgetter("estimate_us"))
-    plans = [make_plan(problem, arch, options), *(realise(c, arch) for c in ranked[:limit])]
-    return list({plan.label: plan for plan in plans if plan.backend != "torch"}.values())[:limit]
+    return planner.shortlist(problem, arch, options, limit)
 
 
 def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outcome]:
@@ -46,9 +43,10 @@ def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outc
     if best := winner(shape, outcomes):
         arch = request.arch()
         assert arch is not None
-        times = {"us": best.us, "torch_us": outcomes[0].us}
+        described = [winners.TORCH, *map(winners.describe, plans)][outcomes.index(best)]
+        entry = {"winner": described, "us": best.us, "torch_us": outcomes[0].us}
         # A listed shape may be one of several spellings, and calls look up only their own.
-        tuning.store(arch, {Shape.of(request.problem): {"winner": best.kernel, **times}})
+        tuning.store(arch, {Shape.of(request.problem): entry})
         forget_plans()
     return outcomes
 
