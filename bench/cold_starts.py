@@ -81,6 +81,7 @@ def program(calls: Sequence[Call], seed: int, cache: str) -> None:
     """The user's process. Its main thread is one of the eight."""
     os.environ.update(HYBRID_CACHE_DIR=cache, TMPDIR=cache)
     tempfile.tempdir = None
+    torch.set_num_threads(1)  # after a fork, OpenMP would wait for the parent's threads
     sys.stderr = open(Path(cache, "log"), "w", buffering=1)  # noqa: SIM115
     warnings.simplefilter("error", health.BackendWarning)
     interrupter, draw = Interrupter(), random.Random(seed)
