@@ -63,8 +63,9 @@ class Plan:
         return f"{self.kernel} {self.choice}{repacks}"
 
     def to_dict(self) -> dict[str, Any]:
+        given = {r.operand: r.source for r in self.repacks if r.operand in ("a", "b")}
         return {
-            "problem": str(self.problem.whole or self.problem),
+            "problem": str(self.problem.whole or self.problem.with_matrices(given)),
             "arch": self.arch and self.arch.name,
             "backend": self.backend,
             "reason": self.reason,

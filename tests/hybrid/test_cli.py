@@ -92,6 +92,7 @@ def test_explain_takes_the_shapes_files_words_and_restores_torchs_flags():
             "float8_e5m2 by float8_e4m3fn nn, 1x128 by 128x128",
         ),
         ("--dtype i8 --layout nt", "int8 nt"),
+        ("--dtype i8 --layout tn --backend cute", "int8 tn"),  # which the kernel sees as nt
         ("--op grouped_k --batch 4", "K ragged in 4 groups"),
     ],
 )
