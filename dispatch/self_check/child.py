@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from .. import health
-from ..backends.blackwell.adapter import BlackwellBackend
+from ..backends.cute import CuteBackend
 from ..backends.registry import REGISTRY
 from ..problem.arch import arch_of_device
 from .kinds import KINDS
@@ -38,7 +38,7 @@ def prepare(
     torch.set_num_threads(1)  # the user's job may need the cores
     torch.manual_seed(0)
     backend, arch = REGISTRY[backend_name], arch_of_device(index)
-    assert isinstance(backend, BlackwellBackend)
+    assert isinstance(backend, CuteBackend)
     if arch.device_name != model:
         raise RuntimeError(f"a new process finds {arch.device_name} as device {index}")
     menu = menu_of(backend, KINDS[kind])

@@ -47,7 +47,8 @@ PART_FACTORS = (2**17 + 2**9 + 1, 1), (1, 2**17 + 2**9 + 1), (2**8 + 1, 2**8 + 1
 PART_SPACING = 16  # between the terms of a sum, of which under 128 keep it exact
 
 
-def menu_of(backend: BlackwellBackend, kind: Kind) -> tuple[MenuEntry, ...]:
+def menu_of(backend: Backend, kind: Kind) -> tuple[MenuEntry, ...]:
+    assert isinstance(backend, BlackwellBackend)
     return backend.menu_for(kind.fusions[0])
 
 

@@ -28,6 +28,7 @@ from hybrid.dispatch.self_check.suite import menu_of, trials
 from hybrid.dispatch.self_check.supervisor import Outcome
 from hybrid.dispatch.self_check.trial import BoundTrial
 from hybrid.triton_kernels.config import Tiling
+from tests.cute_kernels.tilings import entries
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import B200, B300, H100, first_call, request
 from tests.dispatch.problems import meta
@@ -254,9 +255,14 @@ def test_eight_ranks_check_once(gpus):
 # The trials
 
 
+def sample_of(backend, kind):
+    """Hopper has no menu, as it needs no check. Its GPUs can still try the checking itself."""
+    return entries(kind.fusions[0], backend) if backend.name == "sm90" else menu_of(backend, kind)
+
+
 def suite_of(backend, name, device="meta"):
     backend, arch = REGISTRY[backend], ARCHS[f"sm_{backend[2:]}"]
-    return trials(backend, menu_of(backend, KINDS[name]), KINDS[name], arch, torch.device(device))
+    return trials(backend, sample_of(backend, KINDS[name]), KINDS[name], arch, torch.device(device))
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -379,14 +385,14 @@ def test_a_kernel_with_the_wrong_fusion_is_found(monkeypatch, kind, mistake, out
 
 REAL_CHILD = """
     from hybrid.dispatch.self_check import child, neighbour, suite
-    from tests.dispatch.test_self_check import idle_neighbour
+    from tests.dispatch.test_self_check import idle_neighbour, sample_of
     import sys
 
     def first_and_last(*arguments):
         first, *_, last = suite.trials(*arguments)
         return first, last
 
-    child.trials = first_and_last
+    child.trials, child.menu_of = first_and_last, sample_of
     if sys.argv[1] != "sm100":
         neighbour.Neighbour.holding_tmem = lambda *_: idle_neighbour()
     child.main()
