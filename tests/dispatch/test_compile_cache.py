@@ -1,17 +1,14 @@
 """The disk cache: shared between processes, and never the cause of a failure."""
 
-import ctypes
 import multiprocessing
 import os
 import subprocess
 import time
 
 import pytest
-import torch
 
 import hybrid
-from hybrid.dispatch.backends.registry import REGISTRY
-from hybrid.dispatch.compiler import cute, pool
+from hybrid.dispatch.compiler import pool
 from hybrid.dispatch.compiler.cache import Cache
 from tests import support
 from tests.dispatch.fake_kernels import Fake
@@ -84,32 +81,32 @@ def test_a_bad_limit_is_named(monkeypatch):
         builds_of("x")
 
 
-@pytest.mark.skipif(support.HAS_GPU, reason="it forks")
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_linked_kernel_loads_without_launching_and_then_launches(tmp_path, monkeypatch):
+# A new process, since a DSL that has been imported puts its own runtime ahead of the stub.
+LOAD_AND_LAUNCH = """
+import ctypes, os, sys, torch, hybrid
+from hybrid.cute_kernels import runtime
+from hybrid.dispatch.backends.registry import REGISTRY
+from tests.emulator import host
+
+launches, runtime.open_object = [], None
+on_launch = host.OnLaunch(lambda config, *_: launches.append(config.contents.stream))
+hook = ctypes.c_void_p.in_dll(ctypes.CDLL(sys.argv[1], os.RTLD_GLOBAL), "on_launch")
+hook.value = ctypes.cast(on_launch, ctypes.c_void_p).value
+
+a, b = (torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta") for _ in "ab")
+kernel = REGISTRY["sm90"].bind(hybrid.explain(a, b, arch="sm_90"), 0)
+print(launches)
+kernel(1024, 2048, 4096, 0, 0, 0, 1.0, 0.0, 77, None)
+print(launches)
+"""
+
+
+@pytest.mark.skipif(support.HAS_GPU, reason="torch has loaded the real runtime")
+def test_a_linked_kernel_loads_without_launching_and_then_launches(tmp_path):
     """The library that a worker has linked, with a stub in front of the CUDA runtime."""
-
-    def load_and_launch():
-        launches = []
-        on_launch = host.OnLaunch(lambda config, *_: launches.append(config.contents.stream))
-        stub = ctypes.CDLL(str(tmp_path / "stub.so"), os.RTLD_GLOBAL)
-        ctypes.c_void_p.in_dll(stub, "on_launch").value = ctypes.cast(
-            on_launch, ctypes.c_void_p
-        ).value
-        kernel = REGISTRY["sm90"].bind(plan, 0)
-        assert launches == []
-        kernel(1024, 2048, 4096, 0, 0, 0, 1.0, 0.0, 77, None)
-        assert launches == [77]
-
-    subprocess.run(["cc", "-shared", "-fPIC", host.RUNTIME, "-o", tmp_path / "stub.so"], check=True)
-    a, b = (torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta") for _ in "ab")
-    plan = hybrid.explain(a, b, arch="sm_90")
-    cute.compiled(plan.config, "sm_90a")
-    monkeypatch.setattr("hybrid.cute_kernels.runtime.open_object", None)
-    child = multiprocessing.get_context("fork").Process(target=load_and_launch)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
+    stub = str(tmp_path / "stub.so")
+    subprocess.run(["cc", "-shared", "-fPIC", host.RUNTIME, "-o", stub], check=True)
+    assert support.output_of(LOAD_AND_LAUNCH, stub).split() == ["[]", "[77]"]
 
 
 COMPILE = """

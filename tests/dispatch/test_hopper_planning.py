@@ -132,7 +132,7 @@ def test_rates_follow_the_card(monkeypatch, tmp_path):
         1 / 6, 0.15
     )
     assert pcie.fma_flops_per_sm / HOPPER.fma_flops_per_sm == pytest.approx(1755 / 1980)
-    float32 = problem(4096, 4096, 4096, "nt", torch.float32)
+    float32 = problem(4096, 4096, 4096, "nn", torch.float32)  # where FMA runs at its full rate
     assert make_plan(float32, h200, Options()).problem.is_bf16x3
     assert not make_plan(float32, h20, Options()).problem.is_bf16x3
 

@@ -135,7 +135,8 @@ def test_fused_kernels_split_when_asked_to(fusion, asked, mode):
 def test_a_split_that_would_leave_a_worker_empty_is_refused(backend, split, slices, rule):
     small = problem(2048, 2048, 128)
     backend = REGISTRY[make_plan(small, HOPPER, Options(backend)).kernel]
-    candidate = candidates(backend, small, HOPPER, Options())[0]
+    offered = candidates(backend, small, HOPPER, Options())
+    candidate = next(c for c in offered if not getattr(c.choice.tiling, "pingpong", False))
     choice = candidate.choice._replace(split=split, slices=slices)
     with pytest.raises(UnusableError, match=rule):
         realise(candidate._replace(choice=choice), HOPPER)
