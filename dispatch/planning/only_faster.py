@@ -121,7 +121,10 @@ def _is_short(problem: Problem, arch: Arch) -> bool:
     return is_in_range and not problem.batch and _least_us(problem, arch) <= SHORT_US
 
 
-def _is_full_float32(problem: Problem, _arch: Arch) -> bool:
+def _is_full_float32(problem: Problem, arch: Arch) -> bool:
+    """Torch uses FMA, which outruns six products on throttled tensor cores such as the H20's."""
+    if arch.tensor_flops_per_sm / len(bf16x3.PRODUCTS) <= arch.fma_flops_per_sm:
+        return False
     is_wide = min(problem.m, problem.n, problem.k) >= NARROWEST_WEIGHT
     return is_wide and not problem.tf32 and _flops(problem) >= FEWEST_FLOAT32_FLOPS
 

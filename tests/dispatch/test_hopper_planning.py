@@ -16,6 +16,7 @@ from hybrid.dispatch.backends.hopper import candidates
 from hybrid.dispatch.backends.hopper.cost import RATES
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner, winners
+from hybrid.dispatch.planning.only_faster import plan_if_faster
 from hybrid.dispatch.planning.planner import make_plan, stand_in
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem import clusters
@@ -135,6 +136,8 @@ def test_rates_follow_the_card(monkeypatch, tmp_path):
     float32 = problem(4096, 4096, 4096, "nn", torch.float32)  # where FMA runs at its full rate
     assert make_plan(float32, h200, Options()).problem.is_bf16x3
     assert not make_plan(float32, h20, Options()).problem.is_bf16x3
+    taken = [plan_if_faster(float32, arch, Options(), True).backend for arch in (h200, pcie, h20)]
+    assert taken == ["cute", "cute", "torch"]
 
 
 def test_cluster_capacity_is_asked_of_the_driver(monkeypatch):
