@@ -1,22 +1,20 @@
 """A few Hopper kernels in the emulator, and broken ones that it must catch."""
 
-import re
-
 import pytest
 import torch
 
 from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.dispatch.backends.registry import REGISTRY
-from hybrid.dispatch.compiler import cute
 from hybrid.dispatch.problem import Fusion
 from hybrid.dispatch.problem.plan import Choice
 from tests import groups, quantised, support
+from tests.cute_kernels.emulated import check_product, edited_ptx, needs_no_gpu
 from tests.emulator.errors import DeadlockError, KernelError, UnmodelledError
 from tests.emulator.switch import emulating
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
-from tests.support import assert_exact, assert_guards_intact, embedded, integers
+from tests.support import assert_exact, integers
 
-pytestmark = pytest.mark.skipif(support.HAS_GPU, reason="the emulator is for machines with no GPU")
+pytestmark = needs_no_gpu
 
 BACKEND = REGISTRY["sm90"]
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -32,14 +30,8 @@ def hopper():
         yield
 
 
-def check(choice, sizes=SIZES, layout="nt", dtype=BF16, **out_layout):
-    m, n, k = sizes
-    a, b = integers((m, k), dtype, layout[0]), integers((k, n), dtype, layout[1])
-    out = embedded((m, n), dtype, **out_layout)
-    plan = support.plan_with(BACKEND, choice, a, b, out, sm_count=2)
-    assert_exact(support.run_plan(plan, a, b, out), a.double() @ b.double())
-    assert_guards_intact(out)
-    return plan
+def check(choice, sizes=SIZES, **options):
+    return check_product(BACKEND, choice, sizes, **options)
 
 
 @pytest.mark.parametrize(
@@ -132,13 +124,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_broken_kernel_fails(fault, monkeypatch):
-    (edit, (error, message)), compile_sound = FAULTS[fault], cute.compiled
-
-    def compile_broken(config, target):
-        files = compile_sound(config, target)
-        return {**files, "kernel.ptx": re.sub(*edit, files["kernel.ptx"].decode()).encode()}
-
-    monkeypatch.setattr(cute, "compiled", compile_broken)
-    with pytest.raises(error, match=message):
+def test_a_broken_kernel_fails(fault):
+    edit, (error, message) = FAULTS[fault]
+    with edited_ptx(*edit), pytest.raises(error, match=message):
         check(CLUSTERED, sizes=(152, 72, 1000))

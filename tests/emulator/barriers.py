@@ -65,6 +65,9 @@ class Mbarriers:
             raise KernelError(f"something has overwritten the {self.by_address[address]}")
         return self.by_address[address]
 
+    def __delitem__(self, address: int) -> None:
+        del self.by_address[self[address].address]
+
 
 class WarpBarrier:
     """A CTA's named barrier or a cluster's barrier. With no count, it takes every live warp."""

@@ -113,6 +113,7 @@ class Warp:
         self.accumulators: list = []  # with WGMMAs in flight
         self.uncommitted: dict[int, list] = defaultdict(list)  # each lane's tcgen05 operations
         self.tmem_accesses: dict[str, list] = defaultdict(list)  # loads and stores in flight
+        self.copy_groups: deque[int] = deque()  # of `cp.async`, in flight
         self.stores: list = []  # by TMA, in flight
         self.store_groups = np.zeros(LANES, int)  # how many each lane has committed
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from .errors import UnmodelledError
 
+DEBUG_INFO = re.compile(r"\.loc\s.*|\.file\s(?s:.*)")
 ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*\((.*?)\)([^{]*)(\{.*?\n\})\s*(?=\.\w+ \.|\Z)", re.DOTALL)
 PARAMETER = re.compile(r"\.param\s[^,]*?\.[a-z](\d+)\s[^,]*?([\w$]+)(?:\[(\d+)\])?\s*(?:,|\Z)")
 STATEMENT = re.compile(r"\s*([{}]|[\w$]+:(?!:)|[^;]+;)")
+DECLARATION = re.compile(r"\.reg\s*(?:\.v([24])\s*)?\.(\w+)\s+(.*);")
 INSTRUCTION = re.compile(r"(?:@(!?)(\S+)\s+)?(\S+)\s*(.*);", re.DOTALL)
 OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+")
 NAME = re.compile(r"(?<![\w.])[%$a-zA-Z_][\w$]*")
@@ -50,7 +52,7 @@ class Kernel:
 
 
 def parse(ptx: str) -> dict[str, Kernel]:
-    ptx = re.sub(r"//.*", "", ptx)
+    ptx = DEBUG_INFO.sub("", re.sub(r"//.*", "", ptx))
     shared = re.findall(r"\.extern \.shared .*?([\w$]+)\[\]", ptx)
     kernels = {}
     for name, parameters, _, body in ENTRY.findall(ptx):
@@ -62,7 +64,7 @@ def parse(ptx: str) -> dict[str, Kernel]:
 
 
 def _read_body(kernel: Kernel, statements: list[str]) -> None:
-    blocks, scopes, pending = itertools.count(), [({}, "")], []
+    blocks, scopes, pending, vectors = itertools.count(), [({}, "")], [], {}
     for statement in statements:
         names, suffix = scopes[-1]
         if statement == "{":
@@ -73,16 +75,18 @@ def _read_body(kernel: Kernel, statements: list[str]) -> None:
             names[statement[:-1]] = statement[:-1] + suffix
             kernel.labels[statement[:-1] + suffix] = len(pending)
         elif statement.startswith(".reg"):
-            kind, listed = re.fullmatch(r"\.reg\s*\.(\w+)\s+(.*);", statement).groups()
+            length, kind, listed = DECLARATION.fullmatch(statement).groups()
             for name in _declared(listed):
-                names[name] = name + suffix
-                kernel.registers[name + suffix] = kind
+                names[name] = whole = name + suffix
+                if length:
+                    vectors[whole] = tuple(f"{whole}.{part}" for part in "xyzw"[: int(length)])
+                kernel.registers.update(dict.fromkeys(vectors.get(whole, [whole]), kind))
         elif not statement.startswith("."):
             pending.append((statement, [names for names, _ in scopes[:0:-1]]))
         elif not statement.startswith(".pragma"):
             raise UnmodelledError(f"unknown directive: {statement}")
     # A branch may name a label that its block declares further down.
-    kernel.instructions = [_instruction(*entry) for entry in pending]
+    kernel.instructions = [_instruction(*entry, vectors) for entry in pending]
 
 
 def _declared(listed: str) -> list[str]:
@@ -91,14 +95,14 @@ def _declared(listed: str) -> list[str]:
     return OPERAND.findall(listed)
 
 
-def _instruction(statement: str, scopes: list[dict[str, str]]) -> Instruction:
+def _instruction(statement: str, scopes: list[dict[str, str]], vectors: dict) -> Instruction:
     def scoped(name: re.Match) -> str:
         return next((names[name[0]] for names in scopes if name[0] in names), name[0])
 
     negation, guard, opcode, operands = INSTRUCTION.fullmatch(statement).groups()
     if scopes:
         guard, operands = guard and NAME.sub(scoped, guard), NAME.sub(scoped, operands)
-    parsed = [_operand(text) for text in OPERAND.findall(operands)]
+    parsed = [vectors.get(text) or _operand(text) for text in OPERAND.findall(operands)]
     return Instruction(opcode, parsed, guard, bool(negation), " ".join(statement.split()))
 
 

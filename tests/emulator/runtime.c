@@ -28,6 +28,7 @@ int _cudaDeviceGetAttribute(int *value) { return *value = MAX_SHARED_BYTES, SUCC
 int _cuKernelGetAttribute(int *value) { return *value = 0, SUCCESS; }
 int _cudaGetDevice(int *device) { return *device = 0, SUCCESS; }
 
+int _cudaSetDevice(void) { return SUCCESS; }
 int _cudaLibraryLoadData(void) { return SUCCESS; }
 int _cudaFuncSetAttribute(void) { return SUCCESS; }
 int _cudaKernelSetAttributeForDevice(void) { return SUCCESS; }

@@ -24,14 +24,14 @@ from .formats import rounded_to_even
 from .memory import CHUNK, GlobalMemory, Swizzle
 
 DESCRIPTOR_BYTES = 64  # the rest of its 128 is unused
-# By type: u8, u16, u32, s32, u64, s64, f16, f32, f32 flushed, f64, bf16.
-ELEMENT_BYTES = 1, 2, 4, 4, 8, 8, 2, 4, 4, 8, 2
+# By type: u8, u16, u32, s32, u64, s64, f16, f32, f32 flushed, f64, bf16, packed u4.
+ELEMENT_BITS = 8, 16, 32, 32, 64, 64, 16, 32, 32, 64, 16, 4
 UNMODELLED_FLAGS = 3 << 11 | 1 << 15 | 1 << 20
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Dimension 0 is the contiguous one."""
+    """Dimension 0 is the contiguous one. 4-bit values count as half as many bytes."""
 
     address: int
     sizes: tuple[int, ...]
@@ -39,6 +39,7 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle: Swizzle
     rounds_to_tf32: bool
+    packing: int  # how many of a kernel's coordinates make one along dimension 0
 
     @staticmethod
     @functools.lru_cache(64)
@@ -46,17 +47,21 @@ class TensorMap:
         address, flags, *words = struct.unpack_from("<QI11I", descriptor)
         if flags & UNMODELLED_FLAGS or words[10] & 0xFFFFFF:
             raise UnmodelledError("a tensor map with interleave, NaN fill, odd atoms or strides")
-        rank, element = (flags >> 4 & 7) + 1, ELEMENT_BYTES[flags >> 7 & 15]
+        rank, bits = (flags >> 4 & 7) + 1, ELEMENT_BITS[flags >> 7 & 15]
+        element, packing = max(bits // 8, 1), max(8 // bits, 1)
         strides = [(words[i] | (words[4] >> 4 * i & 15) << 32) * CHUNK for i in range(rank - 1)]
         sizes = tuple(size + 1 for size in words[5 : 5 + rank])
         box = tuple(size + 1 for size in descriptor[55 : 55 + rank])
+        sizes, box = ((first // packing, *rest) for first, *rest in (sizes, box))
         swizzle, row = CHUNK << (flags >> 13 & 3), box[0] * element
         if row % CHUNK or CHUNK < swizzle < row:
             raise KernelError(f"a box's rows of {row} bytes do not suit a swizzle of {swizzle}")
         if row < swizzle:
             raise UnmodelledError(f"a box's rows of {row} bytes, in a swizzle of {swizzle}")
         pattern = Swizzle(swizzle, CHUNK << (flags >> 19 & 1))
-        return TensorMap(address, sizes, (element, *strides), box, pattern, bool(flags >> 16 & 1))
+        return TensorMap(
+            address, sizes, (element, *strides), box, pattern, bool(flags >> 16 & 1), packing
+        )
 
     @property
     def box_bytes(self) -> int:

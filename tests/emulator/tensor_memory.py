@@ -76,7 +76,9 @@ class TensorMemory:
     def free(self, base: int, columns: int) -> None:
         if self.held.get(base) != columns:
             raise KernelError(f"{columns} columns at {base} are not among those held: {self.held}")
-        self._require_finished("freeing", Block(ALL_TMEM_LANES, base, base + columns), CONFLICTS)
+        # Not loads: one whose registers have been used is over, and kernels rely on that here.
+        block = Block(ALL_TMEM_LANES, base, base + columns)
+        self._require_finished("freeing", block, (MMA_READ, MMA_WRITE, STORE))
         del self.held[base]
 
     def start(self, kind: str, block: Block) -> None:

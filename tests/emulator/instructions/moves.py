@@ -1,5 +1,7 @@
 """Moves between registers, and plain loads and stores."""
 
+import itertools
+
 import numpy as np
 
 from ..errors import KernelError
@@ -14,6 +16,7 @@ ORDER = r"(?P<is_strong>.volatile|.(relaxed|acquire|release).(cta|cluster|gpu|sy
 HINTS = r"(.nc|.c[agsv]|.w[bt]|.L[12]::(evict_\w+|no_allocate|\d+B))*"
 VALUES = r"(.v[24])?.(?P<kind>[bsuf]\d+)"
 SPINS = 100  # loads in a row of one unchanged flag, after which the warp sleeps until it changes
+TIME = itertools.count(step=10**7)  # in nanoseconds. It passes only when it is read
 
 
 @decodes(r"mov.(?P<kind>pred|[bsuf]\d+)")
@@ -21,6 +24,9 @@ def move(slots, target, source, *, kind):
     if isinstance(source, tuple):
         part = f"b{int(kind[1:]) // len(source)}"
         return lanewise(slots, _interleaved, target, source, [part] * len(source))
+    if source == "%globaltimer":
+        slot = slots(target)
+        return lambda warp, mask: warp.set(slot, np.full(LANES, next(TIME), np.uint64), mask)
     whole = slots(source, kind)
     if isinstance(target, tuple):
         part = f"b{int(kind[1:]) // len(target)}"
@@ -74,10 +80,37 @@ def store(slots, place, sources, *, is_strong, space, kind):
     return run
 
 
+@decodes(rf"st.async.shared::cluster.mbarrier::complete_tx::bytes{VALUES}")
+def store_async(slots, place, sources, mbarrier_place, *, kind):
+    """To a peer. It lands late, as a load does."""
+    readers = [slots.reader(source, kind) for source in as_vector(sources)]
+    address, mbarrier_address = slots.address(place), slots.address(mbarrier_place)
+    size = _size(sources, kind)
+
+    def run(warp, mask):
+        cluster, registers = warp.cluster, warp.registers
+        targets, mbarriers = (_of_lanes(at(registers), mask) for at in (address, mbarrier_address))
+        data = _of_lanes(np.array([read(registers) for read in readers]).T, mask)
+
+        def land():
+            cluster.shared.write(targets, size, data)
+            for mbarrier in mbarriers.tolist():
+                cluster.mbarriers[mbarrier].expect_bytes(-size)
+
+        cluster.shared.write(targets, size, np.full(data.nbytes, GARBAGE, np.uint8))
+        cluster.loads_in_flight.append(land)
+
+    return run
+
+
 @decodes(r"cp.async.c[ag].shared(::cta)?.global")
 def copy_async(slots, target, source, size, bytes_read):
     """As a TMA load, it spoils its destination at once, and lands late."""
-    to_address, from_address, count = slots.address(target), slots.address(source, "b64"), int(size)
+    to_address, from_address, count = (
+        slots.address(target),
+        slots.address(source, "b64"),
+        int(size, 0),
+    )
     read_slot = slots(bytes_read)
 
     def run(warp, mask):
@@ -89,6 +122,20 @@ def copy_async(slots, target, source, size, bytes_read):
         warp.cluster.loads_in_flight.append(lambda: shared.write(targets, count, data))
 
     return run
+
+
+@decodes(r"cp.async.commit_group")
+def commit_copies(slots):
+    def run(warp, mask):
+        warp.copy_groups.append(warp.pc)
+        warp.cluster.loads_in_flight.append(warp.copy_groups.popleft)  # loads land in order
+
+    return run
+
+
+@decodes(r"cp.async.wait_group")
+def wait_for_copy_groups(slots, allowed):
+    return lambda warp, mask: Wait(lambda: len(warp.copy_groups) <= int(allowed), "its copies")
 
 
 @decodes(r"cp.async.wait_all")

@@ -37,6 +37,17 @@ def initialise(slots, place, count, *, remote):
     return run
 
 
+@decodes(rf"mbarrier.inval{MBARRIER}")
+def invalidate(slots, place, *, remote):
+    each = _each_lane(slots, place, "0", remote)
+
+    def run(warp, mask):
+        for address, _ in each(warp, mask):
+            del warp.cluster.mbarriers[address]
+
+    return run
+
+
 @decodes(rf"mbarrier.arrive(?P<expects>.expect_tx)?{MBARRIER}")
 def arrive(slots, state, place, count="1", *, expects, remote):
     """`state` is left unset: only waits by parity are modelled, and they do not read it."""

@@ -68,6 +68,7 @@ def _transfers(slots, shared_place, tensor_place):
             tensor = TensorMap.decode(data.tobytes())
             if len(corner) != len(tensor.sizes):
                 raise KernelError(f"{len(corner)} coordinates for {tensor}")
+            corner[0] //= tensor.packing
             memory.require_aligned(tensor.address + corner[0] * tensor.strides[0], CHUNK)
             yield Transfer(tensor, tuple(corner), address), lanes
 

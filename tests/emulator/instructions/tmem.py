@@ -16,7 +16,7 @@ from .moves import as_vector, memory_of
 from .table import decodes
 
 CTA_GROUP = r"cta_group::(?P<ctas>[12])"
-SHAPE = r"sync.aligned.(?P<shape>32x32b|16x64b|16x128b|16x256b|16x32bx2).x\d+.b32"
+SHAPE = r"sync.aligned.(?P<shape>32x32b|16x128b|16x256b|16x32bx2).x\d+.b32"
 WARPGROUP_WARPS = 4
 
 
@@ -74,8 +74,6 @@ def _cells(shape: str, registers: int, second_half: int) -> tuple[np.ndarray, np
             return thread, register
         case "16x32bx2":
             return thread % 16, register + thread // 16 * second_half
-        case "16x64b":
-            return thread // 4 + thread % 2 * 8, 2 * register + thread // 2 % 2
         case "16x128b":
             return thread // 4 + register % 2 * 8, register // 2 * 4 + thread % 4
     return thread // 4 + register // 2 % 2 * 8, register // 4 * 8 + thread % 4 * 2 + register % 2

@@ -1,0 +1,173 @@
+"""Each kind of Blackwell kernel in the emulator, and broken ones that it must catch.
+
+In every launch, the first cluster finds part of TMEM held by a neighbour. `--emulate sm_100` adds
+the self-check's trials here, and the tables of the other files in this folder.
+"""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from hybrid.cute_kernels.sm100.config import HolderState, Tiling
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.problem.plan import Choice
+from hybrid.dispatch.self_check import suite
+from hybrid.dispatch.self_check.kinds import KINDS, kinds_of
+from hybrid.dispatch.self_check.neighbour import Neighbour
+from hybrid.dispatch.self_check.trial import BoundTrial
+from tests import quantised, support
+from tests.cute_kernels.emulated import check_product, edited_ptx, needs_no_gpu
+from tests.emulator import switch
+from tests.emulator.errors import DeadlockError, KernelError
+from tests.fusions import EPILOGUES, check_epilogue, check_reduction
+
+pytestmark = needs_no_gpu
+
+BACKEND = REGISTRY["sm100"]
+FP16, FP32 = torch.float16, torch.float32
+ONE, NARROW, PAIR = Tiling(128, 64), Tiling(128, 32), Tiling(256, 128)
+SIZES = 280, 136, 712  # ragged each way, and more steps than any ring has stages
+
+
+@pytest.fixture(autouse=True)
+def blackwell():
+    with switch.emulating("sm_100"):
+        yield
+
+
+def product(choice, sizes=SIZES, **options):
+    return check_product(BACKEND, choice, sizes, **options)
+
+
+def tf32(choice, **options):
+    with support.allowing_tf32():
+        return product(choice, dtype=FP32, **options)
+
+
+def epilogue(choice, case, sizes=SIZES):
+    return check_epilogue(BACKEND, choice, sizes, case, sm_count=2)
+
+
+def row_sums(choice, op, layout):
+    return check_reduction(BACKEND, choice, SIZES, op, layout, batch=(2,), sm_count=2)
+
+
+def fp8(choice, **case):
+    return quantised.check(BACKEND, quantised.Case((280, 144, 400), **case), choice, sm_count=2)
+
+
+# The self-check's kinds, each with a case of that kind. The layouts and the tilings go round.
+CASES = {
+    "plain": partial(product, Choice(PAIR)),
+    "TF32": partial(tf32, Choice(Tiling(256, 256)), sizes=(280, 264, 136), layout="tn"),
+    "direct store": partial(product, Choice(ONE), layout="nn", dtype=FP16, pad=3),
+    "float32 output": partial(product, Choice(ONE, True), layout="tt", out_dtype=FP32),
+    "serial split-K": partial(product, Choice(PAIR, False, "serial", 3), layout="tnt"),
+    "parallel split-K": partial(product, Choice(NARROW, True, "parallel", 2), sizes=(24, 136, 712)),
+    "promoted": partial(product, Choice(PAIR), sizes=(136, 72, 4168), out_dtype=FP32),
+    "float32 parts": partial(product, Choice(ONE), sizes=(24, 72, 136), dtype=FP32),
+    "addend": partial(epilogue, Choice(NARROW, True), EPILOGUES[0], (40, 136, 200)),
+    "fused epilogue": partial(epilogue, Choice(ONE), EPILOGUES[1], (152, 72, 200)),
+    "gated": partial(epilogue, Choice(PAIR), EPILOGUES[4], (152, 72, 200)),
+    "row sums": partial(row_sums, Choice(Tiling(128, 96)), "sumsq", "tt"),
+    "FP8": partial(fp8, Choice(PAIR), dtypes=(quantised.E4M3, quantised.E5M2), layout="nn"),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind(kind):
+    plan = CASES[kind]()
+    assert kind in kinds_of(plan.problem, plan.choice)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_self_check_passes(kind, pytestconfig):
+    if pytestconfig.getoption("emulate") != "sm_100":
+        pytest.skip("needs --emulate sm_100")
+    menu = suite.menu_of(BACKEND, KINDS[kind])
+    trials = suite.trials(BACKEND, menu, KINDS[kind], switch.emulated, torch.device("cpu"))
+    faults = {str(bound): bound.run() for bound in map(BoundTrial, trials)}
+    assert set(faults.values()) == {None}, faults
+
+
+def test_the_self_checks_neighbour_finds_its_columns_intact():
+    with (
+        mock.patch.object(Neighbour, "__init__", return_value=None) as made,
+        mock.patch("torch.cuda.current_stream", return_value=mock.Mock(cuda_stream=0)),
+    ):
+        Neighbour.holding_tmem(BACKEND, switch.emulated)
+        hold, threads = made.call_args.args
+        hold(states := torch.zeros(threads, dtype=torch.int32))
+    assert (states == HolderState.INTACT).all()
+
+
+def without_wait(before):
+    """Makes the last wait on an mbarrier before each such instruction pass at once."""
+    wait = r"mbarrier\.try_wait\S+ (\w+),[^;]*;"
+    return rf"{wait}(?=(?:(?!mbarrier\.try_wait)[\s\S])*?{before})", r"mov.pred \1, 1;"
+
+
+def with_count(barrier, count):
+    """Changes the count of an mbarrier, which is numbered back from the last."""
+    init = r"mbarrier\.init"
+    others = rf"(?:(?!{init})[\s\S])*"
+    return (
+        rf"({init}\S+\s+\[.*\]), .*;(?=(?:{others}{init}){{{barrier}}}{others}\Z)",
+        rf"\1, {count};",
+    )
+
+
+# Each is an edit of the PTX of the plain case, and what must come of it.
+FAULTS = {
+    "a constant base": (
+        (r"(tcgen05\.alloc[\s\S]*?)ld\.shared\.\w32\s+(%r\d+),.*;", r"\1 mov.b32 \2, 0;"),
+        (KernelError, "TMEM columns 0 to 128, which are another kernel's"),
+    ),
+    "a release too many": (with_count(1, 9), (DeadlockError, "lacks 1 of 9 arrivals")),
+    "a release too few": (
+        with_count(1, 4),
+        (KernelError, "a tcgen05.ld of TMEM .* while an MMA's"),
+    ),
+    "a stage's bytes counted for one CTA": (
+        (r"(mbarrier\.arrive\.expect_tx.*\]), .*;", r"\1, 24576;"),
+        (KernelError, "changed in flight"),
+    ),
+    "no wait for a full stage": (without_wait(r"tcgen05\.mma"), (KernelError, "in flight")),
+    "no wait for an empty stage": (
+        without_wait(r"mbarrier\.arrive\.expect_tx"),
+        (KernelError, "more arrivals at the mbarrier"),
+    ),
+    "no wait for the sums": (
+        without_wait(r"tcgen05\.ld"),
+        (DeadlockError, "warp 4, at `mbarrier.try_wait"),
+    ),
+    "no wait for an empty accumulator": (
+        without_wait(r"mbarrier\.try_wait(?:(?!mbarrier\.try_wait)[\s\S])*?tcgen05\.mma"),
+        (KernelError, "a tcgen05.ld of TMEM .* while an MMA's"),
+    ),
+    "no wait for a load from TMEM": (
+        (r"tcgen05\.wait::ld\S+", ""),
+        (KernelError, "while a tcgen05.ld of them is in flight"),
+    ),
+    "a commit that leaves out the peer": (
+        (r"(tcgen05\.commit.*\]), .*;", r"\1, 1;"),
+        (DeadlockError, r"CTA 1 of its cluster\), warp 0, at `mbarrier.try_wait"),
+    ),
+    "another warp's lanes": (
+        (r"(tcgen05\.ld.*\[%r\d+)\]", r"\1+2097152]"),
+        (KernelError, "this warp cannot reach TMEM lanes"),
+    ),
+    "TMEM that is never freed": (
+        (r"tcgen05\.dealloc.*;", ""),
+        (KernelError, "exits without freeing its TMEM"),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_broken_kernel_fails(fault):
+    edit, (error, message) = FAULTS[fault]
+    with edited_ptx(*edit), pytest.raises(error, match=message):
+        product(Choice(PAIR), (536, 264, 136))
