@@ -137,7 +137,7 @@ def _is_tf32_weight_gradient(problem: Problem, _arch: Arch) -> bool:
     return problem.tf32 and problem.layout == "tn" and min(problem.m, problem.n, problem.k) >= 512
 
 
-# docs/api.md has each kind's worst case. Other 16-bit products are level with torch on average.
+# docs/benchmarks.md has each kind's worst case. Other 16-bit products only match torch on average.
 SIXTEEN_BIT_KINDS = (
     Kind(3.98, _is_unaligned, may_copy=True),
     Kind(1.16, _has_few_rows),

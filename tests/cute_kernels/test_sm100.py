@@ -1,4 +1,4 @@
-"""What can be shown about the Blackwell kernel without running it: see docs/gpus.md."""
+"""What can be shown of the Blackwell kernel without running it: see docs/internals/blackwell.md."""
 
 import functools
 import itertools
@@ -241,7 +241,7 @@ STEPS = {
 
 
 def assert_protocol(kernel, config):
-    """Each role's steps appear in the order of the table in docs/gpus.md."""
+    """Each role's steps appear in the order of the table in docs/internals/blackwell.md."""
     names = (
         next((step for opcode, step in STEPS.items() if i.opcode.startswith(opcode)), None)
         for i in kernel.instructions

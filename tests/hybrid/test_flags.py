@@ -22,7 +22,7 @@ SPLIT_FLAGS = {
 
 
 def test_every_flag_has_been_considered():
-    """A flag that a new torch adds is to be honoured, or listed in docs/pytorch.md."""
+    """A flag that a new torch adds is to be honoured, or listed in docs/reference/pytorch.md."""
     constants = type(MATMUL).__getattr__.__code__.co_consts
     names = {x for x in constants if isinstance(x, str) and x.isidentifier() and hasattr(MATMUL, x)}
     assert names - {"prefer_cublaslt_grouped_gemm"} == {
