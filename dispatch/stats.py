@@ -24,6 +24,7 @@ class Counter:
     def __init__(self) -> None:
         self._ticks, self._reads = itertools.count(), itertools.count()
         self.add: Callable[[], object] = self._ticks.__next__
+        self.subtract: Callable[[], object] = self._reads.__next__
         self._totals = map(operator.sub, self._ticks, self._reads)  # a read takes a tick too
 
     @property

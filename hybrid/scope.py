@@ -19,6 +19,7 @@ def options(
     batch_invariant: bool | None = None,
     sm_count: int | None = None,
     compile: str | None = None,
+    autotune: bool | None = None,
 ) -> Iterator[None]:
     """Steer the GEMMs of the current thread. What is left out keeps its value from outside.
 
@@ -34,6 +35,8 @@ def options(
         sm_count: Plan for this many SMs, leaving the others to other kernels.
         compile: What a call does while its fastest kernel compiles. With "auto" a general kernel
             gives the same bits, "wait" waits, and "background" lets torch run where "auto" waits.
+        autotune: Time the likeliest kernels and torch on each shape that keeps being used, and
+            keep the winner in the tuning file. A shape's bits may change once, when it is timed.
     """
     chosen = changed(
         backend=backend,
@@ -43,6 +46,7 @@ def options(
         batch_invariant=batch_invariant,
         sm_count=sm_count,
         compile=compile,
+        autotune=autotune,
     )
     with following_options(chosen), using(chosen):
         yield

@@ -15,6 +15,7 @@ from ..problem.options import Options, changed
 from ..problem.plan import Plan
 from ..problem.validation import UnusableError
 from . import tuning
+from .autotuning import Subject
 from .only_faster import plan_if_faster
 from .planner import make_plan, torch_plan
 
@@ -124,19 +125,30 @@ class Request:
             return torch_plan(self.problem, None, reason)
         raise UnusableError(f'backend="{self.options.backend}" cannot run: {reason}')
 
+    def subject(self, arch: Arch) -> Subject:
+        return Subject(self.problem, arch, self.options, self._ours, self.only_faster)
+
+    def tuned_plan(self, arch: Arch) -> Plan | None:
+        """The winner that `hybrid tune` stored, or else autotuning's."""
+        problem, options, allow_copies = self.problem, self.options, self.allow_copies
+        tuned = tuning.tuned_plan(problem, arch, options, allow_copies)
+        if tuned and tuned.backend != "torch" and self._ours is not options:
+            tuned = tuning.tuned_plan(problem, arch, self._ours, allow_copies)
+        return tuned or self.subject(arch).stored_plan(allow_copies)
+
+    @property
+    def _ours(self) -> Options:
+        """Torch keeps its own flags, so they bind our kernels without ruling it out."""
+        options = self.options
+        return options if self.may_split or options.split_k else options._replace(split_k=1)
+
     def _plan_for(self, arch: Arch) -> Plan:
         """The user's options come first, then their tuning, then the cost model."""
-        problem, options, allow_copies = self.problem, self.options, self.allow_copies
-        # Torch keeps its own flags, so they bind our kernels without ruling it out.
-        ours = options if self.may_split or options.split_k else options._replace(split_k=1)
-        tuned = tuning.tuned_plan(problem, arch, options, allow_copies)
-        if tuned and tuned.backend != "torch" and ours is not options:
-            tuned = tuning.tuned_plan(problem, arch, ours, allow_copies)
-        if tuned:
+        if tuned := self.tuned_plan(arch):
             return tuned
-        if self.only_faster and tuning.admits_torch(options):
-            return plan_if_faster(problem, arch, ours, allow_copies)
-        return make_plan(problem, arch, ours, allow_copies)
+        if self.only_faster and tuning.admits_torch(self.options):
+            return plan_if_faster(self.problem, arch, self._ours, self.allow_copies)
+        return make_plan(self.problem, arch, self._ours, self.allow_copies)
 
 
 def _is_vector_product(problem: Problem, a: Tensor, b: Tensor, options: Options) -> bool:

@@ -41,6 +41,7 @@ class Options(NamedTuple):
     batch_invariant: bool = False
     sm_count: int | None = None
     compile: str = "auto"
+    autotune: bool = False
 
 
 def _one_of(*allowed: str) -> Callable[[str, Any], str]:
@@ -83,6 +84,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "batch_invariant": _flag,
     "sm_count": _positive,
     "compile": _one_of(*COMPILE_MODES),
+    "autotune": _flag,
 }
 _FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

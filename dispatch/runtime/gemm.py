@@ -21,7 +21,8 @@ from ..problem.options import FALLBACK_GUARD, Options, process_defaults, scoped_
 from ..problem.plan import Plan
 from ..problem.validation import UnusableError
 from ..stats import CALLS
-from .binding import OBSERVERS, Observer, Run, leave_to_torch, prepare, with_extras
+from .autotune import prepare
+from .binding import OBSERVERS, Observer, Run, leave_to_torch, with_extras
 
 CACHED_PLANS = 4096
 
@@ -181,7 +182,7 @@ def observe(observer: Observer) -> None:
 def _needs_plan(options: Options | None, has_kernels: bool) -> bool:
     """For a call that torch gets unless the user has said otherwise, or wants to hear of it."""
     options = options or process_defaults()
-    if OBSERVERS or options.backend:
+    if OBSERVERS or options.backend or (options.autotune and has_kernels):
         return True
     return has_kernels and not (tuning.admits_torch(options) and tuning.is_empty())
 

@@ -41,6 +41,9 @@ def run(
     only_faster: Annotated[
         bool, typer.Option("--only-faster", help="Leave to torch what we are not known to win.")
     ] = False,
+    autotune: Annotated[
+        bool, typer.Option("--autotune", help="Time the shapes in use, and keep their winners.")
+    ] = False,
 ) -> None:
     """Run an unchanged script with the drop-in on, then show where its GEMMs went."""
     target = command[0]
@@ -50,6 +53,8 @@ def run(
     if record is not None:
         record = record.resolve()  # the script may change directory
         _require_recordable(record)
+    if autotune:
+        os.environ["HYBRID_AUTOTUNE"] = "1"  # so it reaches every thread and every worker
     Recorder(record, only_faster)
     sys.argv[:] = command
     sys.exit(_execute(target, module))

@@ -58,6 +58,12 @@ def test_a_script_with_a_worker(tmp_path):
     assert recorded == {("16", "", "3"), ("8", "", "1"), *(("32", op, "1") for op in ops)}
 
 
+def test_autotune_reaches_the_script(tmp_path):
+    code = "from hybrid.dispatch.problem import options\nprint(options.current_options().autotune)"
+    (script := tmp_path / "script.py").write_text(code)
+    assert run_python(["-m", "hybrid", "run", "--autotune", script]).stdout == "True\n"
+
+
 def test_a_module_that_fails(tmp_path, monkeypatch):
     (tmp_path / "failing.py").write_text("import sys\nraise EOFError(sys.argv[1])")
     monkeypatch.chdir(tmp_path)
