@@ -65,14 +65,19 @@ class EmulatedEntry:
             run_launch(program, launch)
 
     def _record(self, pointer, name: bytes, values) -> None:
-        config, program, cluster = pointer.contents, self.programs[name.decode()], (1, 1, 1)
-        for attribute in config.attributes[: config.attribute_count]:
-            if attribute.id == CLUSTER_DIMENSION:
-                cluster = tuple(attribute.value[:3])
-        sizes = program.kernel.parameters
-        parameters = {name: _copy(values[i], sizes[name]) for i, name in enumerate(sizes)}
-        shape = tuple(config.grid), tuple(config.block), cluster
-        self.launches.append((program, Launch(*shape, config.shared_bytes, parameters)))
+        program = self.programs[name.decode()]
+        self.launches.append((program, launch_of(pointer.contents, program, values)))
+
+
+def launch_of(config, program: Program, values) -> Launch:
+    """As CUDA does, it takes the number and the sizes of the parameters from the kernel."""
+    cluster = 1, 1, 1
+    for attribute in config.attributes[: config.attribute_count]:
+        if attribute.id == CLUSTER_DIMENSION:
+            cluster = tuple(attribute.value[:3])
+    sizes = program.kernel.parameters
+    parameters = {name: _copy(values[i], sizes[name]) for i, name in enumerate(sizes)}
+    return Launch(tuple(config.grid), tuple(config.block), cluster, config.shared_bytes, parameters)
 
 
 def _copy(address: int, size: int) -> np.ndarray:

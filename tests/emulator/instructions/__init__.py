@@ -4,6 +4,7 @@ from . import (  # noqa: F401
     arithmetic,
     conversions,
     lanes,
+    mma,
     moves,
     synchronisation,
     tcgen05,

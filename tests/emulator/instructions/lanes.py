@@ -7,6 +7,7 @@ from ..formats import LANES
 from ..machine import ALL_LANES, lanes_of
 from ..memory import CHUNK
 from ..operands import SINK
+from .arithmetic import BITWISE, SIGNED
 from .moves import as_vector, memory_of
 from .table import decodes
 
@@ -72,6 +73,19 @@ def vote(slots, target, source, member_mask, *, mode):
         ayes = [1 << lane for lane in lanes if votes[lane]]
         outcome = len(ayes) == len(lanes) if mode == "all" else sum(ayes)
         warp.set(result, np.full(LANES, outcome, slots.dtype(result)), mask)
+
+    return run
+
+
+@decodes(r"redux.sync.(?P<name>add|min|max|and|or|xor).(?P<kind>[bsu]32)")
+def reduce(slots, target, source, member_mask, *, name, kind):
+    result, read, members = slots(target), slots.reader(source, kind), slots(member_mask)
+    function = (BITWISE | SIGNED)[name]
+
+    def run(warp, mask):
+        _require_whole_warp(warp, members)
+        total = function.reduce(read(warp.registers)[lanes_of(mask)])
+        warp.set(result, np.full(LANES, total).astype(np.uint32), mask)
 
     return run
 

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 
-from ..errors import KernelError
+from ..errors import KernelError, UnmodelledError
 from ..formats import DTYPES, GARBAGE, LANES, bits_of
-from ..machine import Mask, Wait, Warp
+from ..machine import Mask, Wait, Warp, lanes_of
 from ..memory import RANK_SHIFT, Memory
 from .arithmetic import lanewise
 from .table import decodes
@@ -48,6 +48,7 @@ def load_parameter(slots, targets, place, *, kind):
 
 
 @decodes(rf"ld{ORDER}{SPACE}{HINTS}{VALUES}")
+@decodes(rf"ld{SPACE}(?P<is_strong>.gpu.acquire){VALUES}")  # as Triton spells it
 def load(slots, targets, place, *, is_strong, space, kind):
     scatter, size = _scatterer(slots, targets, kind), _size(targets, kind)
     address = slots.address(place)
@@ -76,6 +77,20 @@ def store(slots, place, sources, *, is_strong, space, kind):
         addresses = _of_lanes(address(warp.registers), mask)
         data = np.array([read(warp.registers) for read in readers]).T
         memory_of(warp, space, addresses).write(addresses, size, _of_lanes(data, mask))
+
+    return run
+
+
+@decodes(r"atom.global.gpu.release.exch.b32")
+def exchange(slots, target, place, source):
+    read = load(slots, target, place, is_strong=None, space="global", kind="b32")
+    write = store(slots, place, source, is_strong=None, space="global", kind="b32")
+
+    def run(warp, mask):
+        if len(lanes_of(mask)) > 1 or target in (source, place.base):
+            raise UnmodelledError("an exchange by several lanes, or into one of its operands")
+        read(warp, mask)
+        write(warp, mask)
 
     return run
 

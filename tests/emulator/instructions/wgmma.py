@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import KernelError, UnmodelledError
+from ..errors import KernelError
 from ..formats import DTYPES, GARBAGE, LANES
 from ..machine import Delay, Warp
-from ..matrices import FORMATS, Operand
+from ..matrices import Operand
+from .mma import FORMAT, rows_of
 from .table import decodes
 
 WARPS, WARP_ROWS = 4, 16
-FORMAT = "|".join(FORMATS)
 
 
 class Rows(Operand):
@@ -25,18 +25,16 @@ class Rows(Operand):
 
 
 class Fragment(NamedTuple):
-    """A TF32 A in registers, which must not be written until the WGMMA has finished."""
+    """An A in registers, which must not be written until the WGMMA has finished."""
 
     slots: list[int]
     registers: list[np.ndarray]
+    format: str
 
     def values(self, warp: Warp) -> np.ndarray:
         if not all(map(operator.is_, (warp.registers[i] for i in self.slots), self.registers)):
             raise KernelError("a register of A was written while its WGMMA was in flight")
-        # Register 2 j + h of lane 4 r + q is row 8 h + r, and 4 j + q along K.
-        words = np.array(self.registers).view(np.uint32).reshape(2, 2, 8, 4)
-        rows = words.transpose(1, 2, 0, 3).reshape(WARP_ROWS, -1)
-        return FORMATS["tf32"].decode(rows.view(np.uint8))
+        return rows_of(self.registers, WARP_ROWS, self.format)
 
 
 class Accumulator:
@@ -82,12 +80,12 @@ class Wgmma(NamedTuple):
 )
 def multiply(slots, targets, a, b, scale_d, *immediates, n, kind, a_format, b_format):
     a_slots = [slots(register) for register in a] if isinstance(a, tuple) else []
-    if a_slots and a_format != "tf32":
-        raise UnmodelledError(f"a WGMMA whose {a_format} A is in registers")
     numbers = [slots(target) for target in targets]
     gather = operator.itemgetter(*numbers)
     a_slot = None if a_slots else slots(a, "b64")
     b_slot, accumulates = slots(b, "b64"), slots(scale_d, "pred")
+    if a_slots:  # then only B can be transposed
+        immediates = *immediates[:2], *[0] * (len(immediates) > 2), *immediates[2:]
     a_sign, b_sign, a_transposed, b_transposed = (
         *map(int, immediates),
         *(1, 1, 0, 0)[len(immediates) :],
@@ -108,7 +106,7 @@ def multiply(slots, targets, a, b, scale_d, *immediates, n, kind, a_format, b_fo
             raise KernelError("a WGMMA needs all 32 lanes")
         first_row, accumulator = warp.index % WARPS * WARP_ROWS, accumulator_of(warp)
         if a_slots:
-            rows = Fragment(a_slots, [warp.registers[slot] for slot in a_slots])
+            rows = Fragment(a_slots, [warp.registers[slot] for slot in a_slots], a_format)
         else:
             rows = Rows(warp.uniform(a_slot), first_row, WARP_ROWS, not a_transposed, a_format)
         cols = Rows(warp.uniform(b_slot), 0, int(n), not b_transposed, b_format)

@@ -1,0 +1,151 @@
+"""Compiled kernels, from the public functions through Triton's own launcher into the emulator.
+
+The interpreter skips all that lies between a plan and `cuLaunchKernelEx`. Here an argument in the
+wrong place gives a wrong result, since the sizes and strides of a case differ.
+
+    python -m tests.triton_kernels.test_launch [CASE ...]
+"""
+
+import math
+import sys
+import tempfile
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import hybrid
+from hybrid.dispatch.compiler import pool
+from tests.support import HAS_GPU, output_of
+
+SM_COUNT = 1  # so that small products get the plans of large ones
+CASES = {}
+
+
+def launches(*kernels):
+    """Registers a case, which returns pairs of a result and its exact value."""
+
+    def register(case):
+        CASES[case.__name__] = case, set(kernels)
+        return case
+
+    return register
+
+
+def integers(*shape, dtype=torch.float16, padding=0):
+    generator = torch.Generator().manual_seed(math.prod(shape))
+    whole = torch.randint(-2, 3, (*shape[:-1], shape[-1] + padding), generator=generator)
+    return whole.to(dtype)[..., : shape[-1]]
+
+
+def product(a, b):
+    return a.double() @ b.double()
+
+
+@launches("portable_gemm")
+def batched():
+    a, b = integers(2, 3, 56, 136, padding=8), integers(2, 1, 136, 40, padding=16)
+    return [(hybrid.matmul(a, b), product(a, b))]
+
+
+@launches("repack", "portable_gemm")
+def padded_with_an_addend():
+    a, b, c = integers(72, 251), integers(3, 251).T, integers(72, 3, padding=2)
+    return [(hybrid.addmm(c, a, b, alpha=0.5, beta=-3), 0.5 * product(a, b) - 3 * c)]
+
+
+@launches("portable_gemm", "reduce_slices")
+def fused_and_split():
+    x, weight, bias = integers(24, 392), integers(40, 392, padding=8), integers(40)
+    residual = integers(24, 40, padding=16)
+    with hybrid.options(split_k=3, split_k_mode="parallel"):
+        out = hybrid.linear(x, weight, bias.requires_grad_(), activation="relu", residual=residual)
+    sums = product(x, weight.T) + bias
+    (gradient,) = torch.autograd.grad(out.sum(), bias)  # from the slopes that the kernel saved
+    return [(out, sums.relu() + residual), (gradient, (sums > 0).sum(0))]
+
+
+@launches("portable_gemm")
+def row_sums_of_a_serial_split():
+    a, b = integers(24, 392), integers(392, 40)
+    with hybrid.options(split_k=3, split_k_mode="serial"):
+        out, sums = hybrid.matmul_reduce(a, b, "sumsq")
+    return [(out, product(a, b)), (sums, a.double().square().sum(1))]
+
+
+@launches("repack_bytes", "portable_gemm")
+def scaled():
+    a, b = (integers(*shape, dtype=torch.float8_e4m3fn) for shape in ((72, 160), (160, 48)))
+    of_a, of_b = integers(72, 1, dtype=torch.float32), integers(1, 48, dtype=torch.float32)
+    with hybrid.options(batch_invariant=True):  # which transposes b
+        out = hybrid.scaled_mm(a, b, of_a, of_b, out_dtype=torch.float32)
+    return [(out, product(a, b) * of_a * of_b)]
+
+
+@launches("grouped_gemm")
+def grouped():
+    a, b = integers(56, 72), integers(3, 72, 40)
+    expected = torch.cat([product(a[:19], b[0]), product(a[19:], b[2])])
+    return [(hybrid.grouped_mm(a, b, torch.tensor([19, 19, 56], dtype=torch.int32)), expected)]
+
+
+@launches("thin_fma", "sum_slices")
+def thin_and_split():
+    a, b, c = (integers(*shape, dtype=torch.float32) for shape in ((7, 251), (8, 251), (7, 8)))
+    return [(hybrid.addmm(c, a, b.T, alpha=0.5, beta=-3), 0.5 * product(a, b.T) - 3 * c)]
+
+
+@launches("thin_mma")
+def small_batches():
+    a, b, c = integers(256, 16, 32), integers(256, 32, 24), integers(256, 16, 24)
+    return [(hybrid.baddbmm(c, a, b, alpha=0.5, beta=-3), 0.5 * product(a, b) - 3 * c)]
+
+
+@launches("split", "portable_gemm", "fallback_gemm")
+def float32_in_parts():
+    a, b = integers(72, 251, dtype=torch.float32), integers(104, 251, dtype=torch.float32).T
+    a *= 2**9 + 1  # which takes two parts
+    large = a * 2.0**60  # which leaves the tile to the fallback
+    return [(hybrid.matmul(x, b), product(x, b)) for x in (a, large)]
+
+
+@launches("portable_gemm", "mirror")
+def symmetric():
+    x = integers(264, 24)
+    return [(hybrid.matmul(x, x.T), product(x, x.T))]
+
+
+def passes(name, driver):
+    (case, kernels), launched = CASES[name], driver.record()
+    try:
+        with hybrid.options(backend="triton", compile="wait"):
+            for result, exact in case():
+                torch.testing.assert_close(result.double(), exact.double(), rtol=0, atol=0)
+        assert set(launched) == kernels, f"it launched {launched}"
+    except Exception:
+        print(f"{name} failed\n{traceback.format_exc()}", file=sys.stderr)
+        return False
+    return True
+
+
+def main(names):
+    """Side by side, as most of the time goes on compiling."""
+    from tests.emulator.driver import EmulatedDriver
+
+    with tempfile.TemporaryDirectory() as folder, pool.using_all_cores():
+        driver = EmulatedDriver(Path(folder), SM_COUNT)
+        with ThreadPoolExecutor(len(names)) as threads:
+            verdicts = list(threads.map(lambda name: passes(name, driver), names))
+    print(f"{sum(verdicts)} of {len(names)} passed")
+    return 0 if all(verdicts) else 1
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the other tests launch on the real driver")
+def test_each_kernel_gets_its_arguments():
+    assert output_of(["-m", "tests.triton_kernels.test_launch"]).startswith(f"{len(CASES)} of")
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:] or CASES))
