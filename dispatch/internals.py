@@ -6,14 +6,17 @@ an answer that is always safe. The others raise when their feature is used.
 
 import contextlib
 import ctypes
+import inspect
 import pkgutil
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
+from torch.autograd.function import BackwardCFunction
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -173,10 +176,47 @@ running_node: Callable[[], Any] = _private(
 running_pass: Callable[[], int] = _private(
     "_C._current_graph_task_id", _BACKWARD_OPTIONS, _always(-1)
 )
-is_in_tls = _private("_C._is_key_in_tls", _BACKWARD_OPTIONS, _always(False))
-get_from_tls = _private("_C._get_obj_in_tls", _BACKWARD_OPTIONS, _always(None))
-put_in_tls = _private("_C._stash_obj_in_tls", _BACKWARD_OPTIONS, _always(None))
-remove_from_tls = getattr(torch._C, "_remove_obj_from_tls", None)  # torch 2.11 has none
+_is_in_tls = _private("_C._is_key_in_tls", _BACKWARD_OPTIONS, _always(False))
+_get_from_tls = _private("_C._get_obj_in_tls", _BACKWARD_OPTIONS, _always(None))
+_put_in_tls = _private("_C._stash_obj_in_tls", _BACKWARD_OPTIONS, _always(None))
+_remove_from_tls = getattr(torch._C, "_remove_obj_from_tls", None)  # torch 2.11 has none
+_of_main_thread: dict[str, Any] = {}
+
+
+def shared_with_autograd(key: str) -> Any:
+    """Autograd's threads inherit torch's thread-local state from `backward()`, but not Python's."""
+    if not _is_in_tls(key):
+        return None
+    return _get_from_tls(key) if _remove_from_tls else _of_main_thread[key]
+
+
+def share_with_autograd(key: str, value: Any) -> None:
+    """None takes it back."""
+    if _remove_from_tls and value is None:
+        _remove_from_tls(key)
+    elif _remove_from_tls:
+        _put_in_tls(key, value)
+    # An entry that cannot be removed takes the GIL as its thread ends, which can abort an exit.
+    elif threading.current_thread() is threading.main_thread():
+        _of_main_thread[key] = value
+        # Torch 2.11 releases a reference that it never took when it drops an entry. So the entry
+        # is a constant that only marks the thread, and is not made where a pass would drop it.
+        if not _is_in_tls(key) and running_pass() == -1:
+            _put_in_tls(key, True)
+
+
+def enclosing_functions() -> Iterator[Any]:
+    """The node of each `autograd.Function` whose `forward` is running, the innermost first.
+
+    Only the stack leads to them. Torch 2.11 has no `node_creation_hook`, and where there is one it
+    calls into Python for every operation that autograd records.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        takes_ctx = frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "ctx"
+        if takes_ctx and isinstance(node := frame.f_locals.get("ctx"), BackwardCFunction):
+            yield node
+        frame = frame.f_back
 
 
 # The dispatcher
@@ -196,6 +236,23 @@ def _autocast_off() -> Any:
 disable_autocast = _private("_C._DisableAutocast", _SPEED, _autocast_off)
 int_mm: Callable[..., Tensor] = _private("_int_mm", "int8 products that torch runs")
 scaled_mm: Callable[..., Tensor] = _private("_scaled_mm", "FP8 products that torch runs")
+_BASELINES = "some of torch's times in `hybrid bench`, `check` and `tune`"
+grouped_mm: Callable[..., Tensor] = _private("_grouped_mm", _BASELINES)
+scaled_grouped_mm: Callable[..., Tensor] = _private("_scaled_grouped_mm", _BASELINES)
+addmm_activation: Callable[..., Tensor] = _private("_addmm_activation", _BASELINES)
+_PRIVATE_OPERATORS = {
+    name: _private(f"ops.aten.{name}", "that operator under `enable()`", False)
+    for name in (
+        *("_addmm_activation", "_int_mm", "_scaled_mm", "_scaled_mm_v2"),
+        *("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
+    )
+}
+
+
+def overloads_of(name: str) -> list[Any]:
+    """Of an aten operator. A private one must be listed above, and has none if it is gone."""
+    packet = _PRIVATE_OPERATORS[name] if name.startswith("_") else getattr(torch.ops.aten, name)
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
 
 
 # The compiler. Its public decorators would import Dynamo, which takes a second.

@@ -1,28 +1,22 @@
 """What the user can choose about planning: per thread with `options`, or by environment."""
 
-import ctypes
 import functools
 import os
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from ..internals import (
-    get_from_tls,
+    enclosing_functions,
     is_forward_mode_enabled,
-    is_in_tls,
-    put_in_tls,
-    remove_from_tls,
     running_node,
     running_pass,
+    share_with_autograd,
+    shared_with_autograd,
 )
 from ..stats import BACKENDS
 from .arch import arch_named
@@ -140,12 +134,12 @@ def changed(**changes: Any) -> Options:
 def using(options: Options) -> Iterator[None]:
     scope = _scoped.set(options)
     backward_pass = _opened_in_pass.set(running_pass())
-    outer = _shared_with_autograd()
-    _share_with_autograd(options)
+    outer = shared_with_autograd(_KEY)
+    share_with_autograd(_KEY, options)
     try:
         yield
     finally:
-        _share_with_autograd(outer)
+        share_with_autograd(_KEY, outer)
         _opened_in_pass.reset(backward_pass)
         _scoped.reset(scope)
 
@@ -173,44 +167,14 @@ def _in_backward(threads: Options | None) -> Options | None:
     if _opened_in_pass.get() == running_pass():
         return threads
     pinned: Options | None = running_node().metadata.get(_KEY)
-    return pinned or threads or _shared_with_autograd()
+    return pinned or threads or shared_with_autograd(_KEY)
 
 
 def _pin_to_enclosing_functions(options: Options) -> None:
-    """Compiled graphs and checkpoints are such functions. Only the stack leads to their nodes."""
+    """Compiled graphs and checkpoints are such functions."""
     if options is FALLBACK_GUARD or torch.is_inference_mode_enabled():
         return
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_argcount and frame.f_code.co_varnames[0] == "ctx":
-            node: Any = frame.f_locals.get("ctx")
-            if isinstance(node, BackwardCFunction) and not _pin_once(node, options):
-                return
-        frame = frame.f_back
-
-
-def _pin_once(node: Any, options: Options) -> bool:
-    is_new = _KEY not in node.metadata
-    node.metadata.setdefault(_KEY, options)
-    return is_new
-
-
-def _shared_with_autograd() -> Options | None:
-    """Autograd's threads inherit torch's thread-local state from `backward()`, but not Python's."""
-    return get_from_tls(_KEY) if is_in_tls(_KEY) else None
-
-
-def _share_with_autograd(options: Options | None) -> None:
-    if remove_from_tls is not None and options is None:
-        remove_from_tls(_KEY)
-    # An entry that cannot be removed takes the GIL as its thread ends, which can abort an exit.
-    elif remove_from_tls is not None or threading.current_thread() is threading.main_thread():
-        # Torch 2.11 keeps a reference that it never took. Elsewhere a spare one does no harm.
-        options = _interned(options)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(options))
-        put_in_tls(_KEY, options)
-
-
-@functools.cache
-def _interned(options: Options | None) -> Options | None:
-    return options
+    for node in enclosing_functions():
+        if _KEY in node.metadata:  # an earlier GEMM has pinned it, and those around it
+            return
+        node.metadata[_KEY] = options

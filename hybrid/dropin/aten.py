@@ -19,6 +19,7 @@ from ..dispatch.internals import (
     has_own_kernel,
     in_dual_level,
     never_compiled,
+    overloads_of,
 )
 from ..dispatch.problem.options import current_options, pin_options, with_fallback_guard
 from ..dispatch.runtime.gemm import Admit, gemm
@@ -109,9 +110,7 @@ class Overrides:
 
 
 def _overloads(names: Iterable[str]) -> Iterator[Any]:
-    for name in names:
-        if (packet := getattr(aten, name, None)) is not None:  # a private one may be gone
-            yield from (getattr(packet, overload) for overload in packet.overloads())
+    return (op for name in names for op in overloads_of(name))
 
 
 def _original(op: Any, key: str) -> Kernel:

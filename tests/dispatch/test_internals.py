@@ -1,9 +1,20 @@
 """The contract with torch's private API: all of it is there, and none of it is needed to import."""
 
+import ast
 import re
+
+import pytest
+import torch
 
 from hybrid.dispatch import internals
 from tests.support import ROOT, output_of
+
+NOT_TORCHS = "_replace", "_asdict", "_fields", "_make", "_config"  # of tuples, and of a process
+EXCEPTIONS = (
+    "dispatch/runtime/executor.py",
+    "hybrid/ops/scaled/straight_through.py",
+    "hybrid/ops/subclasses.py",
+)
 
 WITHOUT = """
     import os, pkgutil, sys, warnings, torch
@@ -46,9 +57,73 @@ def test_a_missing_symbol_costs_a_warning_and_at_most_its_feature():
     assert re.fullmatch(r"torch \S+ has no torch\.\S+, which costs hybrid .*", bare)
 
 
-def test_no_other_module_reaches_for_torchs_private_modules():
-    private = re.compile(r"""(?<!")\btorch\._(C|dynamo|functorch|subclasses)\b|forward_ad\._""")
-    paths = {path.resolve() for path in (ROOT / "hybrid").rglob("*.py")}
-    paths |= set((ROOT / "dispatch").rglob("*.py"))
-    users = {path.name for path in paths if private.search(path.read_text())}
-    assert users <= {"internals.py", "binding.py", "executor.py", "options.py"}
+def test_without_a_way_to_remove_an_entry_only_one_is_ever_made(monkeypatch):
+    """Torch 2.11 would release a reference too many for each entry that it dropped."""
+    made = []
+    monkeypatch.setattr(internals, "_remove_from_tls", None)
+    monkeypatch.setattr(internals, "_put_in_tls", lambda key, _value: made.append(key))
+    monkeypatch.setattr(internals, "_is_in_tls", made.__contains__)
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda _grad: internals.share_with_autograd("a key", "in a pass"))
+    x.backward()
+    assert made == []
+    for value in "outer", "inner", "outer", None:
+        internals.share_with_autograd("a key", value)
+        assert internals.shared_with_autograd("a key") == value
+    assert made == ["a key"]
+
+
+def private_names(source):
+    """Those that some source reaches and does not define: as attributes, imports or text."""
+    nodes = list(ast.walk(ast.parse(source)))
+    used, own = set(), set(NOT_TORCHS)
+    for node in nodes:
+        match node:
+            case ast.FunctionDef(name=name) | ast.Attribute(attr=name, ctx=ast.Store()) if (
+                not hasattr(node, "value") or ast.unparse(node.value) == "self"
+            ):
+                own.add(name)
+            case ast.Attribute(attr=name) if ast.unparse(node.value) != "self":
+                used.add(name)
+            case ast.Call(ast.Name("getattr" | "hasattr"), [_, ast.Constant(str(name)), *_]):
+                used.add(name)
+    used -= own
+    for node in nodes:  # a path that starts at torch is torch's, whatever else has its name
+        match node:
+            case ast.Import(names):
+                paths = [alias.name for alias in names]
+            case ast.ImportFrom(str(module), names, 0):
+                paths = [f"{module}.{alias.name}" for alias in names]
+            case ast.Constant(str(text)):
+                paths = [text]
+            case _:
+                paths = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+        used.update(*(x.split(".") for x in paths if re.fullmatch(r"torch(\.\w+)+", x)))
+    return {name for name in used if re.fullmatch(r"_(?!_.*__$)\w+", name)}
+
+
+def test_no_other_module_uses_a_private_name_of_torchs():
+    paths = [path for top in ("hybrid", "dispatch") for path in (ROOT / top).rglob("*.py")]
+    found = {
+        str(path.relative_to(ROOT)): names
+        for path in paths
+        if path.resolve() == path and (names := private_names(path.read_text()))
+    }
+    assert "_C" in found.pop("dispatch/internals.py")
+    assert {path: names for path, names in found.items() if path not in EXCEPTIONS} == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "names"),
+    [
+        ("torch._int_mm(a, b)\ndef _int_mm(): ...", {"_int_mm"}),
+        ("import torch._dynamo", {"_dynamo"}),
+        ("from torch.utils import _pytree as tree", {"_pytree"}),
+        ("from torch._inductor.utils import x", {"_inductor"}),
+        ("tensor._base, getattr(node, '_forward_cls')", {"_base", "_forward_cls"}),
+        ("kind == 'torch._subclasses.FakeTensor'", {"_subclasses"}),
+        ("self._x = torch.__version__; other._x; options._replace(a=1)", set()),
+    ],
+)
+def test_every_form_of_private_name_is_seen(source, names):
+    assert private_names(source) == names

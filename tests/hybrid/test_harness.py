@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from hybrid.cli.harness import contest, samples, timing, tuner
+from hybrid.cli.harness import contest, equivalents, samples, timing, tuner
 from hybrid.cli.harness.contest import Contender, Outcome
 from hybrid.cli.harness.equivalents import AS_GIVEN, LOOPED, PADDED
 from hybrid.cli.harness.planning import request_for
@@ -75,7 +75,7 @@ def hoppers_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, use_fast_accum):
 
 @pytest.mark.parametrize("shape", DENSE, ids=str)
 def test_torch_gets_the_layouts_that_it_needs(shape, monkeypatch):
-    monkeypatch.setattr(torch, "_scaled_mm", hoppers_scaled_mm)
+    monkeypatch.setattr(equivalents, "scaled_mm", hoppers_scaled_mm)
     assert_baseline(shape, CPU)
 
 
@@ -148,7 +148,7 @@ def test_a_call_that_torch_refuses_is_still_judged_and_timed(monkeypatch):
         return torch.mm(*dequantised(shape, Arguments(*operands))).bfloat16()
 
     shape = Shape(48, 64, 96, dtype=E5M2, layout="nt", op="scaled_row")
-    monkeypatch.setattr(torch, "_scaled_mm", hoppers_scaled_mm)
+    monkeypatch.setattr(equivalents, "scaled_mm", hoppers_scaled_mm)
     monkeypatch.setattr(timing, "input_sets", lambda *where: [samples.operands(*where)])
     monkeypatch.setattr(timing, "record", lambda call, *_: call)
     monkeypatch.setattr(timing, "race", lambda recordings, _: [5] * len(recordings))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...dispatch.internals import grouped_mm, int_mm, scaled_grouped_mm, scaled_mm
 from ...dispatch.planning.op_names import ROW, SQUARE, TENSOR
 from ...dispatch.planning.shape import Shape
 from ...dispatch.problem import SCALE_BLOCK, VECTOR_BYTES, round_up
@@ -62,8 +63,8 @@ def _grouped(shape: Shape, device: torch.device) -> Iterator[Equivalent]:
     def one_kernel(*operands: Tensor) -> Tensor:
         a, b, _, _, scale_a, scale_b, offs = operands
         if scaling is None:
-            return torch._grouped_mm(a, b, offs, out_dtype=dtype)
-        return torch._scaled_grouped_mm(
+            return grouped_mm(a, b, offs, out_dtype=dtype)
+        return scaled_grouped_mm(
             a, b, scale_a, scale_b, offs, out_dtype=dtype, use_fast_accum=scaling.fast_accum
         )
 
@@ -94,16 +95,16 @@ def _eight_bits(shape: Shape) -> Callable[..., Tensor]:
         *_: object,
     ) -> Tensor:
         if scaling is None:
-            return torch._int_mm(a, b)
+            return int_mm(a, b)
         if is_int8:
-            out: Tensor = (torch._int_mm(a, b) * scale_a).mul_(scale_b)
+            out: Tensor = (int_mm(a, b) * scale_a).mul_(scale_b)
         else:
             if scaling.a != scaling.b and not scaling.blocked:
                 scale_a = scale_a.expand(len(a), 1).contiguous()
                 scale_b = scale_b.expand(1, b.shape[1]).contiguous()
             # It adds a bias only to 16 bits.
             fused, bias = (None, bias) if dtype == torch.float32 else (bias, None)
-            out = torch._scaled_mm(
+            out = scaled_mm(
                 a, b, scale_a, scale_b, fused, out_dtype=dtype, use_fast_accum=scaling.fast_accum
             )
         for term in bias, old:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ...dispatch.internals import addmm_activation
 from ...dispatch.planning.shape import Shape
 from ...dispatch.problem import NO_FUSION, Fusion
 from ...ops.fused.unfused import ACTIVATIONS
@@ -30,7 +31,7 @@ def expression(shape: Shape, with_epilogue: bool = False) -> Call:
     def call(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Result:
         if with_epilogue:
             assert bias is not None
-            out = product = torch._addmm_activation(bias, a, b, use_gelu=use_gelu)
+            out = product = addmm_activation(bias, a, b, use_gelu=use_gelu)
         else:
             product = multiply(a.to(b.dtype), b, bias)
             out = activate(fusion, product)
