@@ -46,7 +46,7 @@ def product(a, b):
 
 @launches("portable_gemm")
 def batched():
-    a, b = integers(2, 3, 56, 136, padding=8), integers(2, 1, 136, 40, padding=16)
+    a, b = integers(2, 3, 56, 72, padding=8), integers(3, 72, 40, padding=16)
     return [(hybrid.matmul(a, b), product(a, b))]
 
 
@@ -77,8 +77,8 @@ def row_sums_of_a_serial_split():
 
 @launches("repack_bytes", "portable_gemm")
 def scaled():
-    a, b = (integers(*shape, dtype=torch.float8_e4m3fn) for shape in ((72, 160), (160, 48)))
-    of_a, of_b = integers(72, 1, dtype=torch.float32), integers(1, 48, dtype=torch.float32)
+    a, b = (integers(*shape, dtype=torch.float8_e4m3fn) for shape in ((24, 96), (96, 48)))
+    of_a, of_b = integers(24, 1, dtype=torch.float32), integers(1, 48, dtype=torch.float32)
     with hybrid.options(batch_invariant=True):  # which transposes b
         out = hybrid.scaled_mm(a, b, of_a, of_b, out_dtype=torch.float32)
     return [(out, product(a, b) * of_a * of_b)]
