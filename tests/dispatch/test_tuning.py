@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import hybrid
 from hybrid.cli import shapes
 from hybrid.cli.harness import tuner
 from hybrid.cli.harness.planning import request_for
-from hybrid.dispatch import health
+from hybrid.dispatch import health, self_check
 from hybrid.dispatch.planning import request, tuning, winners
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem.arch import ARCHS
@@ -132,6 +133,16 @@ def test_options_win_over_tuning(options, winner):
     other = {"cute": "triton", "triton": "cute"}[expected.backend]
     store("torch" if winner == "torch" else plan(backend=other, split_k=1))
     assert plan(**options) == expected
+
+
+@pytest.mark.filterwarnings("ignore::hybrid.dispatch.health.BackendWarning")
+def test_a_winner_whose_kind_failed_its_self_check_is_passed_over(monkeypatch):
+    store(winner := "sm100 128x192 1cta, serial split-K x2", card=BLACKWELL)
+    assert plan(card=BLACKWELL).label == winner
+    verdicts = SimpleNamespace(faults=lambda: {"serial split-K": "failed"})
+    monkeypatch.setattr(self_check, "verdicts_of", lambda _arch: verdicts)
+    monkeypatch.setattr(health, "_mentioned", {})
+    assert plan(card=BLACKWELL).choice.split != "serial"
 
 
 def test_a_winner_on_a_dropped_back_end_is_passed_over(monkeypatch):
