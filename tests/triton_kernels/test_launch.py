@@ -21,6 +21,7 @@ from hybrid.dispatch.compiler import pool
 from tests.support import HAS_GPU, output_of
 
 SM_COUNT = 1  # so that small products get the plans of large ones
+THREADS = 3  # two wait for a compiler while one emulates
 CASES = {}
 
 
@@ -136,7 +137,7 @@ def main(names):
 
     with tempfile.TemporaryDirectory() as folder, pool.using_all_cores():
         driver = EmulatedDriver(Path(folder), SM_COUNT)
-        with ThreadPoolExecutor(len(names)) as threads:
+        with ThreadPoolExecutor(THREADS) as threads:
             verdicts = list(threads.map(lambda name: passes(name, driver), names))
     print(f"{sum(verdicts)} of {len(names)} passed")
     return 0 if all(verdicts) else 1
