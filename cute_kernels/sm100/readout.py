@@ -10,6 +10,8 @@ from cutlass.utils import blackwell_helpers
 from ..call import DTYPES
 from .config import Sm100Config
 
+FRAGMENT_COLS = 8
+
 
 @dataclass(frozen=True)
 class Readout:
@@ -30,6 +32,10 @@ class Readout:
         load = blackwell_helpers.get_tmem_load_op(
             cta_tile, major, dtype, Float32, subtile, config.ctas > 1
         )
+        if config.spec.promote_every:
+            # A thread then has 8 columns and not 32, so a bias and scales fit beside its sums.
+            fragments = tcgen05.Ld16x256bOp(tcgen05.Repetition(ring.cols // FRAGMENT_COLS))
+            load = cute.make_copy_atom(fragments, Float32)
         subtiles = cute.flat_divide(acc[(None, None), 0, 0, None], subtile)[
             None, None, 0, None, None
         ]
