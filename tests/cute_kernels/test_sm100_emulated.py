@@ -1,7 +1,7 @@
 """Each kind of Blackwell kernel in the emulator, and broken ones that it must catch.
 
 In every launch, the first cluster finds part of TMEM held by a neighbour. `--emulate sm_100` adds
-the self-check's trials here, and the tables of the other files in this folder.
+every tiling and the self-check's trials here, and the tables of the other files in this folder.
 """
 
 from functools import partial
@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from hybrid.cute_kernels.sm100.config import HolderState, Tiling
+from hybrid.dispatch.backends.blackwell.adapter import WIDEST_SPLIT
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.problem.plan import Choice
 from hybrid.dispatch.self_check import suite
@@ -19,11 +20,15 @@ from hybrid.dispatch.self_check.neighbour import Neighbour
 from hybrid.dispatch.self_check.trial import BoundTrial
 from tests import quantised, support
 from tests.cute_kernels.emulated import check_product, edited_ptx, needs_no_gpu
+from tests.cute_kernels.tilings import ALL_OF_BLACKWELL
 from tests.emulator import switch
 from tests.emulator.errors import DeadlockError, KernelError
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
 
 pytestmark = needs_no_gpu
+on_request = pytest.mark.skipif(
+    "config.getoption('emulate') != 'sm_100'", reason="needs --emulate sm_100"
+)
 
 BACKEND = REGISTRY["sm100"]
 FP16, FP32 = torch.float16, torch.float32
@@ -82,10 +87,28 @@ def test_every_kind(kind):
     assert kind in kinds_of(plan.problem, plan.choice)
 
 
+@on_request
+@pytest.mark.parametrize("tiling", ALL_OF_BLACKWELL, ids=str)
+def test_every_tiling_that_can_be_generated(tiling):
+    """B's width decides its swizzle where N is contiguous, and that in each size of element."""
+    sizes = tiling.tile_m + 24, 2 * tiling.tile_n + 16, 656
+    product(Choice(tiling), sizes, layout="nn")
+    product(Choice(tiling, True), sizes, layout="nt")
+    tf32(Choice(tiling), sizes=sizes, layout="nn")
+    case = quantised.Case(sizes, layout="nn")
+    quantised.check(BACKEND, case, Choice(tiling), sm_count=2)
+    if tiling.tile_n % 64 == 0:
+        epilogue(Choice(tiling), EPILOGUES[4], sizes)
+    if tiling.cluster_ctas == 1:
+        row_sums(Choice(tiling), "sum", "nt")
+    if tiling.tile_n <= WIDEST_SPLIT:
+        product(Choice(tiling, False, "serial", 3), sizes)
+        product(Choice(tiling, True, "parallel", 3), (24, 136, 656))
+
+
+@on_request
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_self_check_passes(kind, pytestconfig):
-    if pytestconfig.getoption("emulate") != "sm_100":
-        pytest.skip("needs --emulate sm_100")
+def test_the_self_check_passes(kind):
     menu = suite.menu_of(BACKEND, KINDS[kind])
     trials = suite.trials(BACKEND, menu, KINDS[kind], switch.emulated, torch.device("cpu"))
     faults = {str(bound): bound.run() for bound in map(BoundTrial, trials)}

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from hybrid.cute_kernels.sm90.tiling import Tiling
+from hybrid.cute_kernels.sm100 import config as sm100
 from hybrid.dispatch.backends.blackwell.adapter import MenuEntry as Entry
 from hybrid.dispatch.backends.cute import usable_splits
 from hybrid.dispatch.backends.registry import REGISTRY
@@ -74,10 +75,11 @@ RAGGED = {
     "n": tuple(entry._replace(swapped=not entry.swapped) for entry in GROUPED),
     "k": GROUPED,
 }
+ALL_OF_BLACKWELL = [sm100.Tiling(m, n) for m in (128, 256) for n in range(m // 4, 257, m // 4)]
 
 
 def entries(fusion=NO_FUSION, backend=BACKEND):
-    """Blackwell's are its whole menu. Hopper's tilings are generated, so these are a sample."""
+    """Tilings are generated, so these are a sample. Blackwell's is that of its self-check."""
     if backend.name != "sm90":
         return backend.menu_for(fusion)
     return GATED if fusion.gated else REDUCING if fusion.reduction else PLAIN

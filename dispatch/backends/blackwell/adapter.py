@@ -1,9 +1,5 @@
-"""The adapter of the Blackwell kernel.
+"""The adapter of the Blackwell kernel."""
 
-Nothing here was measured. The estimate is wave fill and traffic, at data-sheet rates.
-"""
-
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,32 +15,33 @@ from ...problem.validation import (
     FP8_DTYPES,
     Requirements,
     UnusableError,
-    tma_can_store,
 )
-from ...problem.workspace import PARTIAL_BYTES
 from ..accuracy import tcgen05_run
 from ..base import with_tiling
 from ..cute import MAX_EXTENT, CuteBackend, half_depth, usable_splits
 from ..splits import split_choices
+from .candidates import estimate_us, tilings
 
 SPLITS: tuple[Split, ...] = "parallel", "serial"
 
 
 class MenuEntry(NamedTuple):
-    """A tiling that the planner may pick. The self-check tries every one."""
+    """A tiling, which way round it takes the operands, and the splits that it may take."""
 
     tiling: Tiling
     swapped: bool = False
     splits: tuple[Split, ...] = ()
 
 
+# What the self-check tries: a sample with each trait of the tilings that the planner generates.
 MENU = (
     MenuEntry(Tiling(256, 256)),
+    MenuEntry(Tiling(256, 192)),
     MenuEntry(Tiling(256, 128), splits=SPLITS),
     MenuEntry(Tiling(128, 256)),
     MenuEntry(Tiling(128, 128), splits=SPLITS),
     MenuEntry(Tiling(128, 64), splits=SPLITS),
-    MenuEntry(Tiling(128, 64), swapped=True, splits=SPLITS),
+    MenuEntry(Tiling(128, 96), swapped=True, splits=SPLITS),
     MenuEntry(Tiling(128, 32), swapped=True, splits=SPLITS),
 )
 GATED_MENU = tuple(entry for entry in MENU if not entry.swapped)
@@ -55,9 +52,7 @@ REDUCING_MENU = (
     MenuEntry(Tiling(128, 64), splits=SPLITS),
 )
 BATCH_INVARIANT_TILE_N = 128
-
-SM_BYTES_PER_US = 100e3  # between L2 and one SM: 64 bytes a cycle
-LATENCY_US = 2.0  # of starting a kernel, or of passing a sum to another SM
+WIDEST_SPLIT = 128  # a narrower tile fills the GPU as well, with fewer partial sums
 
 
 class BlackwellBackend(CuteBackend):
@@ -129,31 +124,17 @@ class BlackwellBackend(CuteBackend):
             ):
                 choice = Choice(tiling, swapped, split, slices)
                 steps = -(-tiles * slices // slots) * -(-k_steps // slices)
-                yield _estimate_us(problem, arch, choice, steps), choice
+                yield estimate_us(problem, arch, choice, steps), choice
 
     def _offered(self, problem: Problem, options: Options) -> list[MenuEntry]:
         is_promoted, fusion = self.promotion_run(problem) is not None, problem.fusion
         widest = widest_tile(is_promoted, bool(fusion.reduction))
         if options.batch_invariant:
             return [MenuEntry(Tiling(TMEM_LANES, min(widest, BATCH_INVARIANT_TILE_N)))]
-        is_fullest = fusion.saves_slopes and problem.residual and not tma_can_store(problem.out)
-        if is_promoted and is_fullest:
-            widest //= 2  # this epilogue would spill beside the sums
-        return [entry for entry in self.menu_for(fusion) if entry.tiling.tile_n <= widest]
-
-
-def _estimate_us(problem: Problem, arch: Arch, choice: Choice, steps: int) -> float:
-    """`steps` counts the K steps of the busiest SM."""
-    tiling: Tiling = choice.tiling
-    cta_elements = TMEM_LANES * tiling.tile_n
-    # A step takes as long in any type: TF32 halves both its K and the rate, and FP8 doubles them.
-    multiply_us = 2 * cta_elements * tiling.worker_tile[2] / arch.tensor_flops_per_sm
-    sm_us = steps * max(multiply_us, tiling.cta_stage_bytes / SM_BYTES_PER_US)
-    # The longer of the two dominates, and the other still breaks ties.
-    main_us = math.hypot(sm_us, problem.traffic_bytes / arch.memory_bandwidth)
-
-    # Only the last tile's epilogue has no MMAs to hide under.
-    store_us = cta_elements * problem.out.dtype.itemsize / SM_BYTES_PER_US
-    handover_us = LATENCY_US + 2 * cta_elements * PARTIAL_BYTES / SM_BYTES_PER_US
-    handovers = choice.slices - 1 if choice.split == "serial" else choice.split is not None
-    return LATENCY_US + main_us + store_us + handovers * handover_us
+        # Rows come only in 128s, so a few of them fit better along a tile's columns.
+        may_swap = problem.m <= widest and not (fusion.gated or fusion.reduction)
+        return [
+            MenuEntry(tiling, swapped, SPLITS if tiling.tile_n <= WIDEST_SPLIT else ())
+            for swapped, columns in [(False, problem.n), (True, problem.m)][: 1 + may_swap]
+            for tiling in tilings(self.spec(problem, swapped), columns, widest)
+        ]

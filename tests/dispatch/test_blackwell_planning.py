@@ -1,0 +1,51 @@
+"""The tilings that the planner generates for Blackwell."""
+
+import itertools
+
+import pytest
+import torch
+
+from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning import planner
+from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.validation import normalise
+from tests.cute_kernels.tilings import ALL_OF_BLACKWELL
+from tests.dispatch.problems import fused_problem, problem
+
+ARCH, OPTIONS = ARCHS["sm_100"], Options("cute")
+
+
+def offered(call):
+    return planner.candidates(REGISTRY["sm100"], normalise(call), ARCH, OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "tiling", "swapped"),
+    [
+        ((8192, 8192, 8192), "256x256 2cta", False),
+        ((512, 37 * 192, 8192), "256x192 2cta", False),  # one full wave of 74 pairs
+        ((8, 148 * 128, 4096), "128x32 1cta", True),
+        ((192, 74 * 256, 4096), "256x192 2cta", True),
+    ],
+)
+def test_tiles_fill_the_gpu(sizes, tiling, swapped):
+    choice = planner.make_plan(problem(*sizes), ARCH, OPTIONS).choice
+    assert (str(choice.tiling), choice.swapped) == (tiling, swapped)
+
+
+def test_an_unusual_width_is_offered_only_where_it_saves_a_tile():
+    tilings = {c.choice.tiling for c in offered(problem(4096, 320, 4096))}
+    assert {t.tile_n for t in tilings if t.cluster_ctas == 1} == {32, 64, 96, 128, 160, 256}
+
+
+@pytest.mark.parametrize(
+    "fusion", [Fusion(), Fusion("silu", gated=True), Fusion(reduction="sum")], ids=str
+)
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=["plain", "promoted"])
+def test_every_candidate_is_a_kernel_that_the_emulator_tries(fusion, out_dtype):
+    for m, n in itertools.product((1, 100, 200, 3000), (16, 320, 7168)):
+        call = fused_problem(m, n, 8192, fusion)
+        for candidate in offered(call._replace(out=call.out._replace(dtype=out_dtype))):
+            assert planner.realise(candidate, ARCH).config.tiling in ALL_OF_BLACKWELL
