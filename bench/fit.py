@@ -119,7 +119,7 @@ def judge(
 def fit(
     timings: Path, held_out: Annotated[int, typer.Option(help="One shape in this many.")] = 3
 ) -> None:
-    """Print rates for `sm90_cost.Rates`, and how they do on the shapes that were held out."""
+    """Print rates for Hopper's `Rates`, and how they do on the shapes that were held out."""
     arch, samples = load(timings)
     fitted_on = [sample for i, sample in enumerate(samples) if i % held_out]
     rates = fit_rates(fitted_on, arch)

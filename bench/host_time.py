@@ -19,7 +19,7 @@ import hybrid
 from hybrid.cli.common import print_table, run_alone, the_gpu
 from hybrid.cli.harness import samples
 from hybrid.dispatch.planning.request import Request
-from hybrid.dispatch.problem import dtype_name
+from hybrid.dispatch.problem.formats import dtype_name
 from hybrid.dispatch.problem.options import changed, using
 from hybrid.dispatch.runtime.gemm import forget_plans
 

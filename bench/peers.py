@@ -18,8 +18,9 @@ from hybrid.cli.harness.planning import precision_of
 from hybrid.cli.harness.samples import Operands
 from hybrid.cli.harness.timing import Call, Result
 from hybrid.dispatch.health import summary
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.shape import Shape
-from hybrid.dispatch.problem import NO_FUSION, VECTOR_BYTES, Fusion
+from hybrid.dispatch.problem import VECTOR_BYTES
 
 REHEARSAL_LIMIT_S = 240
 HOPPER = 90
@@ -36,12 +37,12 @@ QUACK_CONFIGS = (
     (64, 128, 1, 1, False),
 )
 QUACK_ACTIVATIONS = {
-    Fusion("relu"): "relu",
-    Fusion("gelu_tanh"): "gelu_tanh_approx",
-    Fusion("silu"): "silu",
-    Fusion("relu", gated=True): "reglu",
-    Fusion("gelu_tanh", gated=True): "geglu",
-    Fusion("silu", gated=True): "swiglu",
+    Op(activation="relu"): "relu",
+    Op(activation="gelu_tanh"): "gelu_tanh_approx",
+    Op(activation="silu"): "silu",
+    Op(activation="relu", gated=True): "reglu",
+    Op(activation="gelu_tanh", gated=True): "geglu",
+    Op(activation="silu", gated=True): "swiglu",
 }
 QUACK_GATED_TILE_N = 32  # must divide a gated tile's N
 
@@ -53,10 +54,10 @@ class Peer(NamedTuple):
 
 
 def _quack(shape: Shape) -> Iterator[Contender]:
-    fusion = shape.work.fusion
+    work = shape.work._replace(bias=False)
     # Its `C` is added before an activation, so it is a residual only where there is none.
-    activation = None if shape.work.residual else QUACK_ACTIVATIONS.get(fusion)
-    has_kernel = activation or (fusion == NO_FUSION and not shape.bias)
+    activation = QUACK_ACTIVATIONS.get(work)
+    has_kernel = activation or not (work._replace(residual=False).is_fused or shape.bias)
     is_dense = shape.dtype in ("bfloat16", "float16") and not shape.is_grouped
     # Its symmetric kernel is not called here, and its general one would do it an injustice.
     if shape.work.symmetric or not (has_kernel and is_dense and _is_aligned(shape)):
@@ -66,9 +67,9 @@ def _quack(shape: Shape) -> Iterator[Contender]:
         label = f"{tile_m}x{tile_n} cluster{cluster_m}x{cluster_n}" + " pingpong" * pingpong
         if not activation:
             yield Contender("QuACK", label, functools.partial(_call_quack, config))
-        elif not (fusion.gated and tile_n % QUACK_GATED_TILE_N):
+        elif not (work.gated and tile_n % QUACK_GATED_TILE_N):
             call = functools.partial(_call_quack_activation, config, activation)
-            yield Contender("QuACK", label, call, _interleave if fusion.gated else None)
+            yield Contender("QuACK", label, call, _interleave if work.gated else None)
 
 
 def _call_quack(
@@ -132,7 +133,7 @@ def _deep_gemm_module() -> Any:
 
 
 def _inductor(shape: Shape) -> Iterator[Contender]:
-    if shape.work.is_fused and not (shape.work.a_dtype or shape.work.fusion.saves_slopes):
+    if shape.work.is_fused and not (shape.work.a_dtype or shape.work.saves_derivative):
         # Where it picks cuBLAS, the product is rounded before the rest, as in eager code.
         call = functools.partial(_call_inductor, shape)
         yield Contender(INDUCTOR, "max-autotune", call, roundings=2)

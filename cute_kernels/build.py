@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import cutlass
 import cutlass.memory
@@ -15,7 +16,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from .call import Call
 from .runtime import SYMBOL
-from .spec import Extras, Geometry, KernelConfig, Partition, Sizes, Strides
+from .spec import Geometry, KernelConfig, Partition, Sizes, Strides
 
 OPTIONS = "--enable-tvm-ffi --keep-ptx --keep-cubin"
 if not cutlass.__version__.startswith("4.8."):
@@ -33,39 +34,31 @@ class Build:
 def build(config: KernelConfig, target: str) -> Build:
     """Compile `config` for a target such as "sm_90a"."""
     launch = importlib.import_module(f"{__package__}.{config.module}").launch
+    spec = config.spec
 
     # Raw addresses spare the caller from making a view of each tensor on every call.
     @cute.jit
     def entry(
-        geometry: Geometry,
-        a: Int64,
-        b: Int64,
-        out: Int64,
-        addend: Int64,
-        workspace: Int64,
-        flags: Int64,
-        alpha: Float32,
-        beta: Float32,
-        stream: CUstream,
-        extras: Extras | None,
+        geometry: Geometry, stream: CUstream, workspace: Int64, flags: Int64, *rest: Any
     ) -> None:
-        addresses = a, b, out, addend, workspace, flags
+        call = Call(
+            spec, geometry, workspace, flags, rest[: spec.addresses], rest[spec.addresses :]
+        )
         if geometry.sizes.m >= 0:  # see `runtime.load_cubin`
-            launch(config, Call(config.spec, geometry, *addresses, alpha, beta, extras), stream)
+            launch(config, call, stream)
 
     strides = Strides(*[Int64(0)] * len(Strides._fields))
     sizes = Sizes(*[Int32(0)] * len(Sizes._fields))
     partition = Partition(*[Int32(0)] * len(Partition._fields))
-    geometry = Geometry._make([sizes, *[strides] * (len(Geometry._fields) - 2), partition])
-    placeholders = geometry, *[Int64(0)] * 6, Float32(1), Float32(0)
+    geometry = Geometry(sizes, partition, strides, (strides,) * spec.addresses)
+    numbers = *[Int64(0)] * (2 + spec.addresses), *[Float32(0)] * spec.epilogue.scalars
     stream = cute.runtime.make_fake_stream()
-    extras = Extras(*[Int64(0)] * len(Extras._fields)) if config.spec.has_extras else None
     with tempfile.TemporaryDirectory() as scratch:
         options = f"{OPTIONS} --gpu-arch {target} --dump-dir={scratch}"
         # Only the object file is used. Making an engine would also parse the user's command line,
         # and end a program that was given "-h".
         compiled = cute.compile(
-            entry, *placeholders, stream, extras, options=options, no_jit_engine=True
+            entry, geometry, stream, *numbers, options=options, no_jit_engine=True
         )
         path = Path(scratch, "kernel.o")
         compiled.export_to_c(object_file_path=str(path), function_name=SYMBOL)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from .spec import ELEMENT_BYTES, SCALE_BLOCK, Extras, GemmSpec, Geometry, Strides, Term
+from .spec import ELEMENT_BYTES, SCALE_BLOCK, GemmSpec, Geometry, Store, Strides, Term
 
 DTYPES = {
     "float16": cutlass.Float16,
@@ -16,6 +16,7 @@ DTYPES = {
     "float8_e5m2": cutlass.Float8E5M2,
     "int8": cutlass.Int8,
     "int32": cutlass.Int32,
+    "bool": cutlass.Uint8,
 }
 
 VECTOR_BYTES = 16
@@ -37,103 +38,80 @@ class Call:
 
     spec: cutlass.Constexpr[GemmSpec]
     geometry: Geometry
-    a_address: Int64
-    b_address: Int64
-    out_address: Int64
-    addend_address: Int64
     workspace_address: Int64
     flags_address: Int64
-    alpha: Float32
-    beta: Float32
-    extras: Extras | None
+    addresses: tuple[Int64, ...]  # in the order that `GemmSpec.first_input` describes
+    scalars: tuple[Float32, ...]
 
     @property
     def a(self) -> cute.Tensor:
-        spec, geometry = self.spec, self.geometry
-        return self._operand("m", self.a_address, geometry.sizes.m, geometry.a, spec.a_k_major)
+        return self._operand("m", self.geometry.sizes.m, self.spec.a_k_major)
 
     @property
     def b(self) -> cute.Tensor:
-        spec, geometry = self.spec, self.geometry
-        return self._operand("n", self.b_address, geometry.sizes.n, geometry.b, spec.b_k_major)
+        return self._operand("n", self.geometry.sizes.n, self.spec.b_k_major)
 
-    @property
-    def outputs(self) -> list[cute.Tensor]:
-        """The result, and then its slopes by each half of the product, if they are saved."""
-        spec, geometry = self.spec, self.geometry
-        places = [(self.out_address, geometry.out)]
-        if spec.epilogue.saves_slopes:
-            assert self.extras is not None
-            addresses = self._halves(self.extras.slopes, spec.out_dtype, geometry.slopes)
-            places += ((address, geometry.slopes) for address in addresses)
-        return [_strided(at, spec.out_dtype, self._shape, s) for at, s in places]
+    def output(self, store: Store) -> cute.Tensor:
+        """It has the results' shape. A reduction's strides count runs along its axis."""
+        slot, dtype = self.spec.first_output + store.output, store.dtype or self.spec.out_dtype
+        address, strides = self._half(slot, dtype, store.half)
+        return _strided(address, dtype, self._shape, strides)
 
-    @property
-    def aligned_outputs(self) -> list[cute.Tensor]:
+    def aligned_output(self, store: Store) -> cute.Tensor:
         """The same for TMA. A ragged output's batch stride is 0."""
         spec = self.spec
+        address, strides = self._half(spec.first_output + store.output, spec.out_dtype, store.half)
         kind = _broadcasting if spec.has_ragged_output else _aligned
-        return [
-            kind(
-                out.iterator.toint(),
-                spec.out_dtype,
-                out.shape,
-                Strides(*out.stride),
-                spec.out_n_major,
-            )
-            for out in self.outputs
-        ]
+        return kind(address, spec.out_dtype, self._shape, strides, spec.out_n_major)
 
-    def aligned_term(self, index: int) -> cute.Tensor:
-        """One of `terms` that suits TMA."""
-        term, dtype = self.terms[index], self.spec.terms[index].dtype
-        return _broadcasting(term.iterator.toint(), dtype, term.shape, Strides(*term.stride), True)
+    def term(self, term: Term) -> cute.Tensor:
+        """Repeated to the results' shape."""
+        address, strides = self._half(self.spec.first_input + term.input, term.dtype, term.half)
+        strides = strides._replace(
+            row=strides.row if term.along_m else 0, col=strides.col if term.along_n else 0
+        )
+        if term.unit_stride is not None:
+            strides = strides._replace(**{term.unit_stride: 1})
+        return _strided(address, term.dtype, self._shape, strides)
 
-    @property
-    def terms(self) -> list[cute.Tensor]:
-        """The tensor of each of the spec's terms, repeated to the output's shape."""
-        epilogue, geometry, extras = self.spec.epilogue, self.geometry, self.extras
-        places: list[tuple[Int64, Strides]] = []
-        if epilogue.factors and extras:
-            of_b = geometry.scale_b._replace(col=geometry.scale_b.row)
-            places += (extras.scale_a, geometry.scale_a), (extras.scale_b, of_b)
-        if epilogue.addend:
-            halves = self._halves(self.addend_address, epilogue.addend.dtype, geometry.addend)
-            places += ((address, geometry.addend) for address in halves)
-        if epilogue.residual and extras:
-            places.append((extras.residual, geometry.residual))
-        return [self._term(t, *place) for t, place in zip(self.spec.terms, places, strict=True)]
+    def aligned_term(self, term: Term) -> cute.Tensor:
+        """The same for one that suits TMA."""
+        address, strides = self._half(self.spec.first_input + term.input, term.dtype, term.half)
+        return _broadcasting(address, term.dtype, self._shape, strides, True)
 
     @property
     def block_scales(self) -> tuple[cute.Tensor, ...] | None:
         """A's and B's, with a row for each row or block of rows, and a column for each of K's."""
-        if (sharing := self.spec.block_scales) is None or self.extras is None:
+        if (sharing := self.spec.block_scales) is None:
             return None
-        geometry, (m, n, k, *batch) = self.geometry, self.geometry.sizes
+        m, n, k, *batch = self.geometry.sizes
         return tuple(
-            _strided(at, "float32", (*cute.ceil_div((rows, k), (share, SCALE_BLOCK)), *batch), s)
-            for at, rows, share, s in (
-                (self.extras.scale_a, m, sharing.a_rows, geometry.scale_a),
-                (self.extras.scale_b, n, sharing.b_rows, geometry.scale_b),
+            _strided(
+                self.addresses[slot],
+                "float32",
+                (*cute.ceil_div((rows, k), (share, SCALE_BLOCK)), *batch),
+                self._strides(slot),
             )
+            for slot, rows, share in ((2, m, sharing.a_rows), (3, n, sharing.b_rows))
         )
 
     @property
     def offsets(self) -> cute.Pointer:
         """Where each group ends, as the user gave it."""
-        assert self.extras is not None
-        return global_pointer(self.extras.offsets, Int32, ELEMENT_BYTES["int32"])
+        return global_pointer(
+            self.addresses[self.spec.first_output - 1], Int32, ELEMENT_BYTES["int32"]
+        )
 
     @property
     def row_sums(self) -> cute.Tensor | None:
         """(row, inner, outer, slice), with a row's slices side by side."""
-        if self.spec.reduction is None or self.extras is None:
+        if self.spec.row_sums is None:
             return None
         (m, _, _, inner, outer), slices = self.geometry.sizes, self.geometry.partition.slices
         slices = Int32(1) if self.spec.split == "cluster" else slices  # a cluster adds its own up
         matrix = Int64(m) * Int64(slices)
         strides = Strides(Int64(slices), matrix, matrix * Int64(inner), 1)
-        return _strided(self.extras.row_sums, "float32", (m, inner, outer, slices), strides)
+        return _strided(self.addresses[-1], "float32", (m, inner, outer, slices), strides)
 
     @property
     def partials(self) -> cute.Tensor:
@@ -145,36 +123,30 @@ class Call:
 
     @property
     def _shape(self) -> cute.Shape:
-        """The output's."""
+        """The results'."""
         (m, n, _, inner, outer), gated = self.geometry.sizes, self.spec.gated
         return m // 2 if gated == "m" else m, n // 2 if gated == "n" else n, inner, outer
 
-    def _halves(self, address: Int64, dtype: str, strides: Strides) -> list[Int64]:
-        """Where a matrix of the product's shape starts and, if gated, where its up half does."""
-        if self.spec.gated is None:
-            return [address]
-        mode = "mn".index(self.spec.gated)
-        return [address, address + Int64(self._shape[mode]) * strides[mode] * ELEMENT_BYTES[dtype]]
+    def _strides(self, slot: int) -> Strides:
+        return Strides(*self.geometry.strides[slot])
 
-    def _term(self, term: Term, address: Int64, strides: Strides) -> cute.Tensor:
-        strides = strides._replace(
-            row=strides.row if term.along_m else 0, col=strides.col if term.along_n else 0
-        )
-        if term.unit_stride is not None:
-            strides = strides._replace(**{term.unit_stride: 1})
-        return _strided(address, term.dtype, self._shape, strides)
+    def _half(self, slot: int, dtype: str, half: int) -> tuple[Int64, Strides]:
+        """Where a matrix starts, or the up half of one that is as wide as a gated product."""
+        address, strides = self.addresses[slot], self._strides(slot)
+        if half:
+            mode = 0 if self.spec.gated == "m" else 1
+            address += Int64(self._shape[mode]) * strides[mode] * ELEMENT_BYTES[dtype]
+        return address, strides
 
-    def _operand(
-        self, mode: str, address: Int64, rows: int, strides: Strides, k_major: bool
-    ) -> cute.Tensor:
+    def _operand(self, mode: str, rows: int, k_major: bool) -> cute.Tensor:
         sizes, dtype = self.geometry.sizes, self.spec.dtype if mode == "m" else self.spec.b_dtype
-        pitch = strides.row if k_major else strides.col
-        if self.spec.gated == mode:
-            # A weight has no batches, so its halves take their place, and are clipped apart.
-            strides = strides._replace(inner=Int64(rows // 2) * pitch, outer=pitch)
-            shape = rows // 2, sizes.k, Int32(2), Int32(1)
-            return _aligned(address, dtype, shape, strides, k_major)
-        return _broadcasting(address, dtype, (rows, *sizes[2:]), strides, k_major)
+        address, strides = self.addresses["mn".index(mode)], self._strides("mn".index(mode))
+        if self.spec.gated != mode:
+            return _broadcasting(address, dtype, (rows, *sizes[2:]), strides, k_major)
+        # The halves become the inner batch, so that each is clipped apart, and that the outer.
+        strides = strides._replace(inner=Int64(rows // 2) * strides.row, outer=strides.inner)
+        shape = rows // 2, sizes.k, Int32(2), sizes.inner
+        return _broadcasting(address, dtype, shape, strides, k_major)
 
 
 def _broadcasting(

@@ -36,6 +36,8 @@ def widen(word: Int32, dtype: str, is_upper: bool = False) -> Float32:
     """A register's float32 value, or one of its two 16-bit values, in one instruction."""
     if dtype == "float16":
         return Int16(word >> 16 if is_upper else word).bitcast(Float16).to(Float32)
+    if dtype == "bool":
+        return word.to(Float32)
     if dtype == "bfloat16":
         word = word & -0x10000 if is_upper else word << 16
     return word.bitcast(Float32)

@@ -95,7 +95,7 @@ class RowSums:
             )
             total = self.run_sums[which, slab] if piece % RUN_PIECES else Float32(-0.0)
             for value in values:
-                is_squared = self.spec.reduction == "sumsq"
+                is_squared = self.spec.row_sums == "sumsq"
                 total = cute.math.fma(value, value, total) if is_squared else total + value
             self.run_sums[which, slab] = total
             if piece % RUN_PIECES == RUN_PIECES - 1:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import tvm_ffi
 
-from .spec import Extras, Geometry, KernelConfig, Partition, Sizes, Strides
+from .spec import GemmSpec, Geometry, KernelConfig, Partition, Sizes, Strides
 
 SYMBOL = "hybrid_gemm"
 
-# (packed geometry, a, b, out, addend, workspace, flags, alpha, beta, stream, `Extras` or None)
+# (packed geometry, stream, workspace, flags, *addresses, *scalars)
 Entry = Callable[..., None]
 
 
@@ -35,8 +35,7 @@ def open_object(object_code: bytes) -> Entry:
 
 def load_cubin(entry: Entry, config: KernelConfig) -> None:
     """An entry hands its cubin to the driver when first called. With M < 0 it does no more."""
-    extras = (0,) * len(Extras._fields) if config.spec.has_extras else None
-    entry(blank_geometry(m=-1), 0, 0, 0, 0, 0, 0, 1.0, 0.0, 0, extras)
+    call_blank(entry, config.spec, m=-1)
 
 
 def pack(geometry: Geometry) -> object:
@@ -44,9 +43,11 @@ def pack(geometry: Geometry) -> object:
     return tvm_ffi.convert(geometry)
 
 
-def blank_geometry(m: int = 0) -> object:
-    matrices = [Strides(0, 0, 0, 0)] * (len(Geometry._fields) - 2)
-    return pack(Geometry._make([Sizes(m, 0, 0, 0, 0), *matrices, Partition(0, 0, 0)]))
+def call_blank(entry: Entry, spec: GemmSpec, m: int = 0, stream: int = 0, flags: int = 0) -> None:
+    """With zeros for every other argument."""
+    strides = Strides(0, 0, 0, 0)
+    geometry = Geometry(Sizes(m, 0, 0, 0, 0), Partition(0, 0), strides, (strides,) * spec.addresses)
+    entry(pack(geometry), stream, 0, flags, *[0] * spec.addresses, *[0.0] * spec.epilogue.scalars)
 
 
 @contextmanager

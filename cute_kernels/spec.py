@@ -6,15 +6,16 @@ outer batch mode.
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 FP8_TYPES = "float8_e4m3fn", "float8_e5m2"
 ELEMENT_BYTES = (
-    dict.fromkeys((*FP8_TYPES, "int8"), 1)
+    dict.fromkeys((*FP8_TYPES, "int8", "bool"), 1)
     | dict.fromkeys(("float16", "bfloat16"), 2)
     | dict.fromkeys(("float32", "tfloat32", "int32"), 4)
 )
 SCALE_BLOCK = 128  # of K, and of the rows that may share a scale
+REDUCED_RUN = 16  # how many neighbours an epilogue reduces to one partial result
 
 WARP_THREADS = 32
 WARPGROUP_THREADS = 128
@@ -38,9 +39,12 @@ def require(holds: bool, rule: str) -> None:
 
 @dataclass(frozen=True)
 class Term:
-    """A matrix that the epilogue reads."""
+    """A matrix that the epilogue reads: one of its inputs or, if it is gated, half of one."""
 
     dtype: str
+    input: int = 0
+    half: int = 0
+    is_scale: bool = False  # an empty group's may hold anything, and reads as zero
     # A bias is constant along one mode. Knowing that lets a thread load each value once.
     along_m: bool = True
     along_n: bool = True
@@ -58,20 +62,57 @@ class Term:
         return 2 if self.in_pairs and ELEMENT_BYTES[self.dtype] == 2 else 1
 
 
+class Store(NamedTuple):
+    """A matrix that the epilogue writes: one of its outputs or, if it is gated, half of one."""
+
+    output: int = 0
+    half: int = 0
+    step: int = 0
+    # Those of the spec's `out_dtype` are staged in shared memory. Any other leaves from registers.
+    dtype: str | None = None
+    reduction: str | None = None  # "sum" or "amax": the output holds a result for each run
+    axis: Literal["m", "n"] | None = None
+
+
 @dataclass(frozen=True)
 class EpilogueSpec:
-    """From accumulator to output, in float32: act(alpha * acc + beta * addend) + residual.
+    """The program from accumulator to outputs, in float32. By default it changes nothing."""
 
-    The `factors` are the scales of A's rows and of B's, and multiply `acc` first.
-    """
+    # Each is a primitive and the numbers of earlier steps, or "acc", "load", "scalar" or "constant"
+    # and which half, term or scalar. A constant is given by its bits.
+    steps: tuple[tuple[Any, ...], ...] = (("acc", 0),)
+    terms: tuple[Term, ...] = ()
+    stores: tuple[Store, ...] = (Store(),)
+    inputs: int = 0
+    scalars: int = 0
+    instructions: int = 0  # for each result
+    label: str = ""
 
-    scaled: bool = False
-    addend: Term | None = None
-    activation: str | None = None
-    residual: Term | None = None
-    saves_slopes: bool = False  # the result's derivatives are further outputs
-    factors: tuple[Term, ...] = ()
-    b_factor_first: bool = False  # so that swapping the operands does not change a rounding
+    @property
+    def outputs(self) -> int:
+        return self.stores[-1].output + 1
+
+    @property
+    def staged(self) -> tuple[Store, ...]:
+        return tuple(store for store in self.stores if store.dtype is None)
+
+    @property
+    def reduced_axes(self) -> set[str]:
+        return {store.axis for store in self.stores if store.axis}
+
+    @property
+    def has_scales(self) -> bool:
+        return any(term.is_scale for term in self.terms)
+
+    @property
+    def matrices(self) -> int:
+        """How many it writes."""
+        return sum(not store.reduction for store in self.stores)
+
+    @property
+    def arithmetic(self) -> int:
+        """The instructions beyond the one that takes in each term, and the one for the scalars."""
+        return max(self.instructions - len(self.terms) - bool(self.scalars), 0)
 
 
 class BlockScales(NamedTuple):
@@ -97,9 +138,9 @@ class GemmSpec:
     split: SplitMode | None = None
     # Tensor cores truncate their sums. If set, they restart after this much K.
     promote_every: int | None = None
-    # This mode has the gate's half and then the up's, and the result is act(gate) * up.
+    # This mode has the gate's half and then the up's, and one result takes a sum from each.
     gated: Literal["m", "n"] | None = None
-    reduction: str | None = None  # also writes each row of A's "sum" or "sumsq"
+    row_sums: str | None = None  # also writes each row of A's "sum" or "sumsq"
     # K is blocks of one step for each part, and these pairs of A's and B's parts are multiplied.
     products: tuple[tuple[int, int], ...] = ()
     other_dtype: str | None = None  # B's, where the operands are two kinds of FP8
@@ -112,11 +153,14 @@ class GemmSpec:
         if self.gated:
             k_major = self.a_k_major if self.gated == "m" else self.b_k_major
             require(k_major, "a gated operand must be K-major, so that its halves stack")
-            require(self.epilogue.activation is not None, "a gate needs an activation")
-            require(self.split != "parallel", "a parallel split does not pair gate and up")
         require(
-            self.reduction is None or (ELEMENT_BYTES[self.dtype] == 2 and not self.products),
-            f"ldmatrix reads whole 16-bit values of A for its {self.reduction}",
+            self.split != "parallel" or self.splits_in_parallel,
+            "a parallel split does not pair gate and up, nor reduce",
+        )
+        require(not (self.ragged and self.epilogue.reduced_axes), "a group may start within a run")
+        require(
+            self.row_sums is None or (ELEMENT_BYTES[self.dtype] == 2 and not self.products),
+            f"ldmatrix reads whole 16-bit values of A for its {self.row_sums}",
         )
         require(
             not self.block_scales or self.promote_every == SCALE_BLOCK,
@@ -139,14 +183,8 @@ class GemmSpec:
             self.ragged and f"ragged_{self.ragged}",
             self.block_scales and "block_scales{}x{}".format(*self.block_scales[:2]),
             self.block_scales and any(self.block_scales.are_packed) and "packed",
-            self.epilogue.factors and "factors",
-            self.epilogue.scaled and "scaled",
-            self.epilogue.addend and "addend",
-            self.gated and "gated",
-            self.epilogue.activation,
-            self.epilogue.saves_slopes and "slopes",
-            self.epilogue.residual and "residual",
-            self.reduction,
+            self.epilogue.label,
+            self.row_sums,
             self.products and "bf16x3",
             self.promote_every and "promoted",
             self.triangle and "triangle",
@@ -179,17 +217,30 @@ class GemmSpec:
         return 2 if self.gated else 1
 
     @property
-    def terms(self) -> tuple[Term, ...]:
-        """What the epilogue reads, in the order in which it uses them."""
-        epilogue = self.epilogue
-        terms = *epilogue.factors, *[epilogue.addend] * self.halves, epilogue.residual
-        return tuple(term for term in terms if term is not None)
+    def splits_in_parallel(self) -> bool:
+        """A thread of that split's second kernel has only a few neighbouring sums."""
+        return not (self.gated or self.epilogue.reduced_axes)
 
     @property
-    def has_extras(self) -> bool:
-        epilogue = self.epilogue
-        is_fused = epilogue.activation or epilogue.residual or self.reduction
-        return bool(is_fused or epilogue.factors or self.block_scales or self.ragged)
+    def stored_bytes(self) -> tuple[float, float]:
+        """For each result: those that are staged, and those that leave from registers."""
+        stores = [store for store in self.epilogue.stores if store.dtype]
+        direct = (ELEMENT_BYTES[x.dtype or ""] / (REDUCED_RUN if x.axis else 1) for x in stores)
+        return len(self.epilogue.staged) * ELEMENT_BYTES[self.out_dtype], sum(direct)
+
+    @property
+    def first_input(self) -> int:
+        """A launch's addresses are A's and B's, their block scales', and then the inputs'."""
+        return 4 if self.block_scales else 2
+
+    @property
+    def first_output(self) -> int:
+        """The offsets come before the outputs, and the row sums after them."""
+        return self.first_input + self.epilogue.inputs + bool(self.ragged)
+
+    @property
+    def addresses(self) -> int:
+        return self.first_output + self.epilogue.outputs + bool(self.row_sums)
 
     def with_split(self, split: SplitMode | None) -> "GemmSpec":
         """A parallel split's reduction stores thread by thread."""
@@ -291,27 +342,10 @@ class Geometry(NamedTuple):
     """Every integer of a launch. None of them is compiled in."""
 
     sizes: Sizes
-    a: Strides
-    b: Strides
-    out: Strides
-    addend: Strides
-    residual: Strides
-    slopes: Strides
-    scale_a: Strides  # (rows, blocks of K), as the operands are
-    scale_b: Strides
-    partials: Strides  # of a parallel split; slices follow one another along the outer batch
     partition: Partition
-
-
-class Extras(NamedTuple):
-    """The addresses that a plain product's kernel is not passed."""
-
-    residual: int
-    slopes: int
-    row_sums: int
-    scale_a: int
-    scale_b: int
-    offsets: int
+    partials: Strides  # of a parallel split; slices follow one another along the outer batch
+    # The `Strides` for each address. Block scales are (rows, blocks of K), as the operands are.
+    strides: tuple  # type: ignore[type-arg]  # the DSL takes its length from the example
 
 
 class KernelConfig(Protocol):

@@ -90,6 +90,16 @@ def is_profiling() -> bool:
     return _KNOWS_PROFILER and profiler._is_profiler_enabled
 
 
+# Views
+
+_KNOWS_BASE = _exists("Tensor._base", "the gradients of transposed scaled operands")
+
+
+def view_base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or else itself."""
+    return tensor._base if _KNOWS_BASE and tensor._base is not None else tensor
+
+
 # Torch's settings
 
 sm_carveout: Callable[[], int | None] = _private(

@@ -1,16 +1,17 @@
 """`explain`: the plan of a call, without making it."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .dispatch.planning.request import Request
-from .dispatch.problem import REDUCTIONS, Fusion
+from .dispatch.problem import ROW_SUMS
+from .dispatch.problem.call import Call
+from .dispatch.problem.epilogue.graph import Graph
 from .dispatch.problem.plan import Plan
-from .dispatch.runtime.grouped import grouped_request
-from .dispatch.runtime.scaled import scaled_request
-from .ops.fused import checks
+from .ops import calls, checks, fused_matmul
 from .scope import options
 
 
@@ -30,16 +31,30 @@ def explain(
     accumulate: bool = False,
     fast_accum: bool = False,
     offs: Tensor | None = None,
+    fn: Callable[..., Any] | None = None,
+    args: Sequence[Any] = (),
     **choices: Any,
 ) -> Plan:
     """How `matmul(a, b)` would run, and why. Nothing is compiled or launched.
 
     `activation` and `residual` ask about `linear(a, b.T, bias)`, `gated` about `gated_linear`, and
     `reduce` about `matmul_reduce`. Scales ask about `scaled_mm`, and `offs` about `grouped_mm`.
+    `fn` and `args` ask about `fused_matmul`.
     Other keywords are those of `options`. With `arch=`, meta tensors stand in for that GPU's.
     """
-    fusion = Fusion("silu" if gated and activation is None else activation, gated, False, reduce)
-    has_epilogue = fusion.activation is not None or residual is not None
+    activation = "silu" if gated and activation is None else activation
+    has_epilogue = activation is not None or residual is not None
+    if fn is not None:
+        others = out, out_dtype, bias, reduce
+        if has_epilogue or accumulate or fast_accum or any(x is not None for x in others):
+            raise ValueError("fn can be combined only with args, scale_a, scale_b and offs")
+        (text, *_), tensors, _, settings = fused_matmul.prepare(
+            a, b, fn, args, scale_a, scale_b, offs
+        )
+        with options(**choices):
+            return Request.of(
+                *tensors, call=Call(Graph.parse(text), None, None, False, *settings)
+            ).plan()
     is_scaled = scale_a is not None or scale_b is not None
     is_grouped = offs is not None or (is_scaled and a.ndim == b.ndim == 3)
     if (is_scaled or is_grouped) and (has_epilogue or reduce is not None):
@@ -53,17 +68,19 @@ def explain(
     if reduce is not None:
         if has_epilogue or bias is not None:
             raise ValueError("reduce cannot be combined with bias, activation, residual or gated")
-        checks.check_name("reduce", reduce, REDUCTIONS)
+        checks.check_name("reduce", reduce, ROW_SUMS)
     elif has_epilogue:
-        checks.admit_linear(a, b.t() if b.ndim == 2 else b, bias, residual, fusion, out_dtype)
+        checks.check_activation(activation, gated)
+        checks.check_layer(a, b.t() if b.ndim == 2 else b, bias, residual, gated, out_dtype)
+    checks.check_both_scales(scale_a, scale_b)
+    if is_grouped:
+        call, tensors = calls.grouped(a, b, offs, scale_a, scale_b, out_dtype, fast_accum)
+    elif scale_a is not None and scale_b is not None:
+        scaled = a, b, scale_a, scale_b, bias, out_dtype
+        call, tensors = calls.scaled(*scaled, out, accumulate, fast_accum)
+    elif reduce is not None:
+        call, tensors = calls.with_row_sums(a, b, reduce, out_dtype)
+    else:
+        call, tensors = calls.layer(a, b, bias, residual, activation, gated, None, out_dtype)
     with options(**choices):
-        if is_grouped:
-            return grouped_request(a, b, offs, scale_a, scale_b, out_dtype, fast_accum).plan()
-        if is_scaled:
-            if scale_a is None or scale_b is None:
-                raise RuntimeError("scale_a and scale_b must be given together")
-            return scaled_request(
-                a, b, scale_a, scale_b, bias, out_dtype, out, accumulate, fast_accum
-            ).plan()
-        request = Request.of(a, b, bias, False, out, out_dtype, residual=residual, fusion=fusion)
-        return request.plan()
+        return calls.checked_request(*tensors, call=call, out=out).plan()

@@ -1,13 +1,15 @@
 """The public products. `backend` is "cute", "triton" or "torch"."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from .ops.forms import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM
-from .ops.fused.routing import route_linear, route_reduction
-from .ops.grouped.ops import route_grouped
-from .ops.routing import route
-from .ops.scaled.routing import route_scaled, route_scaled_grouped
+from .ops import routing
+from .ops.fused_matmul import route_fused
+from .ops.plain.forms import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM
+from .ops.plain.routing import route
 
 
 def matmul(
@@ -92,7 +94,7 @@ def linear(
     """
     if activation is None and residual is None:
         return route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
-    return route_linear(x, weight, bias, residual, activation, False, backend)
+    return routing.linear(x, weight, bias, residual, activation, False, backend)
 
 
 def gated_linear(
@@ -107,7 +109,7 @@ def gated_linear(
 
     `weight` is `torch.cat([gate_weight, up_weight])`. "silu" gives SwiGLU, and "gelu" GeGLU.
     """
-    return route_linear(x, weight, bias, None, activation, True, backend)
+    return routing.linear(x, weight, bias, None, activation, True, backend)
 
 
 def matmul_reduce(
@@ -122,7 +124,7 @@ def matmul_reduce(
 
     A 16-bit `a` may meet a float32 `b`, which gives a float32 product.
     """
-    return route_reduction(a, b, op, out_dtype, backend)
+    return routing.with_row_sums(a, b, op, out_dtype, backend)
 
 
 def scaled_mm(
@@ -144,7 +146,7 @@ def scaled_mm(
     `b`, or a block. `quantize` makes them. `accumulate` adds to a float32 `out`, and `fast_accum`
     leaves the sums in the tensor cores' narrower precision.
     """
-    return route_scaled(
+    return routing.scaled(
         a, b, scale_a, scale_b, bias, out_dtype, out, accumulate, fast_accum, backend
     )
 
@@ -163,11 +165,26 @@ def grouped_mm(
     They cut M for (M, K) @ (G, K, N), N for (G, M, K) @ (K, N), and K for two matrices, whose
     result is (G, M, N). 8-bit operands need both scales, and give bfloat16.
     """
-    if scale_a is None and scale_b is None:
-        return route_grouped(a, b, offs, backend)
-    if scale_a is None or scale_b is None:
-        raise RuntimeError("scale_a and scale_b must be given together")
-    return route_scaled_grouped(a, b, scale_a, scale_b, offs, backend)
+    return routing.grouped(a, b, offs, backend, scale_a, scale_b)
+
+
+def fused_matmul(
+    a: Tensor,
+    b: Tensor,
+    fn: Callable[..., Any],
+    *args: Any,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    offs: Tensor | None = None,
+    backend: str | None = None,
+) -> Any:
+    """fn(a @ b, *args) inside the kernel, with the product in float32.
+
+    `fn` is pointwise torch code, which may split the product in two with `chunk(2, -1)` and may end
+    in a `sum` or an `amax`. `args` are numbers, or tensors that broadcast to the product. The
+    scales are those of `scaled_mm`, and `offs` those of `grouped_mm`.
+    """
+    return route_fused(a, b, fn, args, scale_a, scale_b, offs, backend)
 
 
 def _required(addend: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .functional import gated_linear, linear
-from .ops.fused.checks import check_activation
+from .ops.checks import check_activation
 
 __all__ = ["GatedLinear", "Linear"]
 

@@ -3,15 +3,14 @@
 import torch
 from torch.nn import functional
 
-from hybrid.dispatch.problem import Fusion
-from hybrid.dispatch.problem.lowering import Layout
-from hybrid.dispatch.runtime import executor
+from hybrid.dispatch.planning.op_names import Op
 from tests.support import (
     assert_exact,
     assert_guards_intact,
     embedded,
     integers,
     plan_with,
+    run_plan,
 )
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -24,21 +23,21 @@ ACTIVATIONS = {
 }
 # Each kind of epilogue once: (fusion, bias, residual)
 EPILOGUES = [
-    (Fusion("relu"), True, False),
-    (Fusion("gelu", saves_slopes=True), True, True),
-    (Fusion(), False, True),
-    (Fusion("silu", gated=True), False, False),
-    (Fusion("gelu_tanh", gated=True, saves_slopes=True), True, False),
+    (Op(activation="relu"), True, False),
+    (Op(activation="gelu", saves_derivative=True), True, True),
+    (Op(), False, True),
+    (Op(activation="silu", gated=True), False, False),
+    (Op(activation="gelu_tanh", gated=True, saves_derivative=True), True, False),
 ]
 
 
 def expected(fusion, a, b, bias=None, residual=None):
-    """The float64 result, and its slopes."""
+    """The float64 result, and its derivative."""
     product = (a.double() @ b.double() + (0 if bias is None else bias.double())).requires_grad_()
     gate, up = product.chunk(2, -1) if fusion.gated else (product, 1)
     result = ACTIVATIONS[fusion.activation](gate) * up
-    (slopes,) = torch.autograd.grad(result.sum(), product)
-    return result.detach() + (0 if residual is None else residual.double()), slopes
+    (derivative,) = torch.autograd.grad(result.sum(), product)
+    return result.detach() + (0 if residual is None else residual.double()), derivative
 
 
 def assert_rounded_once(result, reference, magnitude):
@@ -58,13 +57,13 @@ def check_epilogue(
     bias = integers((width,), dtype) if has_bias else None
     out = embedded((*batch, m, n), out_dtype or dtype)
     residual = integers(out.shape, out.dtype, pad=8) if has_residual else None
-    slopes = embedded((*batch, m, width), out.dtype) if fusion.saves_slopes else None
+    derivative = embedded((*batch, m, width), out.dtype) if fusion.saves_derivative else None
     plan = plan_with(backend, choice, a, b, out, bias, residual=residual, fusion=fusion, **options)
-    _run(plan, a, b, bias, out, executor.Extras(residual, slopes))
+    run_plan(plan, a, b, out, bias, derivative=derivative, residual=residual)
 
     magnitude = (a.double() @ b.double()).abs().max() + 3
     for result, reference in zip(
-        (out, slopes), expected(fusion, a, b, bias, residual), strict=True
+        (out, derivative), expected(fusion, a, b, bias, residual), strict=True
     ):
         if result is not None:
             assert_rounded_once(result, reference, magnitude ** (1 + fusion.gated))
@@ -80,14 +79,10 @@ def check_reduction(
     b = integers((k, n), dtypes[1], layout[1])
     out = embedded((*batch, m, n), dtypes[2], layout[2:] or "n")  # a third letter is the output's
     sums = embedded((*batch, m), FP32)
-    plan = plan_with(backend, choice, a, b, out, fusion=Fusion(reduction=op), **options)
-    _run(plan, a, b, None, out, executor.Extras(row_sums=sums))
+    plan = plan_with(backend, choice, a, b, out, fusion=Op(row_sums=op), **options)
+    run_plan(plan, a, b, out, row_sums=sums)
     assert_exact(out, a.double() @ b.double())
     assert_exact(sums, (a.double() ** (2 if op == "sumsq" else 1)).sum(-1))
     assert_guards_intact(out)
     assert_guards_intact(sums)
     return plan
-
-
-def _run(plan, a, b, bias, out, extras):
-    executor.bind(plan, Layout.of(out), out.device)(a, b, bias, 1.0, 1.0, out, extras)

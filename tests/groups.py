@@ -9,8 +9,6 @@ from typing import NamedTuple
 import torch
 
 import hybrid
-from hybrid.dispatch.runtime.executor import Extras
-from hybrid.dispatch.runtime.grouped import grouped_request
 from tests.quantised import (
     BF16,
     E4M3,
@@ -27,6 +25,7 @@ from tests.support import (
     assert_exact,
     assert_guards_intact,
     embedded,
+    grouped_request,
     integers,
     plan_of,
     reading_only,
@@ -164,6 +163,6 @@ def _run(backend, case, tensors, shape, choice, form, options):
     with hybrid.options(backend=backend.language, **options):
         request = grouped_request(*tensors, case.out_dtype, case.fast_accum)
     plan = request.plan() if choice is None else plan_of(request, backend, choice, form)
-    extras = Extras(scale_a=scale_a, scale_b=scale_b, offsets=offs)
+    others = {"scale_a": scale_a, "scale_b": scale_b, "offs": offs}
     with contextlib.nullcontext() if plan.repacks else reading_only(*tensors):
-        return plan, run_plan(plan, a, b, embedded(shape, case.out_dtype), extras=extras)
+        return plan, run_plan(plan, a, b, embedded(shape, case.out_dtype), **others)

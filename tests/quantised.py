@@ -9,9 +9,6 @@ from typing import NamedTuple
 import torch
 
 import hybrid
-from hybrid.dispatch.planning.request import Request
-from hybrid.dispatch.runtime.executor import Extras
-from hybrid.dispatch.runtime.scaled import scaled_request
 from tests.support import (
     DEVICE,
     assert_exact,
@@ -19,7 +16,9 @@ from tests.support import (
     embedded,
     integers,
     plan_of,
+    request_of,
     run_plan,
+    scaled_request,
 )
 
 E4M3, E5M2, INT8 = torch.float8_e4m3fn, torch.float8_e5m2, torch.int8
@@ -126,8 +125,8 @@ def check(backend, case, choice=None, form=None, **options):
     out = embedded((m, n), case.out_dtype)
     if case.scaling is None:
         with hybrid.options(backend=backend.language, **options):
-            request = Request.of(a, b, out=out, out_dtype=out.dtype)
-        addend, extras, reference = None, None, wide_values(a) @ wide_values(b)
+            request = request_of(a, b, out=out, out_dtype=out.dtype)
+        addend, others, reference = None, {}, wide_values(a) @ wide_values(b)
     else:
         (scale_a, a_values), (scale_b, b_values) = (
             factors_for(x, sharing, case.scale_layout)
@@ -138,12 +137,12 @@ def check(backend, case, choice=None, form=None, **options):
         terms = [x for x in (bias, old) if x is not None]
         reference = a_values @ b_values + sum(x.double() for x in terms)
         addend, residual, *_ = *terms, None, None
-        extras = Extras(residual, scale_a=scale_a, scale_b=scale_b)
+        others = {"residual": residual, "scale_a": scale_a, "scale_b": scale_b}
         with hybrid.options(backend=backend.language, **options):
             flags = case.accumulate, case.fast_accum
             request = scaled_request(a, b, scale_a, scale_b, bias, out.dtype, out, *flags)
     plan = request.plan() if choice is None else plan_of(request, backend, choice, form)
-    run_plan(plan, a, b, out, addend, extras=extras)
+    run_plan(plan, a, b, out, addend, **others)
     assert_exact(out, reference)
     assert_guards_intact(out)
     return plan
@@ -159,7 +158,7 @@ def check_every_value(backend, dtype, **options):
         out = embedded((256, 256), FP32)
         with hybrid.options(backend=backend.language, **options):
             plan = scaled_request(a, b, one, one, out=out).plan()
-        run_plan(plan, a, b, out, extras=Extras(scale_a=one, scale_b=one))
+        run_plan(plan, a, b, out, scale_a=one, scale_b=one)
         assert_exact(out, wide_values(a) @ wide_values(b))
 
 
@@ -169,5 +168,5 @@ def check_long_int8(backend, **options):
     a, out = torch.full((16, k), -128, dtype=INT8, device=DEVICE), embedded((16, 16), FP32)
     with hybrid.options(backend=backend.language, split_k=1, **options):
         plan = scaled_request(a, a.T, one, one, out=out).plan()
-    run_plan(plan, a, a.T, out, extras=Extras(scale_a=one, scale_b=one))
+    run_plan(plan, a, a.T, out, scale_a=one, scale_b=one)
     assert_exact(out, torch.full_like(out, math.ldexp(k, 14)))

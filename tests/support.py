@@ -14,12 +14,16 @@ import torch
 
 import hybrid
 from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.planner import Candidate, realise
 from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem.arch import arch_of_device
+from hybrid.dispatch.problem.call import Call
+from hybrid.dispatch.problem.epilogue.presets import graph_of
 from hybrid.dispatch.problem.lowering import Layout
 from hybrid.dispatch.problem.validation import normalise, validate
 from hybrid.dispatch.runtime import executor
+from hybrid.ops import calls, operators
 from tests.emulator import switch
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +31,7 @@ HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 ARCH = arch_of_device(0) if HAS_GPU else switch.emulated  # None, unless under `--emulate`
 HAS_CUTE = bool(ARCH) and any(REGISTRY[name].language == "cute" for name in ARCH.backends)
+UNFUSED = Op()
 GUARD = 256  # elements on each side of a buffer
 
 needs_cute = [pytest.mark.gpu, pytest.mark.skipif(not HAS_CUTE, reason="no CuTe kernel here")]
@@ -151,6 +156,38 @@ def output_of(code, *args, **kwargs):
     return finished.stdout
 
 
+def graph_for(fusion, addend=False, residual=False, has_scalars=False):
+    """`fusion` is an `Op`."""
+    return graph_of(
+        fusion.preset._replace(addend=addend, residual=residual, has_scalars=has_scalars)
+    )
+
+
+def request_of(
+    a, b, addend=None, scaled=False, out=None, out_dtype=None, residual=None, fusion=UNFUSED, **more
+):
+    """With `scaled`, there are an alpha and a beta. The other keywords are fields of `Call`."""
+    graph = graph_for(fusion, addend is not None, residual is not None, scaled)
+    call = Call(graph, out_dtype, row_sums=fusion.row_sums, **more)
+    return Request.of(a, b, *(x for x in (addend, residual) if x is not None), call=call, out=out)
+
+
+def scaled_request(a, b, scale_a, scale_b, bias=None, out_dtype=None, out=None, *more, **keywords):
+    call, tensors = calls.scaled(a, b, scale_a, scale_b, bias, out_dtype, out, *more, **keywords)
+    return calls.checked_request(*tensors, call=call, out=out)
+
+
+def grouped_request(a, b, offs=None, *more, **keywords):
+    call, tensors = calls.grouped(a, b, offs, *more, **keywords)
+    return calls.checked_request(*tensors, call=call)
+
+
+def by_kernel(prepared, out=None):
+    """Run what `calls` has prepared, without autograd or torch's own kernels to fall back on."""
+    results = operators.by_kernel(*prepared, (), out)
+    return results if results is None or len(results) > 1 else results[0]
+
+
 def plan_with(backend, choice, a, b, out, addend=None, scaled=False, form=None, **keywords):
     """The plan that runs one given choice, whatever the cost model would pick.
 
@@ -158,20 +195,26 @@ def plan_with(backend, choice, a, b, out, addend=None, scaled=False, form=None, 
     """
     fused = {name: keywords.pop(name) for name in ("fusion", "residual") if name in keywords}
     with hybrid.options(backend=backend.language, **keywords):
-        request = Request.of(a, b, addend, scaled, out, out.dtype, **fused)
+        request = request_of(a, b, addend, scaled, out, out.dtype, **fused)
     return plan_of(request, backend, choice, form)
 
 
 def plan_of(request, backend, choice, form=None):
-    """As `plan_with`, for any request."""
+    """As `plan_with`, for any request. The kernel does what it can of any reduction."""
     ways = backend.ways(request.problem, request.arch(), request.options)
     requirements = next(way for way in ways if form in (None, way.form))
+    requirements = requirements._replace(reduces=request.problem.graph.reduces)
     validated = validate(normalise(request.problem), requirements)
     return realise(Candidate(0.0, backend, requirements, validated, choice), request.arch())
 
 
-def run_plan(plan, a, b, out, addend=None, alpha=1.0, beta=1.0, extras=None):
-    return executor.bind(plan, Layout.of(out), out.device)(a, b, addend, alpha, beta, out, extras)
+def run_plan(plan, a, b, out, addend=None, alpha=1.0, beta=1.0, derivative=None, **others):
+    """`others` are the rest of the problem's slots, by name."""
+    named = {"a": a, "b": b, "addend": addend, "out": out, "out[1]": derivative, **others}
+    slots, scalars = list(plan.problem.slots), (alpha, beta)[: plan.problem.graph.scalars]
+    tensors, first = tuple(named[slot] for slot in slots), slots.index("out")
+    execute = executor.bind(plan, [Layout.of(out)], out.device)
+    return execute(tensors[:first], scalars, tensors[first:])[0]
 
 
 @contextmanager

@@ -32,8 +32,6 @@ DEPTHS = {layer: depth for depth, line in enumerate(LAYERS) for layer in line.sp
 # Each importer, and what it may import although that is not below it.
 EXCEPTIONS = {
     ("hybrid.__main__", "hybrid.cli"),
-    ("hybrid.ops.routing", "hybrid.scope"),
-    ("hybrid.dispatch.problem.scaling", "hybrid.dispatch.planning.request"),
     # The self-check runs in a process of its own. The adapter only asks for its verdicts.
     ("hybrid.dispatch.backends.blackwell.adapter", "hybrid.dispatch.self_check"),
 }

@@ -1,15 +1,16 @@
 """What a Triton kernel is compiled for and what it is told at launch. Free of Triton."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 ELEMENT_BYTES = {
-    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8"), 1),
+    **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8", "bool"), 1),
     **dict.fromkeys(("float16", "bfloat16"), 2),
     **dict.fromkeys(("float32", "int32"), 4),
 }
 PART_SCALE = 2.0**23  # makes the parts of every float32 value normal numbers, subnormals' too
-FLAG_LINES = 32  # the rows of A, or columns of B, that share a flag of `parts.split`
+FLAG_LINES = 32  # the rows of A, or columns of B, that share a flag of `bf16x3.split`
+REDUCED_RUN = 16  # how many neighbours an epilogue reduces to one partial result
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,28 @@ class Access:
     unit_stride: Literal["row", "col"] | None = None
     vector: int = 1  # elements that divide the address and every other stride
     whole_vectors: bool = False  # they also divide the contiguous extent
+    along: str = "mn"  # an epilogue's input may vary along just one mode, as a bias does
+
+
+@dataclass(frozen=True)
+class EpilogueConfig:
+    """An epilogue's program, and the matrices that it reads and writes."""
+
+    outputs: tuple[Access, ...]
+    inputs: tuple[Access, ...] = ()
+    scalars: int = 0
+    # Each is a primitive and the numbers of earlier steps, or "acc", "load", "scalar" or "constant"
+    # and which one. A constant is given by its bits.
+    steps: tuple[tuple[Any, ...], ...] = (("acc", 0),)
+    loads: tuple[tuple[int, int, bool], ...] = ()  # (input, half, whether it is a scale)
+    # (output, half, step, reduction, axis). A reduction's output holds a result for each run.
+    stores: tuple[tuple[int, int, int, str | None, str | None], ...] = ((0, 0, 0, None, None),)
+    gated: bool = False  # b holds gate columns and then up columns
+    label: str = ""
+
+    @property
+    def reduces(self) -> bool:
+        return any(reduction for *_, reduction, _ in self.stores)
 
 
 @dataclass(frozen=True)
@@ -57,15 +80,15 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Scaling:
-    """Which elements of 8-bit operands share a float32 factor."""
+class BlockScales:
+    """Which elements of 8-bit operands share a float32 scale."""
 
-    block: int | None = None  # of K. None is all of it
-    a_rows: int = 1
-    b_cols: int = 1
+    block: int  # of K
+    a_rows: int
+    b_cols: int
 
     def __str__(self) -> str:
-        return f"scales{self.a_rows}x{self.b_cols}x{self.block}" if self.block else "scales"
+        return f"scales{self.a_rows}x{self.b_cols}x{self.block}"
 
 
 @dataclass(frozen=True)
@@ -75,23 +98,16 @@ class GemmConfig:
     tiling: Tiling
     a: Access
     b: Access
-    out: Access
-    addend: Access | None = None
-    addend_is_row: bool = False  # a bias: the same for every row
-    scaled: bool = False
-    residual: Access | None = None
-    activation: str | None = None
-    gated: bool = False  # b holds gate columns and then up columns
-    saves_slopes: bool = False
-    reduction: str | None = None  # "sum" or "sumsq" of each row of a
+    epilogue: EpilogueConfig
+    row_sums: str | None = None  # "sum" or "sumsq" of each row of a
     tf32: Literal["round", "rounded"] | None = None  # whether the kernel has to round
-    part_block: int | None = None  # the operands are from `parts.split`, in blocks of this K
+    part_block: int | None = None  # the operands are from `bf16x3.split`, in blocks of this K
     fallback: bool = False  # redoes only the tiles that a product in parts could not compute
     masks_last_step: bool = True  # some tile of the last K step reaches outside an operand
     wide_offsets: bool = False  # some offset needs 64 bits
     split: Literal["serial", "parallel"] | None = None
     promote_every: int | None = None  # how much K the tensor cores sum at a stretch
-    scaling: Scaling | None = None
+    block_scales: BlockScales | None = None
     decodes: bool = False  # FP8 becomes float16 in registers
     ragged: Literal["m", "k"] | None = None  # the mode that offsets cut into groups
     triangle: bool = False  # leaves out the tiles that lie wholly above the diagonal
@@ -99,15 +115,23 @@ class GemmConfig:
     general: bool = False  # is told at launch where K is cut and promoted
 
     def __post_init__(self) -> None:
-        block = self.scaling and self.scaling.block
+        block = self.block_scales and self.block_scales.block
         if block and block % self.tiling.tile_k:
             raise ValueError(f"tile_k must divide the scales' {block}, not {self.tiling.tile_k}")
-        if self.reduction and self.tiling.tile_k < 32:
+        if self.row_sums and self.tiling.tile_k < 32:
             raise ValueError(f"row sums need a tile_k of at least 32, not {self.tiling.tile_k}")
-        if self.tiling.bf16x3 and (self.b.dtype != "float32" or self.tf32 or self.reduction):
+        if self.tiling.bf16x3 and (self.b.dtype != "float32" or self.tf32 or self.row_sums):
             raise ValueError("bf16x3 is for full float32, without row sums")
+        if self.epilogue.reduces and not holds_runs(self.tiling, self.epilogue.gated):
+            raise ValueError(f"a reduction needs {REDUCED_RUN} columns of results in {self.tiling}")
+        if self.epilogue.reduces and self.split == "parallel":
+            raise ValueError("a parallel split's second kernel holds no whole runs to reduce")
         if self.ragged and self.split:
             raise ValueError(f"a grouped product is not split, and split is {self.split!r}")
+
+    @property
+    def out(self) -> Access:
+        return self.epilogue.outputs[0]
 
     @property
     def promotes_steps(self) -> bool:
@@ -133,14 +157,9 @@ class GemmConfig:
             f"vectors{self.a.vector}x{self.b.vector}x{self.out.vector}",
             self.ragged and f"ragged_{self.ragged}",
             self.decodes and "decoded",
-            self.scaling and str(self.scaling),
-            self.scaled and "scaled",
-            self.addend and "addend",
-            self.gated and "gated",
-            self.activation,
-            self.saves_slopes and "slopes",
-            self.residual and "residual",
-            self.reduction,
+            self.block_scales and str(self.block_scales),
+            self.epilogue.label,
+            self.row_sums,
             self.part_block and "bf16x3",
             self.fallback and "fallback",
             self.promote_every and "promoted",
@@ -150,6 +169,37 @@ class GemmConfig:
             self.split and f"{self.split}_split",
         )
         return " ".join(trait for trait in traits if trait)
+
+
+def holds_runs(tiling: Tiling, gated: bool) -> bool:
+    return tiling.tile_n // (1 + gated) >= REDUCED_RUN
+
+
+@dataclass(frozen=True)
+class PointwiseConfig:
+    """An epilogue that reads no product."""
+
+    module: ClassVar[str] = "launch"
+
+    tiling: Tiling
+    epilogue: EpilogueConfig
+    wide_offsets: bool = False
+
+    def __str__(self) -> str:
+        return f"pointwise {self.epilogue.label}"
+
+
+@dataclass(frozen=True)
+class ReduceConfig:
+    """From a matrix of partial results to the sum or the maximum of each row."""
+
+    module: ClassVar[str] = "launch"
+
+    reduction: str
+    unit_stride: Literal["row", "col"]
+
+    def __str__(self) -> str:
+        return f"{self.reduction} of partial results"
 
 
 @dataclass(frozen=True)
@@ -212,10 +262,4 @@ class Geometry(NamedTuple):
     cut_steps: int  # slices start on multiples of this many K steps
     run_steps: int  # how many K steps the tensor cores sum at a stretch
     tiles: int
-    a: Strides
-    b: Strides
-    out: Strides
-    addend: Strides
-    residual: Strides
-    scale_a: Strides
-    scale_b: Strides
+    strides: tuple[tuple[int, ...], ...]  # a `Strides` for each address

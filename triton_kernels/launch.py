@@ -4,18 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import triton.language as tl
-
 from .config import (
     ELEMENT_BYTES,
     Access,
+    BlockScales,
     CopyConfig,
     GemmConfig,
     Geometry,
     MirrorConfig,
-    Scaling,
+    PointwiseConfig,
+    ReduceConfig,
     Strides,
 )
+from .epilogue.pointwise import pointwise
+from .epilogue.reduce import reduce_lines
+from .epilogue.specialise import Slot, add_epilogue, common_constants
 from .gemm.fallback import fallback_gemm
 from .gemm.grouped import grouped_gemm
 from .gemm.kernel import portable_gemm, reduce_slices
@@ -24,73 +27,75 @@ from .repack.copy import repack
 from .repack.copy_bytes import repack_bytes
 from .repack.mirror import mirror
 from .runtime import Launcher, Specialisation
-from .target import Target
+from .target import KernelConfig, Target
 
 VECTOR_BYTES = 16
-STRIP_ELEMENTS = 512  # what one program of the reduction sums
+STRIP_ELEMENTS = 512  # what one program of a parallel split's second kernel sums
 MIRROR_TILE = 64
-NO_EXTRAS = 0, 0, 0, 0, 0, 0
+REDUCED_LINES, REDUCED_LANES = 8, 256  # the block that `reduce_lines` loads at once
 
-# (a, b, out, addend, partials, flags, alpha, beta, stream, extras), where the extras are None or
-# (residual, slopes, row sums, scale_a, scale_b, offsets)
-GemmLaunch = Callable[..., None]
+GemmLaunch = Callable[..., None]  # (stream, partials, flags, addresses, scalars)
 CopyLaunch = Callable[[int, int, int, int, int], None]  # (stream, source, packed, flags, follows)
 
 
-def specialise(
-    config: GemmConfig | CopyConfig | MirrorConfig, target: Target
-) -> list[Specialisation]:
+def specialise(config: KernelConfig, target: Target) -> list[Specialisation]:
     """The kernels that a config runs, in order."""
     if isinstance(config, CopyConfig):
         return [_specialise_copy(config, target)]
     if isinstance(config, MirrorConfig):
         return [_specialise_mirror(config, target)]
+    if isinstance(config, ReduceConfig):
+        return [_specialise_reduce(config, target)]
+    if isinstance(config, PointwiseConfig):
+        return [_specialise_pointwise(config, target)]
+    assert isinstance(config, GemmConfig)
     if config.ragged:
         return [_specialise_grouped(config, target)]
     if config.fallback:
         return [_specialise_fallback(config, target)]
     kernels = [_specialise_gemm(config, target)]
     if config.split == "parallel":
-        kernels.append(_specialise_reduction(config, target))
+        kernels.append(_specialise_slices(config, target))
     return kernels
 
 
 def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher]) -> GemmLaunch:
-    m, n, k, inners, slices, cut_steps, run_steps, tiles, *matrices = geometry
-    a, b, out, addend, residual, scale_a, scale_b = matrices
-    multiply, out_strides = kernels[0], (*out, *addend, *residual, *scale_a, *scale_b)
-    integers = m, n, k, inners, slices, cut_steps, run_steps, *a, *b, *out_strides
-    of_groups = m, n, k, inners, run_steps, *a, *b, *out, *scale_a, *scale_b
+    m, n, k, inners, slices, cut_steps, run_steps, tiles, strides = geometry
+    multiply, integers = kernels[0], (m, n, k, inners, slices, cut_steps, run_steps, strides)
     strips = tiles * config.tiling.tile_m // _strip_rows(config)
 
-    def launch(*arguments: Any) -> None:
-        extras = arguments[-1] or NO_EXTRAS
-        multiply(tiles * slices, arguments[-2], *arguments[:-2], *extras, *integers)
+    def launch(stream: int, *arguments: Any) -> None:
+        multiply(tiles * slices, stream, *arguments, *integers)
 
-    def launch_and_reduce(*arguments: Any) -> None:
-        launch(*arguments)
-        _, _, out, addend, partials, _, alpha, beta, stream, extras = arguments
-        epilogue, sizes = (alpha, beta, *(extras or NO_EXTRAS)), (m, n, inners, slices)
-        kernels[1](strips, stream, out, addend, partials, *epilogue, *sizes, *out_strides)
+    def launch_and_sum(stream: int, partials: int, flags: int, *arguments: Any) -> None:
+        multiply(tiles * slices, stream, partials, flags, *arguments, *integers)
+        kernels[1](strips, stream, partials, *arguments, m, n, inners, slices, strides)
 
-    def launch_groups(*arguments: Any) -> None:
-        multiply(tiles, arguments[-2], *arguments[:3], *arguments[-1][3:], *of_groups)
+    def launch_groups(stream: int, _partials: int, _flags: int, *arguments: Any) -> None:
+        multiply(tiles, stream, *arguments, m, n, k, inners, run_steps, strides)
 
     if config.ragged:
         return launch_groups
-    return launch_and_reduce if config.split == "parallel" else launch
+    return launch_and_sum if config.split == "parallel" else launch
 
 
 def bind_fallback(geometry: Geometry, programs: int, kernel: Launcher) -> GemmLaunch:
-    sizes = geometry.m, geometry.n, geometry.k, geometry.inner, geometry.tiles
-    strides = *geometry.a, *geometry.b, *geometry.out, *geometry.addend, *geometry.residual
+    integers = geometry.m, geometry.n, geometry.k, geometry.inner, geometry.tiles, geometry.strides
+    return lambda stream, _partials, *arguments: kernel(programs, stream, *arguments, *integers)
 
-    def launch(*arguments: Any) -> None:
-        *matrices, _, flags, alpha, beta, stream, extras = arguments
-        fused = (extras or NO_EXTRAS)[:2]
-        kernel(programs, stream, *matrices, flags, alpha, beta, *fused, *sizes, *strides)
 
-    return launch
+def bind_pointwise(geometry: Geometry, kernel: Launcher) -> GemmLaunch:
+    tiles, integers = geometry.tiles, (geometry.m, geometry.n, geometry.inner, geometry.strides)
+    return lambda stream, _partials, _flags, *rest: kernel(tiles, stream, *rest, *integers)
+
+
+def bind_reduce(
+    shape: tuple[int, int, int], strides: Sequence[int], kernel: Launcher
+) -> Callable[[int, int, int], None]:
+    """From (stream, partials, out) to a launch. `shape` is (batch, results, parts of each)."""
+    count, lines, parts = shape
+    programs = count * -(-lines // REDUCED_LINES)
+    return lambda *arguments: kernel(programs, *arguments, lines, parts, *strides)
 
 
 def bind_copy(
@@ -115,11 +120,10 @@ def bind_mirror(
 
 def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
     gemm = _with_mainloop(portable_gemm, config, target)
-    _add_epilogue(gemm, config, target)
+    gemm.add_pointer("partials", config.sum_dtype, VECTOR_BYTES)
     gemm.add_pointer("flags", "int32", 4)
-    gemm.add_pointer("row_sums", "float32" if config.reduction else None, 4)
     gemm.constants |= {
-        "REDUCTION": config.reduction,
+        "ROW_SUMS": config.row_sums,
         "SPLIT": config.split,
         "PART_BLOCK": config.part_block,
         "SYMMETRIC": config.tiling.symmetric,
@@ -133,51 +137,65 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
 
 
 def _specialise_fallback(config: GemmConfig, target: Target) -> Specialisation:
-    fallback = _with_mainloop(fallback_gemm, config, target)
-    _add_epilogue(fallback, config, target)
+    fallback = _with_tiles(fallback_gemm, config, target)
     fallback.add_pointer("flags", "int32" if config.a.dtype == "float32" else None, 4)
-    for settings in fallback.types, fallback.constants, fallback.divisors:
-        for name in settings.keys() - fallback_gemm.arg_names:  # for scales, splits and the like
-            del settings[name]
     return fallback
 
 
-def _specialise_reduction(config: GemmConfig, target: Target) -> Specialisation:
-    reduction = Specialisation(reduce_slices, warps=4, contracts=False)
-    _add_epilogue(reduction, config, target)
-    reduction.constants |= {
-        "row_sums": None,
-        "STRIP": _strip_rows(config),
-        "TRIANGLE": config.triangle,
-    }
-    return reduction
+def _specialise_slices(config: GemmConfig, target: Target) -> Specialisation:
+    kernel = Specialisation(reduce_slices, warps=4, contracts=False)
+    kernel.add_pointer("partials", config.sum_dtype, VECTOR_BYTES)
+    unused = [None] * len(_operands(config)), (), [None] * bool(config.row_sums)
+    add_epilogue(kernel, config.epilogue, unused, config.wide_offsets, target)
+    kernel.constants |= _tile_constants(config)
+    kernel.constants |= {"STRIP": _strip_rows(config), "TRIANGLE": config.triangle}
+    return kernel
 
 
 def _specialise_grouped(config: GemmConfig, target: Target) -> Specialisation:
     grouped = _with_mainloop(grouped_gemm, config, target)
-    _add_output(grouped, config, target)
     vector_k = max(_vector_along(config.a, "col"), _vector_along(config.b, "row"))
-    grouped.constants["RAGGED"] = config.ragged
-    grouped.constants["VECTOR_K"] = vector_k if config.ragged == "k" else 1
+    grouped.constants |= {
+        "RAGGED": config.ragged,
+        "VECTOR_K": vector_k if config.ragged == "k" else 1,
+        "OFFSETS": len(_operands(config)) + len(config.epilogue.inputs),
+    }
     return grouped
 
 
-def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Specialisation:
-    tiling, scaling = config.tiling, config.scaling or Scaling()
-    kernel = Specialisation(function, tiling.warps, tiling.stages, contracts=False)
-    kernel.registers = config.registers
-    for name, access, extents in ("a", config.a, "mk"), ("b", config.b, "kn"):
-        is_untyped = config.decodes and access.dtype == "float8_e4m3fn"
-        typed = replace(access, dtype="uint8") if is_untyped else access
-        kernel.add_matrix(name, typed, extents, config.wide_offsets)
+def _specialise_pointwise(config: PointwiseConfig, target: Target) -> Specialisation:
+    kernel = Specialisation(pointwise, config.tiling.warps, contracts=False)
+    add_epilogue(kernel, config.epilogue, ([None, None], (), ()), config.wide_offsets, target)
+    kernel.constants |= {"TILE_M": config.tiling.tile_m, "TILE_N": config.tiling.tile_n}
+    return kernel
+
+
+def _specialise_reduce(config: ReduceConfig, target: Target) -> Specialisation:
+    kernel = Specialisation(reduce_lines, warps=4, contracts=False)
+    kernel.add_pointer("partials", "float32", 4)
+    kernel.add_pointer("out", "float32", 4)
+    kernel.types |= dict.fromkeys(("batch_stride", "row", "col"), "i64")
     kernel.constants |= {
-        "TILE_K": tiling.tile_k,
+        config.unit_stride: 1,
+        "LINES": REDUCED_LINES,
+        "LANES": REDUCED_LANES,
+        "REDUCTION": config.reduction,
+        "PDL": target.has_dependent_launch,
+    }
+    return kernel
+
+
+def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Specialisation:
+    kernel, tiling = _with_tiles(function, config, target), config.tiling
+    scales = config.block_scales or BlockScales(0, 1, 1)
+    kernel.constants |= {
         "PROMOTED": config.promotes_steps,
         "VECTOR_M": _vector_along(config.a, "row"),
         "VECTOR_N": _vector_along(config.b, "col"),
         "MASK_LAST": int(config.masks_last_step),
-        "A_ROWS": scaling.a_rows,
-        "B_COLS": scaling.b_cols,
+        "A_ROWS": scales.a_rows,
+        "B_COLS": scales.b_cols,
+        "SCALE_BLOCK": scales.block or None,
         "BF16X3": tiling.bf16x3,
         "FORM": _form(config, target),
     }
@@ -187,39 +205,34 @@ def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Special
     return kernel
 
 
-def _add_epilogue(kernel: Specialisation, config: GemmConfig, target: Target) -> None:
-    _add_output(kernel, config, target)
-    kernel.add_matrix("addend", config.addend or Access("float32"), "mn", config.wide_offsets)
-    kernel.add_matrix("residual", config.residual, "mn", config.wide_offsets)
-    kernel.add_pointer("slopes", config.out.dtype if config.saves_slopes else None, VECTOR_BYTES)
-    kernel.add_pointer("partials", config.sum_dtype, VECTOR_BYTES)
-    kernel.types |= {"alpha": "fp32", "beta": "fp32"}
-    kernel.constants |= {
-        "SCALED": config.scaled,
-        "ADDEND": config.addend and ("row" if config.addend_is_row else "matrix"),
-        "ACTIVATION": config.activation,
-        "GATED": int(config.gated),
-    }
-
-
-def _add_output(kernel: Specialisation, config: GemmConfig, target: Target) -> None:
-    """What every kernel needs to find its tile, scale it and store it."""
-    kernel.add_matrix("out", config.out, "mn", config.wide_offsets)
-    factors = Access("float32") if config.scaling else None
-    kernel.add_matrix("scale_a", factors, "mk", config.wide_offsets)
-    kernel.add_matrix("scale_b", factors, "kn", config.wide_offsets)
-    kernel.add_pointer("offsets", config.ragged and "int32", 4)
-    kernel.constants |= {
-        "TILE_M": config.tiling.tile_m,
-        "TILE_N": config.tiling.tile_n,
-        "SCALE_BLOCK": config.scaling and config.scaling.block,
-        "SOFT_BFLOAT16": not target.has_bfloat16,
-        **_common(config.wide_offsets, target),
-    }
+def _with_tiles(function: Any, config: GemmConfig, target: Target) -> Specialisation:
+    """What every kernel needs to find its tile, multiply it and finish it."""
+    tiling = config.tiling
+    kernel = Specialisation(function, tiling.warps, tiling.stages, False, config.registers)
+    offsets = [(Access("int32"), "")] * bool(config.ragged)
+    others = _operands(config), offsets, [(Access("float32"), "")] * bool(config.row_sums)
+    add_epilogue(kernel, config.epilogue, others, config.wide_offsets, target)
+    kernel.constants |= _tile_constants(config) | {"TILE_K": tiling.tile_k}
     # Triton allocates TMEM before anything else. None may be held while waiting for another
     # kernel, which may need it, so a kernel that can have some starts only after the one before.
-    if kernel.kernel is not reduce_slices and _may_hold_tmem(config, target):
+    if _may_hold_tmem(config, target):
         kernel.constants["PDL"] = False
+    return kernel
+
+
+def _operands(config: GemmConfig) -> list[Slot]:
+    """A and B, and then their block scales."""
+    a, b = (
+        replace(x, dtype="uint8") if config.decodes and x.dtype == "float8_e4m3fn" else x
+        for x in (config.a, config.b)
+    )
+    scales = [(Access("float32"), "")] * 2 if config.block_scales else []
+    return [(a, "mk"), (b, "kn"), *scales]
+
+
+def _tile_constants(config: GemmConfig) -> dict[Any, Any]:
+    tiling = config.tiling
+    return {"TILE_M": tiling.tile_m, "TILE_N": tiling.tile_n, "GATED": int(config.epilogue.gated)}
 
 
 def _may_hold_tmem(config: GemmConfig, target: Target) -> bool:
@@ -255,7 +268,7 @@ def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
         packed = "bfloat16" if config.parts else config.source.dtype
         copy.add_pointer("packed", packed, VECTOR_BYTES)
         copy.divisors["pitch"] = VECTOR_BYTES // ELEMENT_BYTES[packed]
-    copy.constants |= {"ROWS": rows, "COLS": cols, **_common(config.wide_offsets, target)}
+    copy.constants |= {"ROWS": rows, "COLS": cols, **common_constants(config.wide_offsets, target)}
     if kernel is repack:
         copy.constants["TF32"] = config.action == "round"
     if cut := config.parts:
@@ -266,13 +279,8 @@ def _specialise_copy(config: CopyConfig, target: Target) -> Specialisation:
 def _specialise_mirror(config: MirrorConfig, target: Target) -> Specialisation:
     kernel = Specialisation(mirror, warps=8)
     kernel.add_matrix("out", config.out, "nn", config.wide_offsets)
-    kernel.constants |= {"TILE": MIRROR_TILE, **_common(config.wide_offsets, target)}
+    kernel.constants |= {"TILE": MIRROR_TILE, **common_constants(config.wide_offsets, target)}
     return kernel
-
-
-def _common(wide_offsets: bool, target: Target) -> dict[str, Any]:
-    """The constants that every kernel has."""
-    return {"INDEX": tl.int64 if wide_offsets else tl.int32, "PDL": target.has_dependent_launch}
 
 
 def _strip_rows(config: GemmConfig) -> int:

@@ -8,7 +8,7 @@ import contextlib
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
@@ -33,11 +33,13 @@ POINTER_TYPES = {
     "int8": "*i8",
     "int32": "*i32",
     "uint8": "*u8",
+    "bool": "*u8",
     "uint32": "*u32",
 }
 
 Files = dict[str, bytes]
 Launcher = Callable[..., None]  # (programs, stream, *arguments)
+Key = str | tuple[Any, ...]  # a parameter's name, and then the indices of a place in a tuple
 
 
 def _interpreted_range(*bounds: Any, **_hints: Any) -> range:
@@ -57,43 +59,74 @@ class Specialisation:
     stages: int = 1
     contracts: bool = True  # the compiler may fuse a multiplication with an addition
     registers: int | None = None  # the most that a thread may use
-    types: dict[str, str] = field(default_factory=dict)  # of the parameters that are not i32
-    constants: dict[str, Any] = field(default_factory=dict)
-    divisors: dict[str, int] = field(default_factory=dict)
+    lengths: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of tuples, at each depth
+    types: dict[Key, str] = field(default_factory=dict)  # of the parameters that are not i32
+    constants: dict[Key, Any] = field(default_factory=dict)
+    divisors: dict[Key, int] = field(default_factory=dict)
 
-    def add_pointer(self, name: str, dtype: str | None, alignment: int) -> None:
+    def add_pointer(self, key: Key, dtype: str | None, alignment: int) -> None:
         """Without a dtype, the kernel sees None whatever it is passed."""
         if dtype is None:
-            self.constants[name] = None
+            self.constants[key] = None
             return
-        self.types[name] = POINTER_TYPES[dtype]
-        self.divisors[name] = alignment
+        self.types[key] = POINTER_TYPES[dtype]
+        self.divisors[key] = alignment
 
-    def add_matrix(self, name: str, access: Access | None, extents: str, wide: bool) -> None:
+    def add_matrix(self, name: str, access: Access, extents: str, wide: bool) -> None:
         """The pointer `name`, its four strides, and the parameters that hold its two extents."""
-        if access is None:
-            self.constants |= {name: None} | {f"{name}_{axis}": 0 for axis in Strides._fields}
-            return
-        self.add_pointer(name, access.dtype, access.vector * ELEMENT_BYTES[access.dtype])
-        for axis in Strides._fields:
-            if axis == access.unit_stride:
-                self.constants[f"{name}_{axis}"] = 1
+        self._describe(name, [f"{name}_{axis}" for axis in Strides._fields], access, extents, wide)
+
+    def add_slots(self, slots: Sequence[tuple[Access, str] | None], wide: bool) -> None:
+        """The tuples `addresses` and `strides`, from each matrix's access and extents."""
+        axes = range(len(Strides._fields))
+        self.lengths |= {"addresses": (len(slots),), "strides": (len(slots), len(axes))}
+        for index, slot in enumerate(slots):
+            strides: list[Key] = [("strides", index, axis) for axis in axes]
+            if slot is None:  # this kernel does not use it
+                self.constants |= dict.fromkeys([("addresses", index), *strides], 0)
             else:
-                self.types[f"{name}_{axis}"] = "i64" if wide else "i32"
-                self.divisors[f"{name}_{axis}"] = access.vector
+                self._describe(("addresses", index), strides, *slot, wide)
+
+    def _describe(
+        self, pointer: Key, strides: Sequence[Key], access: Access, extents: str, wide: bool
+    ) -> None:
+        self.add_pointer(pointer, access.dtype, access.vector * ELEMENT_BYTES[access.dtype])
+        repeats = {"row": "m" not in access.along, "col": "n" not in access.along}
+        for key, axis in zip(strides, Strides._fields, strict=True):
+            if repeats.get(axis) or axis == access.unit_stride:
+                self.constants[key] = int(not repeats[axis])
+            else:
+                self.types[key], self.divisors[key] = "i64" if wide else "i32", access.vector
         if access.whole_vectors:
             extent = extents[access.unit_stride == "col"]
             self.divisors[extent] = max(access.vector, self.divisors.get(extent, 1))
 
+    def each(self, name: str, leaf: Callable[[Key, Any], Any], value: Any = None) -> Any:
+        """A parameter, with `leaf` of each of its places and of what `value` holds there."""
+
+        def nested(key: tuple[Any, ...], lengths: tuple[int, ...], value: Any) -> Any:
+            if not lengths:
+                return leaf(key if len(key) > 1 else name, value)
+            values = [None] * lengths[0] if value is None else value
+            places = zip(range(lengths[0]), values, strict=True)
+            return tuple(nested((*key, i), lengths[1:], x) for i, x in places)
+
+        return nested((name,), self.lengths.get(name, ()), value)
+
     def source(self, kind: type[ASTSource] = ASTSource) -> ASTSource:
         names = self.kernel.arg_names
-        signature = {
-            n: "constexpr" if n in self.constants else self.types.get(n, "i32") for n in names
-        }
-        hints = {
-            (names.index(n),): [["tt.divisibility", d]] for n, d in self.divisors.items() if d > 1
-        }
-        return kind(self.kernel, signature, self.constants, hints)
+
+        def type_of(key: Key, _value: None) -> str:
+            return "constexpr" if key in self.constants else self.types.get(key, "i32")
+
+        def path(key: Key) -> tuple[int, ...]:
+            name, *indices = (key,) if isinstance(key, str) else key
+            return names.index(name), *indices
+
+        signature = {name: self.each(name, type_of) for name in names}
+        constants = {path(key): value for key, value in self.constants.items()}
+        hints = {path(key): [["tt.divisibility", d]] for key, d in self.divisors.items() if d > 1}
+        return kind(self.kernel, signature, constants, hints)
 
     def trailing_constants(self) -> tuple[Any, ...]:
         """Values for the `tl.constexpr` parameters, which are upper-case and come last."""
@@ -167,10 +200,10 @@ def interpret(specialisation: Specialisation) -> Launcher:
     """Run on host memory, in Triton's interpreter."""
     from triton.runtime.interpreter import TensorHandle
 
-    def typed(name: str, value: Any) -> Any:
-        if name in specialisation.constants:
-            return specialisation.constants[name]
-        kind = specialisation.types.get(name, "i32")
+    def typed(key: Key, value: Any) -> Any:
+        if key in specialisation.constants:
+            return specialisation.constants[key]
+        kind = specialisation.types.get(key, "i32")
         storage = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}.get(kind, np.uint64)
         dtype = tl.str_to_ty(kind, None)
         return tl.tensor(TensorHandle(np.array([value], storage), dtype), dtype)
@@ -179,6 +212,8 @@ def interpret(specialisation: Specialisation) -> Launcher:
         values = *arguments, *specialisation.trailing_constants()
         named = zip(specialisation.kernel.arg_names, values, strict=True)  # as a GPU's launcher is
         with np.errstate(all="ignore"):
-            specialisation.kernel[(programs,)](*(typed(name, value) for name, value in named))
+            specialisation.kernel[(programs,)](
+                *(specialisation.each(x, typed, y) for x, y in named)
+            )
 
     return launch

@@ -1,5 +1,6 @@
-"""The arithmetic between accumulator and output: all in float32, rounded once."""
+"""Running an epilogue's program on a thread's values: all in float32, and rounded once."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,10 +8,10 @@ import cutlass
 from cutlass import Float32, cute
 
 from ..call import DTYPES, Call
+from ..fragments import to_registers
 from ..spec import EpilogueSpec
-from .activations import ACTIVATIONS
 from .inputs import TermReader
-from .rounding import add, fma
+from .primitives import PRIMITIVES
 
 
 @dataclass(frozen=True)
@@ -19,53 +20,50 @@ class Epilogue:
 
     spec: cutlass.Constexpr[EpilogueSpec]
     out_dtype: cutlass.Constexpr[str]
-    alpha: Float32
-    beta: Float32
-    terms: tuple[TermReader, ...]  # as `GemmSpec.terms`
+    scalars: tuple[Float32, ...]
+    terms: tuple[TermReader, ...]
 
     @staticmethod
     def create(call: Call) -> "Epilogue":
-        spec = call.spec
-        terms = tuple(map(TermReader, spec.terms, call.terms))
-        return Epilogue(spec.epilogue, spec.out_dtype, call.alpha, call.beta, terms)
+        spec = call.spec.epilogue
+        terms = tuple(TermReader(term, call.term(term)) for term in spec.terms)
+        return Epilogue(spec, call.spec.out_dtype, call.scalars, terms)
 
     @staticmethod
     def identity(dtype: str) -> "Epilogue":
-        """For partial sums, which keep their type and get their epilogue when they are reduced."""
-        return Epilogue(EpilogueSpec(), dtype, Float32(1), Float32(0), ())
+        """For partial sums, which keep their type and get their epilogue when they are added up."""
+        return Epilogue(EpilogueSpec(), dtype, (), ())
 
     def apply(
-        self, sums: Sequence[cute.Tensor], terms: Sequence[cute.TensorSSA]
+        self, sums: Sequence[cute.Tensor], terms: Sequence[Sequence[Float32]]
     ) -> list[cute.Tensor]:
-        """From one fragment, or a gate's and an up's, to one for each of `Call.outputs`.
+        """From one fragment, or a gate's and an up's, to one for each of the spec's stores.
 
         `terms` holds the value of each term at the place of each of a fragment's sums.
         """
-        shape, halves = sums[0].shape, [fragment.load() for fragment in sums]
-        unused = (values.reshape(shape) for values in terms)
-        factors = [next(unused) for _ in self.spec.factors]
-        for factor in factors[::-1] if self.spec.b_factor_first else factors:
-            halves[0] = halves[0].to(Float32) * factor
-        if self.spec.scaled:
-            halves = [values * self.alpha for values in halves]
-        if self.spec.addend:
-            halves = [fma(next(unused), self.beta, values) for values in halves]
-        result, *slopes = self._activate(*halves)
-        if self.spec.residual:
-            result = add(result, next(unused))
-        return [self._round(values, shape) for values in (result, *slopes)]
+        shape, size = sums[0].shape, cute.size(sums[0])
+        if self.spec.steps == EpilogueSpec().steps:  # int32 sums must not pass through float32
+            return [self._round(sums[0], store.dtype, shape) for store in self.spec.stores]
+        values: list[Sequence[Float32]] = []
+        for op, *operands in self.spec.steps:
+            which = operands[0]
+            if op == "acc":
+                values.append([sums[which][i].to(Float32) for i in range(size)])
+            elif op == "load":
+                values.append(terms[which])
+            elif op == "scalar":
+                values.append([self.scalars[which]] * size)
+            elif op == "constant":
+                values.append([Float32(*struct.unpack("f", struct.pack("I", which)))] * size)
+            else:
+                values.append(list(map(PRIMITIVES[op], *(values[i] for i in operands))))
+        return [
+            self._round(to_registers(values[store.step], Float32), store.dtype, shape)
+            for store in self.spec.stores
+        ]
 
-    def _activate(
-        self, gate: cute.TensorSSA, up: cute.TensorSSA | None = None
-    ) -> list[cute.TensorSSA]:
-        """The result and, if they are saved, its derivatives by the gate and by the up."""
-        if self.spec.activation is None:
-            return [gate]
-        value, slope = ACTIVATIONS[self.spec.activation](gate)
-        results = [value, slope] if up is None else [value * up, slope * up, value]
-        return results if self.spec.saves_slopes else results[:1]
-
-    def _round(self, values: cute.TensorSSA, shape: cute.Shape) -> cute.Tensor:
-        finished = cute.make_rmem_tensor(shape, DTYPES[self.out_dtype])
-        finished.store(values.to(finished.element_type))
+    def _round(self, values: cute.Tensor, dtype: str | None, shape: cute.Shape) -> cute.Tensor:
+        """All at once, which lets one instruction convert two."""
+        finished = cute.make_rmem_tensor(shape, DTYPES[dtype or self.out_dtype])
+        finished.store(values.load().reshape(shape).to(finished.element_type))
         return finished

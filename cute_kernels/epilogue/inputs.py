@@ -1,4 +1,4 @@
-"""Reading an addend, a residual or a scale at the places of a thread's accumulators."""
+"""Reading an epilogue's input at the places of a thread's accumulators."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,8 +26,8 @@ class Loaded:
         word, byte = divmod(dict(self.positions)[_collapse(self.spec, step)], 4)
         return widen(self.words[word], self.spec.dtype, is_upper=byte > 0)
 
-    def at(self, steps: Sequence[Step]) -> cute.TensorSSA:
-        return to_registers([self.value(step) for step in steps], Float32).load()
+    def at(self, steps: Sequence[Step]) -> list[Float32]:
+        return [self.value(step) for step in steps]
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class TermReader:
                     down, across = (first + thread, along) if by_rows else (along, first + thread)
                     self._prefetch("L2", origin, down, across, rows, cols)
 
-    def gather(self, origin: Origin, offsets: cute.Tensor) -> cute.TensorSSA:
+    def gather(self, origin: Origin, offsets: cute.Tensor) -> list[Float32]:
         """The term at the place of each of a thread's values."""
         steps = constant_steps(offsets)
         return self.load(first_place(origin, offsets), steps).at(steps)

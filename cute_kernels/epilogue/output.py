@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Float32, Int32, cute
 
 from ..call import Call, address_of
-from ..fragments import Origin
+from ..fragments import Origin, constant_steps, first_place
 from ..load.predicated import store_if
 from ..load.tma import TmaChannel, TmaMatrix
 from ..schedule.groups import GroupWorklist
 from ..schedule.scheduler import Span, Work, Worklist, select
-from ..spec import WARP_THREADS, WARPGROUP_THREADS, TileRing
+from ..spec import WARP_THREADS, WARPGROUP_THREADS, Store, Term, TileRing
+from .direct import lane_steps, store_each, store_runs
 from .evaluator import Epilogue
 
 PAST_ANY_EDGE = 2**30
@@ -33,10 +34,11 @@ class Subtile(NamedTuple):
     outer: Int32
     span: Span | None = None  # of its group
 
-    @property
-    def terms_origin(self) -> Origin:
-        """A void group's scales may hold anything, so its terms lie past the edge and read 0."""
-        row = self.row if self.span is None else select(self.span.is_void, PAST_ANY_EDGE, self.row)
+    def origin_of(self, term: Term) -> Origin:
+        """A void group's scales may hold anything, so they lie past the edge and read 0."""
+        row = self.row
+        if term.is_scale and self.span is not None:
+            row = select(self.span.is_void, PAST_ANY_EDGE, row)
         return row, self.col, self.inner, self.outer
 
 
@@ -47,8 +49,9 @@ class Output:
     ring: cutlass.Constexpr[TileRing]
     ragged_mode: cutlass.Constexpr[int | None]  # along which groups lie side by side
     epilogue: Epilogue
-    tmas: tuple[TmaMatrix, ...]  # one for each of the epilogue's outputs
-    tensors: tuple[cute.Tensor, ...]  # for what TMA cannot store
+    tmas: tuple[TmaMatrix, ...]  # one for each staged store, if TMA can make them
+    tensors: tuple[cute.Tensor, ...]  # the same, for what TMA cannot store
+    direct: tuple[cute.Tensor, ...]  # one for each other store
     slice_pitch: Int32 | None  # outer batches from one slice's partial sums to the next
 
     @staticmethod
@@ -59,12 +62,16 @@ class Output:
                 TmaMatrix.for_store(call.partials, ring),
                 call.geometry.sizes.outer,
             )
-            return Output(ring, None, Epilogue.identity(ring.dtype), (partials,), (), slice_pitch)
+            return Output(
+                ring, None, Epilogue.identity(ring.dtype), (partials,), (), (), slice_pitch
+            )
         ragged_mode = "mn".index(spec.ragged) if spec.has_ragged_output else None
-        aligned = call.aligned_outputs if spec.tma_store else []
+        staged = spec.epilogue.staged
+        aligned = map(call.aligned_output, staged if spec.tma_store else ())
         tmas = tuple(TmaMatrix.for_store(tensor, ring) for tensor in aligned)
-        tensors = tuple(call.outputs) if spec.has_ragged_output or not tmas else ()
-        return Output(ring, ragged_mode, Epilogue.create(call), tmas, tensors, None)
+        tensors = tuple(map(call.output, staged)) if spec.has_ragged_output or not tmas else ()
+        direct = tuple(call.output(store) for store in spec.epilogue.stores if store.dtype)
+        return Output(ring, ragged_mode, Epilogue.create(call), tmas, tensors, direct, None)
 
     def outer_batch(self, worklist: Worklist | GroupWorklist, work: Work) -> Int32:
         if self.slice_pitch is None:
@@ -117,12 +124,13 @@ class SubtileWriter:
     def prefetch(self, corner: Subtile, rows: int, cols: int) -> None:
         """Fetch the epilogue's inputs for the block of results that starts at `corner`."""
         for term in self.output.epilogue.terms:
-            term.prefetch(corner.terms_origin, rows, cols, self.thread)
+            term.prefetch(corner.origin_of(term.spec), rows, cols, self.thread)
 
-    def gather(self, subtile: Subtile) -> list[cute.TensorSSA]:
+    def gather(self, subtile: Subtile) -> list[list[Float32]]:
         """The epilogue's terms, for this thread's part of a subtile."""
         return [
-            term.gather(subtile.terms_origin, self.offsets) for term in self.output.epilogue.terms
+            term.gather(subtile.origin_of(term.spec), self.offsets)
+            for term in self.output.epilogue.terms
         ]
 
     def write(self, sums: Sequence[cute.Tensor], subtile: Subtile) -> None:
@@ -130,10 +138,18 @@ class SubtileWriter:
         self.store(self.output.epilogue.apply(sums, self.gather(subtile)), subtile)
 
     def store(self, results: Sequence[cute.Tensor], subtile: Subtile) -> None:
-        """One finished fragment for each output."""
-        for target, finished in enumerate(results):
+        """One finished fragment for each of the epilogue's stores."""
+        for target, finished in enumerate(self.store_direct(results, subtile)):
             self.stage(finished)
             self.send(subtile, target)
+
+    def store_direct(self, results: Sequence[cute.Tensor], subtile: Subtile) -> list[cute.Tensor]:
+        """Store the results that are not staged, and return the others."""
+        pairs = list(zip(self.output.epilogue.spec.stores, results, strict=True))
+        direct = (pair for pair in pairs if pair[0].dtype)
+        for (store, values), out in zip(direct, self.output.direct, strict=True):
+            self._store_from_registers(store, out, values, subtile)
+        return [values for store, values in pairs if not store.dtype]
 
     def stage(self, finished: cute.Tensor) -> None:
         cute.copy(self.to_shared, finished, self.my_staging[None, None, None, self.slot[0]])
@@ -153,7 +169,7 @@ class SubtileWriter:
                 cute.arch.cp_async_bulk_wait_group(depth - 2, read=True)
             self._meet()
             if cutlass.const_expr(self.output.ragged_mode is not None):
-                self._store_in_group(slot, subtile)
+                self._store_in_group(slot, subtile, target)
             elif self.warp == 0:
                 self.channels[target].store(slot, *subtile[:4])
                 cute.arch.cp_async_bulk_commit_group()
@@ -168,7 +184,9 @@ class SubtileWriter:
         cute.arch.barrier(barrier_id=self.barrier, number_of_threads=WARPGROUP_THREADS)
 
     @cute.jit
-    def _store_in_group(self, slot: Int32, subtile: Subtile) -> None:
+    def _store_in_group(
+        self, slot: Int32, subtile: Subtile, target: cutlass.Constexpr[int]
+    ) -> None:
         """TMA clips only at the tensor's edge, so a subtile at a group's edge is stored by hand."""
         ring, mode = self.output.ring, self.output.ragged_mode
         assert mode is not None
@@ -176,20 +194,35 @@ class SubtileWriter:
         room = subtile.span.end - subtile[mode]
         if room >= (ring.rows, ring.cols)[mode]:
             if self.warp == 0:
-                self.channels[0].store(slot, subtile.row, subtile.col, 0, 0)
+                self.channels[target].store(slot, subtile.row, subtile.col, 0, 0)
         elif room > 0:
-            self._store_by_thread(self.staging[None, None, slot], subtile, 0)
+            self._store_by_thread(self.staging[None, None, slot], subtile, target)
         # Even if it is empty: the wait for a slot counts groups.
         cute.arch.cp_async_bulk_commit_group()
+
+    def _store_from_registers(
+        self, store: Store, out: cute.Tensor, values: cute.Tensor, subtile: Subtile
+    ) -> None:
+        first, steps = first_place(subtile[:4], self.offsets), constant_steps(self.offsets)
+        if store.reduction:
+            lanes = lane_steps(self.to_shared, (self.output.ring.rows, self.output.ring.cols))
+            store_runs(store, out, first, steps, lanes, values)
+        else:
+            store_each(out, first, self._ends(out, subtile), steps, values)
+
+    def _ends(self, out: cute.Tensor, subtile: Subtile) -> list[Int32]:
+        """The row and the column at which the matrix ends, or the subtile's group does."""
+        ends = list(out.shape[:2])
+        if self.output.ragged_mode is not None:
+            assert subtile.span is not None
+            ends[self.output.ragged_mode] = subtile.span.end
+        return ends
 
     def _store_by_thread(self, staged: cute.Tensor, subtile: Subtile, target: int) -> None:
         """Plain stores, with neighbouring threads on neighbouring addresses."""
         row, col, inner, outer, _ = subtile
         out = self.output.tensors[target][None, None, inner, outer]
-        ends = list(out.shape)
-        if self.output.ragged_mode is not None:
-            assert subtile.span is not None
-            ends[self.output.ragged_mode] = subtile.span.end
+        ends = self._ends(out, subtile)
         if not self.output.ring.row_major:
             staged, out, row, col, ends = _transpose(staged), _transpose(out), col, row, ends[::-1]
         rows, cols = cute.size(staged, [0]), cute.size(staged, [1])

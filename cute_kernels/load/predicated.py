@@ -7,7 +7,7 @@ _BITS = {16: Int16, 32: Int32}
 
 
 def load_if(condition: Boolean, pointer: cute.Pointer, size: int) -> list[Int32]:
-    """2, 4 or 8 aligned bytes of global memory, or zeros, in whole registers."""
+    """1, 2, 4 or 8 aligned bytes of global memory, or zeros, in whole registers."""
     words = [f"{{$w{i}}}" for i in range(-(-size // 4))]
     zeros = " ".join(f"mov.b32 {word}, 0;" for word in words)
     load = f"v{len(words)}.b32 {{{', '.join(words)}}}" if size > 4 else f"u{8 * size} {words[0]}"
@@ -21,8 +21,9 @@ def load_if(condition: Boolean, pointer: cute.Pointer, size: int) -> list[Int32]
 
 def store_if(condition: Boolean, pointer: cute.Pointer, value: cutlass.Numeric) -> None:
     width = pointer.dtype.width
+    bits = Int16(value) if pointer.dtype.width == 8 else value.bitcast(_BITS[width])
     cute.arch.inline_ptx(
         f"st.global.b{width} [{{$r0}}], {{$r1}};",
-        read_only_args=[pointer.toint(), value.bitcast(_BITS[width])],
+        read_only_args=[pointer.toint(), bits],
         predicate=condition,
     )

@@ -130,9 +130,11 @@ class TmaChannel:
         # A cluster can overhang the edge by whole tiles, whose results are never stored. TMA fills
         # zeros far more slowly than it loads, so those read row 0 instead.
         row = select(row < self.tiles.shape[1], row, 0)
-        inner = cutlass.min(inner, self.tiles.shape[3] - 1)
+        if self.ring.halves > 1:  # see `Call._operand`
+            inners, outer = list(range(self.ring.halves)), inner
+        else:
+            inners = [cutlass.min(inner, self.tiles.shape[3] - 1)]
         outer = cutlass.min(outer, self.tiles.shape[4] - 1)
-        inners = [inner] if self.ring.halves == 1 else range(self.ring.halves)
         return TileRow(self, tuple(self.tiles[None, row, None, i, outer] for i in inners))
 
     def store(self, slot: Int32, row: Int32, col: Int32, *batch: Int32 | int) -> None:

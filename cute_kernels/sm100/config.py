@@ -106,7 +106,7 @@ class Sm100Config:
 
     @property
     def reducer_warps(self) -> int:
-        return WARPGROUP_THREADS // WARP_THREADS if self.spec.reduction else 0
+        return WARPGROUP_THREADS // WARP_THREADS if self.spec.row_sums else 0
 
     @property
     def threads(self) -> int:
@@ -221,10 +221,10 @@ class Sm100Config:
             f"and tile_n = {tiling.tile_n}",
         )
         require(
-            not spec.reduction or self.ctas == 1,
+            not spec.row_sums or self.ctas == 1,
             "row sums need a tile of one CTA, as only a pair's leader learns that a stage is full",
         )
-        widest = widest_tile(bool(spec.promote_every), bool(spec.reduction))
+        widest = widest_tile(bool(spec.promote_every), bool(spec.row_sums))
         require(
             tiling.tile_n <= widest,
             f"the registers hold {widest} columns of promoted sums, not tile_n = {tiling.tile_n}",

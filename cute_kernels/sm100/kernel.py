@@ -16,7 +16,7 @@ from cutlass import cute
 
 from ..call import Call
 from ..epilogue.output import Output
-from ..epilogue.reduce import launch_reduction
+from ..epilogue.slices import launch_reduction
 from ..load.tma import TmaMatrix, allocate_ring
 from ..row_sums import RowSums
 from ..schedule.scheduler import Schedule

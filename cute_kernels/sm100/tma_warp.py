@@ -41,6 +41,7 @@ class TmaWarp:
         ctas = self.config.ctas
         a_tiles = self.a.tile_row(work.row * ctas + self.rank, work.inner, work.outer)
         if self.config.spec.gated:
-            # B's inner batch is (gate, up). A lone CTA's ring takes both, and a pair's one each.
-            return a_tiles, self.b.tile_row(work.col, self.rank, work.outer)
+            # A lone CTA's ring takes both halves. A pair takes one each, as B's inner batch.
+            batch = (self.rank, work.inner) if ctas > 1 else (work.inner, work.outer)
+            return a_tiles, self.b.tile_row(work.col, *batch)
         return a_tiles, self.b.tile_row(work.col * ctas + self.rank, work.inner, work.outer)

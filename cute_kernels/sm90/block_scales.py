@@ -5,8 +5,9 @@ memory holds up the WGMMAs. So packed scales come in one bulk copy, and those th
 are fetched for 32 steps at once. The rest are copied value by value, which takes any strides.
 """
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cutlass
@@ -49,14 +50,16 @@ class StagedScales:
             scales.append(StagedScales(ring, config.spec.ragged is not None, source, staged))
         return tuple(scales)
 
-    def copy_values(self, first_row: Int32, work: Work, k_step: Int32, stage: Int32) -> None:
+    def copy_values(
+        self, row_at: Callable[[Int32], Int32], work: Work, k_step: Int32, stage: Int32
+    ) -> None:
         """Rows past the edge, which are never stored, repeat the last. Blocks past K are zero."""
         ring, (rows, blocks, *_) = self.ring, self.source.shape
         for first, block in itertools.product(
             range(0, ring.values, WARP_THREADS), range(ring.blocks)
         ):
             value, column = first + cute.arch.lane_idx(), k_step * ring.blocks + block
-            row = cutlass.min((first_row + value) // ring.sharing, rows - 1)
+            row = cutlass.min(row_at(value) // ring.sharing, rows - 1)
             place = row, cutlass.min(column, blocks - 1), work.inner, work.outer
             target = self.staged.iterator + self.staged.layout((value, block, stage))
             cute.arch.inline_ptx(
@@ -167,9 +170,10 @@ class ScaleLoader:
             side.copy_bulk(first, work, k_step, stage, barrier)
 
     def copy_values(self, work: Work, k_step: Int32, stage: Int32) -> None:
-        if sides := self._sides(work, "strided"):
-            for side, first in sides:
-                side.copy_values(first, work, k_step, stage)
+        if modes := [mode for mode, side in enumerate(self.scales) if side.ring.kind == "strided"]:
+            for mode in modes:
+                row_at = functools.partial(self.placement.row, work, mode)
+                self.scales[mode].copy_values(row_at, work, k_step, stage)
             cute.arch.cp_async_mbarrier_arrive_noinc(self.barriers.stage_full + stage)
 
     def _sides(self, work: Work, kind: str) -> list[tuple[StagedScales, Int32]]:

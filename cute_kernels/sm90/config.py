@@ -9,6 +9,7 @@ from ..spec import (
     ELEMENT_BYTES,
     FP8_TYPES,
     MBARRIER_BYTES,
+    REDUCED_RUN,
     SCALE_BLOCK,
     SWIZZLE_ALIGNMENT,
     WARP_THREADS,
@@ -106,6 +107,10 @@ class Sm90Config:
             f"a cluster split parks {partial_bytes} bytes of partial sums in the stages, "
             f"which hold {self.stages * self.stage_bytes}",
         )
+        require(
+            "n" not in self.spec.epilogue.reduced_axes or self.out_ring.cols % REDUCED_RUN == 0,
+            f"a subtile of {self.out_ring.cols} columns holds no whole runs of {REDUCED_RUN}",
+        )
         assert self.b_ring.tile_bytes % SWIZZLE_ALIGNMENT == 0  # so the rings pack without gaps
 
     def __str__(self) -> str:
@@ -192,33 +197,43 @@ class Sm90Config:
             beside_sums = max(beside_sums, HEAVY_EPILOGUE_REGISTERS + 8 * bool(spec.promote_every))
         return (
             tiling.accumulator_registers + beside_sums > (128 if tiling.consumers == 3 else 200)
-            or (spec.epilogue.saves_slopes and tiling.tile_n > 192)
-            # Beside the widest sums, the scale loaders have too few for the groups' schedule.
-            or bool(spec.ragged and spec.block_scales and tiling.consumer_rows > WGMMA_M)
+            or (spec.epilogue.matrices > 1 and tiling.tile_n > 192)
+            or self._scale_loaders_spill
         )
+
+    @property
+    def _scale_loaders_spill(self) -> bool:
+        """The groups' schedule leaves them too few beside the widest sums, or to fetch ahead."""
+        if not (self.spec.ragged and self.spec.block_scales):
+            return False
+        fetched = sum(ring.values for ring in self._scale_rings(1) if ring.kind == "shared")
+        return self.tiling.consumer_rows > WGMMA_M or (self.tiling.consumers == 3 and fetched > 2)
 
     @property
     def _scale_registers(self) -> int:
         if not self.spec.block_scales:
             return 0
         if self._scale_rings(1)[1].kind == "shared":
-            return 8 * bool(self.spec.terms)
+            return 8 * bool(self.spec.epilogue.terms)
         return self.tiling.tile_n // 4  # a thread's columns
 
     @property
     def _has_heavy_epilogue(self) -> bool:
         """A light one is bare, or reads only vectors and has one result, which TMA stores."""
         spec = self.spec
-        if spec.split == "parallel" or not (spec.terms or spec.has_extras):
+        epilogue, has_scales = spec.epilogue, spec.epilogue.has_scales or spec.block_scales
+        has_work = epilogue.terms or epilogue.arithmetic or spec.row_sums or spec.ragged
+        if spec.split != "parallel" and len(epilogue.stores) > 1:
+            return True
+        if spec.split == "parallel" or not (has_work or has_scales):
             return False
-        has_scales = spec.epilogue.factors or spec.block_scales
-        is_busy = spec.epilogue.saves_slopes or (spec.ragged and has_scales)
-        return bool(is_busy or not spec.tma_store or not all(t.is_vector for t in spec.terms))
+        is_busy = (spec.ragged and has_scales) or not spec.tma_store
+        return bool(is_busy or not all(term.is_vector for term in epilogue.terms))
 
     @property
     def parked_registers(self) -> int:
         """What a thread hands over in a cluster split: its sums, and one vector of row sums."""
-        return self.tiling.accumulator_registers + 4 * bool(self.spec.reduction)
+        return self.tiling.accumulator_registers + 4 * bool(self.spec.row_sums)
 
     @property
     def run_rows(self) -> int:
@@ -275,8 +290,8 @@ class Sm90Config:
             return ()
         sides = "mn", (tiling.tile_m, tiling.tile_n), scales[:2], scales.are_packed
         for mode, rows, sharing, is_packed in zip(*sides, strict=True):
-            # A group's tiles may start anywhere, even within the rows that share a scale.
-            is_aligned = mode != self.spec.ragged
+            # A group, or a gate's up, may start anywhere, even within the rows that share a scale.
+            is_aligned = mode not in (self.spec.ragged, self.spec.gated)
             each = math.gcd(rows, sharing) if is_aligned else 1
             kind = "shared" if each > 1 else "packed" if is_packed and is_aligned else "strided"
             blocks = tiling.step_bytes // SCALE_BLOCK
@@ -328,13 +343,13 @@ class Sm90Config:
         """By what multiple a last tile may move inward along "m" or "n". 0 if it may not."""
         spec, index = self.spec, "mn".index(mode)
         if (
-            mode in (spec.ragged, spec.gated)
+            mode in (spec.ragged, spec.gated, *spec.epilogue.reduced_axes)
             or (spec.block_scales and spec.block_scales[:2][index] > 1)
-            or not all(term.is_vector for term in spec.terms)  # a matrix may be the output itself
+            or not all(term.is_vector for term in spec.epilogue.terms)  # a matrix may be the output
         ):
             return 0
         is_k_major = (spec.a_k_major, spec.b_k_major)[index]
-        has_vectors = (index and spec.terms) or spec.block_scales
+        has_vectors = (index and spec.epilogue.terms) or spec.block_scales
         is_strided = is_k_major and spec.out_n_major == (mode == "m") and not has_vectors
         return 1 if is_strided else 8  # TMA starts a line only on a multiple of 16 bytes
 
@@ -363,7 +378,7 @@ class Sm90Config:
     @cached_property
     def terms(self) -> tuple[Term, ...]:
         """Those of the epilogue that this kernel reads."""
-        return () if self.spec.split == "parallel" else self.spec.terms
+        return () if self.spec.split == "parallel" else self.spec.epilogue.terms
 
     @property
     def preload_registers(self) -> int:
@@ -424,16 +439,15 @@ class Sm90Config:
             tiling.pingpong
             or tiling.consumer_rows > WGMMA_M
             or spec.promote_every
-            or spec.reduction
-            or spec.epilogue.saves_slopes
+            or spec.row_sums
+            or not spec.epilogue.matrices == len(spec.epilogue.staged) == 1
             or not has_next_tile
         ):
             return 0
         reads = self.late_terms or spec.split == "serial"
-        by_thread = bool(reads or spec.ragged or not spec.tma_store)
-        computes = bool(spec.epilogue.activation or spec.epilogue.factors) + (
-            self.staged_term is not None
-        )
+        by_thread = bool(reads or spec.ragged or spec.epilogue.reduced_axes or not spec.tma_store)
+        is_curved = bool(spec.epilogue.arithmetic or spec.epilogue.has_scales)
+        computes = is_curved + (self.staged_term is not None)
         room = self.spare_registers - self.preload_registers
         room -= ACCESS_REGISTERS * by_thread + ARITHMETIC_REGISTERS * computes * spec.halves
         registers_each = self.out_ring.tile_bytes // 4 // WARPGROUP_THREADS

@@ -208,7 +208,7 @@ class Consumer:
         self.total_row_sums(exchange, slices)
         # Peers may still be reading this CTA's sums. Ours of theirs are already stored, so only
         # row sums need the arrival to wait for their loads.
-        if cutlass.const_expr(config.spec.reduction):
+        if cutlass.const_expr(config.spec.row_sums):
             cute.arch.cluster_arrive()
         else:
             cute.arch.cluster_arrive_relaxed()

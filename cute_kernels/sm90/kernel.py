@@ -12,7 +12,7 @@ from cutlass import Int32, cute
 
 from ..call import Call
 from ..epilogue.output import Output
-from ..epilogue.reduce import launch_reduction
+from ..epilogue.slices import launch_reduction
 from ..load.tma import TmaChannel, TmaMatrix, allocate_ring, view_ring
 from ..schedule.groups import GroupSchedule
 from ..schedule.scheduler import Schedule
@@ -41,7 +41,9 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
         config,
         TmaMatrix.for_load(call.a, config.a_ring, sharers=tiling.cluster_n),
         TmaMatrix.for_load(call.b, config.b_ring, sharers=tiling.cluster_m),
-        None if term is None else TmaMatrix.for_load(call.aligned_term(term), config.term_ring),
+        None
+        if term is None
+        else TmaMatrix.for_load(call.aligned_term(config.terms[term]), config.term_ring),
         Output.create(call, config.out_ring),
         schedule,
         (sizes.m, sizes.n),

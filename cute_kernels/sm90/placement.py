@@ -29,6 +29,13 @@ class Placement:
         """The tile's first row of A, for mode 0, or of B."""
         return self._regular(work, mode) + self.shift(work)[mode]
 
+    def row(self, work: Work, mode: int, offset: Int32) -> Int32:
+        """The row of A or B at this offset in the tile. A gated tile has the gate's rows first."""
+        first, half = self.first(work, mode), self._extent(mode) // 2
+        if self.config.spec.gated != "mn"[mode]:
+            return first + offset
+        return first // 2 + offset + select(offset < half, 0, self.sizes[mode] // 2 - half)
+
     def _regular(self, work: Work, mode: int) -> Int32:
         return self.coord.tile(work)[mode] * self._extent(mode)
 
@@ -46,6 +53,6 @@ class Placement:
         first, size = self._regular(work, mode), self.sizes[mode]
         overhang = cutlass.max(first + self._extent(mode) - size, 0) & -multiple
         may_move = (first > 0) & (first < size)
-        if self.config.spec.epilogue.addend or self.config.spec.epilogue.residual:
+        if not all(term.is_scale for term in self.config.spec.epilogue.terms):
             may_move &= self.sizes[1 - mode] > 1  # or else even a vector may be the output itself
         return select(may_move, -overhang, 0)

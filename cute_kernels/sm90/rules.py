@@ -85,4 +85,4 @@ def check_operands(spec: GemmSpec, tiling: Tiling) -> None:
         spec.gated != "n" or tiling.tile_n % (16 * tiling.cluster_m) == 0,
         f"each half of a gated B needs whole swizzle atoms, and tile_n = {tiling.tile_n}",
     )
-    require(not (tiling.pingpong and spec.reduction), "ping-pong does not reduce A")
+    require(not (tiling.pingpong and spec.row_sums), "ping-pong does not reduce A")

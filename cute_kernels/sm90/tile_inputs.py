@@ -14,7 +14,7 @@ from cutlass.cute.nvgpu import warp
 
 from ..epilogue.inputs import Loaded, TermReader
 from ..epilogue.output import Subtile, SubtileWriter
-from ..fragments import Origin, Step, constant_steps, first_place, to_registers, widen
+from ..fragments import Origin, Step, constant_steps, first_place, widen
 from ..spec import WARP_THREADS, WARPGROUP_THREADS
 from .config import Sm90Config
 from .wgmma import fragment_layout, fragment_places
@@ -27,9 +27,9 @@ class SpreadRow:
     loaded: Loaded
     first_col: Int32  # of this thread's accumulators, all of which lie a multiple of 8 further on
 
-    def at(self, steps: Sequence[Step]) -> cute.TensorSSA:
+    def at(self, steps: Sequence[Step]) -> list[Float32]:
         values = {across: self._value(across) for across in {across for _, across in steps}}
-        return to_registers([values[across] for _, across in steps], Float32).load()
+        return [values[across] for _, across in steps]
 
     def _value(self, across: int) -> Float32:
         lane = across % WARP_THREADS
@@ -43,31 +43,32 @@ class TileTerms:
 
     config: cutlass.Constexpr[Sm90Config]
     readers: tuple[TermReader, ...]
-    origin: Origin
+    corner: Subtile
     preloaded: tuple[Loaded | SpreadRow | None, ...]
     staged: cute.Tensor | None = None  # the warpgroup's slab of the staged term, once it has landed
 
     @staticmethod
     def create(config: Sm90Config, writer: SubtileWriter, corner: Subtile) -> "TileTerms":
-        readers, origin = writer.output.epilogue.terms, corner.terms_origin
+        readers = writer.output.epilogue.terms
         preloaded = tuple(
-            _preload(reader, origin, *config.out_block)
+            _preload(reader, corner.origin_of(reader.spec), *config.out_block)
             if config.is_preloaded(reader.spec)
             else None
             for reader in readers
         )
-        return TileTerms(config, readers, origin, preloaded)
+        return TileTerms(config, readers, corner, preloaded)
 
-    def by_subtile(self) -> Iterator[list[cute.TensorSSA]]:
+    def by_subtile(self) -> Iterator[list[list[Float32]]]:
         """Each subtile's values of each term. Loads are issued only as these are asked for."""
         config, places = self.config, fragment_places(*self.config.out_block)
-        first, steps = first_place(self.origin, places), constant_steps(places)
+        firsts = [first_place(self.corner.origin_of(x.spec), places) for x in self.readers]
+        steps = constant_steps(places)
         each, start = len(steps) // config.subtiles, 0
         while start < config.subtiles:
             end = config.batch_end(start)
             batch = steps[start * each : end * each]
             loaded = [
-                None if term == config.staged_term else ready or reader.load(first, batch)
+                None if term == config.staged_term else ready or reader.load(firsts[term], batch)
                 for term, (reader, ready) in enumerate(
                     zip(self.readers, self.preloaded, strict=True)
                 )
@@ -77,7 +78,7 @@ class TileTerms:
                 yield [values.at(mine) if values else self._read_staged(index) for values in loaded]
             start = end
 
-    def _read_staged(self, index: int) -> cute.TensorSSA:
+    def _read_staged(self, index: int) -> list[Float32]:
         assert self.staged is not None
         ring, thread = self.config.out_ring, cute.arch.thread_idx()[0] % WARPGROUP_THREADS
         atom = cute.make_copy_atom(warp.LdMatrix8x8x16bOp(num_matrices=4), self.staged.element_type)
@@ -87,8 +88,7 @@ class TileTerms:
         halves = cute.make_rmem_tensor(source.shape, source.element_type)
         cute.copy(copy, source, halves)
         words, dtype = cute.recast_tensor(halves, Int32), self.config.term_ring.dtype
-        values = [widen(words[i // 2], dtype, i % 2 > 0) for i in range(cute.size(halves))]
-        return to_registers(values, Float32).load()
+        return [widen(words[i // 2], dtype, i % 2 > 0) for i in range(cute.size(halves))]
 
 
 def _preload(reader: TermReader, origin: Origin, rows: int, cols: int) -> Loaded | SpreadRow:

@@ -106,7 +106,8 @@ class Writeback:
             if index < at_once:
                 self.writer.store(results, self.place(corner, index))
             else:
-                self.held[index - at_once].store(results[0].load())
+                (staged,) = self.writer.store_direct(results, self.place(corner, index))
+                self.held[index - at_once].store(staged.load())
         fill(self.held_corner, (*corner[:4], *(corner.span or ())[:2]))
         self.next_held[0] = Int32(0)
 

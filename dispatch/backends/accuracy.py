@@ -5,7 +5,8 @@ import math
 
 import torch
 
-from ..problem import SCALE_BLOCK, Problem, bf16x3
+from ..problem import Problem, bf16x3
+from ..problem.formats import SCALE_BLOCK
 
 # A tensor core truncates each addition, so its error grows with K and not with the root of K. Up to
 # this K it is within float32's usual error.
@@ -26,23 +27,27 @@ def promotion_run(problem: Problem) -> int | None:
     if problem.whole is not None:
         return bf16x3.PARTS * bf16x3.BLOCK if problem.is_bf16x3 else FLOAT32_RUN
     if problem.is_quantised:
-        if problem.scales is None:  # the result is int32 too
+        if problem.a.scales is None:  # the result is int32 too
             return None
-        if problem.a.dtype == torch.int8:
+        if not problem.is_fp8:
             return INT8_RUN if problem.k > LONGEST_INT8_K else None
-        return FP8_RUN if problem.scales.blocked or not problem.scales.fast_accum else None
+        return None if problem.fast_accum else FP8_RUN
+    return _float_run(problem)
+
+
+def _float_run(problem: Problem) -> int | None:
     return PROMOTED_RUN if problem.k > _longest_plain_k(problem) else None
 
 
 def _longest_plain_k(problem: Problem) -> float:
     if problem.tf32:
         coarseness = TF32_EPS / 2  # twice as many instructions truncate
-    elif problem.b.dtype == torch.float32:
+    elif problem.b.format.kind == "single":
         return math.inf  # FMA rounds to nearest
-    elif problem.out.dtype == torch.float32:
+    elif (finest := problem.epilogue.finest) == torch.float32:
         return LONGEST_PLAIN_K
     else:
-        coarseness = _eps(problem.out.dtype)
+        coarseness = _eps(finest)
     # K is the groups' total, and torch's grouped kernels neither split nor promote.
     return math.inf if problem.ragged else K_PER_EPS * coarseness
 
@@ -54,9 +59,6 @@ def _eps(dtype: torch.dtype) -> float:
 
 def tcgen05_run(problem: Problem) -> int | None:
     """The same for Blackwell's tensor cores, which sum FP8 as finely as they do 16-bit values."""
-    if problem.scales is None:
+    if not problem.is_fp8:
         return promotion_run(problem)
-    if problem.scales.fast_accum:
-        return None
-    a, b = (operand._replace(dtype=torch.bfloat16) for operand in (problem.a, problem.b))
-    return promotion_run(problem._replace(a=a, b=b, scales=None))
+    return None if problem.fast_accum else _float_run(problem)

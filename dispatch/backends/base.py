@@ -1,21 +1,21 @@
 """What the planner and the launcher ask of a kernel backend."""
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 from ..compiler.cache import Files
-from ..problem import Problem
+from ..problem import Epilogue, Matrix, Problem
 from ..problem.arch import Arch
 from ..problem.options import Options
 from ..problem.plan import Choice, Plan
 from ..problem.validation import Requirements, UnusableError
 from ..problem.workspace import Workspace
 
-# (a, b, out, addend, partials, flags, alpha, beta, stream, extras), with addresses as integers.
-# The extras are those of `executor.Extras` if the problem has any, and otherwise None.
-Kernel = Callable[[int, int, int, int, int, int, float, float, int, tuple[int, ...] | None], None]
+# (stream, partials, flags, the addresses of the problem's `slots`, the graph's scalars)
+Kernel = Callable[[int, int, int, tuple[int, ...], tuple[float, ...]], None]
 
 
 class Backend(ABC):
@@ -115,14 +115,40 @@ def with_most_slices(
     return (pair for pair in listed if pair[1].slices == most)
 
 
-def with_operands_swapped(kernel: Callable[..., None], problem: Problem) -> Kernel:
-    """From the kernel of `problem.T`. Each operand's scales go with it."""
+def with_operands_swapped(kernel: Kernel, problem: Problem) -> Kernel:
+    """From the kernel of `problem.T`. Block scales go with their operands."""
+    order = (1, 0, 3, 2) if problem.block_scales else (1, 0)
+    swap = operator.itemgetter(*order, *range(len(order), len(problem.slots)))
 
-    def launch_scaled(a: int, b: int, *arguments: Any) -> None:
-        *rest, (*fused, scale_a, scale_b, offsets) = arguments
-        kernel(b, a, *rest, (*fused, scale_b, scale_a, offsets))
+    def launch(
+        stream: int, partials: int, flags: int, addresses: Any, scalars: tuple[float, ...]
+    ) -> None:
+        kernel(stream, partials, flags, swap(addresses), scalars)
 
-    return launch_scaled if problem.scales else lambda a, b, *rest: kernel(b, a, *rest)
+    return launch
+
+
+def oriented(problem: Problem, swapped: bool) -> tuple[Problem, Epilogue]:
+    """The problem as a kernel sees it, and its epilogue, whose scales keep their order."""
+    epilogue = problem.scaled_epilogue
+    return (problem.T, epilogue.T) if swapped else (problem, epilogue)
+
+
+def slot_matrices(problem: Problem, swapped: bool) -> list[Matrix | None]:
+    """The matrix behind each address that the kernel gets."""
+    problem, epilogue = oriented(problem, swapped)
+    operands = problem.a.matrix, problem.b.matrix, *(x.matrix for x in problem.block_scales)
+    offsets, row_sums = [None] * bool(problem.ragged), [None] * bool(problem.row_sums)
+    return [*operands, *epilogue.inputs, *offsets, *epilogue.outputs, *row_sums]
+
+
+def one_half(matrix: Matrix, swapped: bool) -> Matrix:
+    """The gate's part of a matrix that is as wide as a gated product."""
+    return (
+        matrix._replace(rows=matrix.rows // 2)
+        if swapped
+        else matrix._replace(cols=matrix.cols // 2)
+    )
 
 
 def likely_tiles(dense_tiles: int, groups: int) -> int:

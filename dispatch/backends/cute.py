@@ -3,8 +3,9 @@
 import functools
 import math
 from abc import abstractmethod
+from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -17,17 +18,21 @@ from ...cute_kernels.spec import (
     KernelConfig,
     Partition,
     Sizes,
+    Store,
     Strides,
     Term,
     folded_grid,
 )
 from ..compiler import cute as compiler
 from ..compiler.cache import Files
-from ..problem import Fusion, Matrix, Problem, Scales, bf16x3, dtype_name, kernel_strides, two_level
+from ..problem import Epilogue, Matrix, Problem, Scales, bf16x3, kernel_strides, two_level
 from ..problem.arch import Arch
+from ..problem.epilogue.presets import label_of
+from ..problem.epilogue.program import Load, program_of
+from ..problem.formats import dtype_name
 from ..problem.options import Options
-from ..problem.plan import Choice, Plan, Split
-from ..problem.repack import padded
+from ..problem.plan import Choice, Plan
+from ..problem.repack import by_rows, transposed
 from ..problem.validation import (
     Requirements,
     UnusableError,
@@ -38,7 +43,7 @@ from ..problem.validation import (
 )
 from ..problem.workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
-from .base import Backend, Kernel, with_operands_swapped
+from .base import Backend, Kernel, one_half, oriented, slot_matrices, with_operands_swapped
 from .splits import require_cuttable
 
 # Keeps the scheduler's 32-bit products of K steps and workers in range.
@@ -61,8 +66,8 @@ class CuteBackend(Backend):
         """How many workers run at once."""
 
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
-        if problem.fusion.gated and any(problem.b.batch_strides):
-            raise UnusableError("b: its gate and up take the place of batches, so it can have none")
+        if problem.graph.gated and any(problem.b.matrix.batch_strides[:-1]):
+            raise UnusableError("b: its gate and up take the place of one batch dimension of two")
         return super().ways(problem, arch, options)
 
     def spec(self, problem: Problem, swapped: bool = False) -> GemmSpec:
@@ -77,7 +82,9 @@ class CuteBackend(Backend):
             spec = spec.with_split(choice.split)
         if choice.triangle:
             spec = replace(spec, triangle=True)
-        config = self.make_config(_generalised(spec) if choice.imitates else spec, choice.tiling)
+        config = self.make_config(
+            _generalised(spec, choice.swapped) if choice.imitates else spec, choice.tiling
+        )
         if choice.slices == 1 and choice.split != "parallel":
             return config, Workspace()
         require_cuttable(choice, k_steps=-(-problem.k // config.worker_tile[2]))
@@ -85,7 +92,7 @@ class CuteBackend(Backend):
             return config, Workspace()
         row_sums = row_sums_of(problem, choice.slices)
         if choice.split == "parallel":
-            partials = _partials(problem, choice.slices)
+            partials = _partials(problem, spec, choice.slices)
             return config, Workspace(0, partials.batch_strides[0] * choice.slices, row_sums)
         tiles, (tile_m, tile_n, _) = _tiles(problem, choice), config.worker_tile
         return config, Workspace(tiles * config.semaphores, tiles * tile_m * tile_n, row_sums)
@@ -125,28 +132,33 @@ class CuteBackend(Backend):
         entry = compiler.load(plan.config, self.target(plan.arch))
         problem = plan.problem.T if plan.choice.swapped else plan.problem
         partition = self.partition(problem, plan.arch, plan.choice)
-        slopes = plan.problem.slopes
-        slopes = slopes.T if slopes and plan.choice.swapped else slopes
-        geometry = pack(_geometry(problem, slopes, partition, plan.choice.slices))
-        kernel = functools.partial(entry, geometry)
-        return with_operands_swapped(kernel, problem) if plan.choice.swapped else kernel
+        geometry = pack(_geometry(plan.problem, plan.config.spec, plan.choice, partition))
+
+        def launch(
+            stream: int, partials: int, flags: int, addresses: Any, scalars: tuple[float, ...]
+        ) -> None:
+            entry(geometry, stream, partials, flags, *addresses, *scalars)
+
+        return with_operands_swapped(launch, problem) if plan.choice.swapped else launch
 
 
-def stores_by_tma(problem: Problem) -> bool:
+def stores_by_tma(problem: Problem, swapped: bool = False) -> bool:
     """TMA starts a line only on a multiple of 16 bytes, and a group may start anywhere."""
-    return tma_can_store(problem.out) and problem.ragged != "mn"[problem.out.row_major]
+    problem, epilogue = oriented(problem, swapped)
+    staged = _staged(epilogue, swapped).values()
+    return all(tma_can_store(x) and problem.ragged != "mn"[x.row_major] for x in staged)
+
+
+def may_swap(problem: Problem) -> bool:
+    """Row sums are of the kernel's own A, and a reduction's order follows a thread's values."""
+    return not (problem.row_sums or problem.graph.reduces)
 
 
 def half_depth(problem: Problem) -> int:
     """The K of a plain 16-bit product that takes as many steps."""
     if problem.is_bf16x3:
         return problem.k // bf16x3.PARTS * len(bf16x3.PRODUCTS)
-    return problem.k * problem.a.dtype.itemsize // 2
-
-
-def usable_splits(fusion: Fusion, modes: tuple[Split, ...]) -> tuple[Split, ...]:
-    """A parallel split's reduction does not pair a gate with its up."""
-    return tuple(mode for mode in modes if mode != "parallel") if fusion.gated else modes
+    return problem.k * problem.a.format.bits // 16
 
 
 def _grid(problem: Problem, choice: Choice) -> tuple[int, int]:
@@ -163,92 +175,122 @@ def _tiles(problem: Problem, choice: Choice) -> int:
 
 
 def _require_suited(problem: Problem, choice: Choice) -> None:
-    if problem.fusion.reduction and choice.swapped:
-        raise UnusableError(f"row sums need an unswapped tiling, not {choice}")
+    if choice.swapped and not may_swap(problem):
+        raise UnusableError(f"row sums and reductions need an unswapped tiling, not {choice}")
     if choice.triangle and (choice.swapped or not problem.symmetric):
         raise UnusableError(f"a triangle needs a symmetric product and no swap, not {choice}")
     if choice.split == "cluster" and choice.slices * choice.tiling.cluster_ctas > MAX_CLUSTER_CTAS:
         raise UnusableError(f"a cluster has at most {MAX_CLUSTER_CTAS} CTAs, too few for {choice}")
 
 
-def _generalised(spec: GemmSpec) -> GemmSpec:
-    """Without what a kernel assumes about the output, the terms and the scales to gain speed."""
+def _generalised(spec: GemmSpec, swapped: bool) -> GemmSpec:
+    """Without what a kernel assumes about the outputs, the terms and the scales to gain speed."""
+
+    def general(term: Term) -> Term:
+        is_of_b = term.input != swapped
+        along = (not is_of_b, is_of_b) if term.is_scale else (True, True)
+        return Term(term.dtype, term.input, term.half, term.is_scale, *along)
+
     epilogue, scales = spec.epilogue, spec.block_scales
-    addend, residual = (x and Term(x.dtype) for x in (epilogue.addend, epilogue.residual))
-    factors = tuple(Term(x.dtype, i == 0, i == 1) for i, x in enumerate(epilogue.factors))
     return replace(
         spec,
         tma_store=False,
-        epilogue=replace(epilogue, addend=addend, residual=residual, factors=factors),
+        epilogue=replace(epilogue, terms=tuple(map(general, epilogue.terms))),
         block_scales=scales and BlockScales(*scales[:2]),
     )
 
 
 @functools.lru_cache(8)  # planning asks for a spec, and then configuring does
 def _spec(problem: Problem, swapped: bool, promote_every: int | None) -> GemmSpec:
-    problem = problem.T if swapped else problem
-    a, b, scales = problem.a, problem.b, problem.scales
+    tma_store, (problem, epilogue) = stores_by_tma(problem, swapped), oriented(problem, swapped)
+    a, b, staged = problem.a, problem.b, _staged(epilogue, swapped)
+    out = next(iter(staged.values()), None)
     return GemmSpec(
-        dtype="tfloat32" if problem.tf32 else dtype_name(a.dtype),
-        other_dtype=dtype_name(b.dtype) if a.dtype != b.dtype else None,
-        out_dtype=dtype_name(problem.out.dtype),
-        a_k_major=a.row_major,
-        b_k_major=not b.row_major,
-        out_n_major=problem.out.row_major,
-        tma_store=stores_by_tma(problem),
-        epilogue=_epilogue(problem, swapped),
+        dtype=a.format.mma,
+        other_dtype=b.format.mma if a.format != b.format else None,
+        out_dtype=dtype_name(out.dtype) if out else "float32",
+        a_k_major=a.matrix.row_major,
+        b_k_major=not b.matrix.row_major,
+        out_n_major=out is None or out.row_major,
+        tma_store=tma_store,
+        epilogue=_epilogue(problem, epilogue, swapped, staged),
         promote_every=promote_every,
-        gated=("m" if swapped else "n") if problem.fusion.gated else None,
-        reduction=problem.fusion.reduction,
+        gated=("m" if swapped else "n") if problem.graph.gated else None,
+        row_sums=problem.row_sums,
         products=bf16x3.PRODUCTS if problem.is_bf16x3 else (),
-        block_scales=_block_scales(scales) if scales and scales.blocked else None,
+        block_scales=_block_scales(*problem.block_scales) if problem.block_scales else None,
         ragged=problem.ragged,
     )
 
 
-def _block_scales(scales: Scales) -> BlockScales:
-    packed = are_packed(scales.a, scales.a_rows), are_packed(scales.b.T, scales.b_cols)
-    return BlockScales(scales.a_rows, scales.b_cols, packed)
+def _block_scales(of_a: Scales, of_b: Scales) -> BlockScales:
+    packed = are_packed(of_a.matrix, of_a.lines), are_packed(of_b.matrix.T, of_b.lines)
+    return BlockScales(of_a.lines, of_b.lines, packed)
 
 
-def _epilogue(problem: Problem, swapped: bool) -> EpilogueSpec:
-    def term(matrix: Matrix) -> Term:
+def _staged(epilogue: Epilogue, swapped: bool) -> dict[int, Matrix]:
+    """The outputs that go through shared memory: the first matrix of numbers, and those like it."""
+    graph, _, outputs = epilogue
+    matrices = {
+        index: one_half(matrix, swapped) if len(result.nodes) > 1 else matrix
+        for index, (matrix, result) in enumerate(zip(outputs, graph.results, strict=True))
+        if not result.reduction and matrix.dtype != torch.bool
+    }
+    kinds = [(x.dtype, x.row_major) for x in matrices.values()]
+    return {i: x for i, x in matrices.items() if (x.dtype, x.row_major) == kinds[0]}
+
+
+def _epilogue(
+    problem: Problem, epilogue: Epilogue, swapped: bool, staged: Collection[int]
+) -> EpilogueSpec:
+    graph, inputs, outputs = epilogue
+    program, cols = program_of(graph), problem.n if swapped else problem.n // graph.halves
+
+    def term(load: Load) -> Term:
+        matrix = inputs[load.input]
         along = matrix.row_stride != 0, matrix.col_stride != 0
-        is_even = vector_width(matrix) > 1 and problem.out.cols % 2 == 0 and problem.ragged != "n"
-        by_rows = matrix.col_stride == 1
+        is_even = vector_width(matrix) > 1 and cols % 2 == 0 and problem.ragged != "n"
+        by_rows = matrix.col_stride == 1 and matrix.dtype != torch.bool
         suits_tma = by_rows and all(along) and tma_fault(matrix) is None
         return Term(
-            dtype_name(matrix.dtype), *along, matrix.unit_stride, by_rows and is_even, suits_tma
+            dtype_name(matrix.dtype),
+            *load,
+            along_m=along[0],
+            along_n=along[1],
+            unit_stride=matrix.unit_stride,
+            in_pairs=by_rows and is_even,
+            suits_tma=suits_tma,
         )
 
-    scales, fusion = problem.scales, problem.fusion
-    factors = (term(scales.a), term(scales.b)) if scales and not scales.blocked else ()
+    def store(output: int, half: int, step: int) -> Store:
+        result, dtype = graph.results[output], dtype_name(outputs[output].dtype)
+        own = None if output in staged else dtype
+        return Store(output, half, step, own, result.reduction, result.axis)
+
     return EpilogueSpec(
-        problem.scaled,
-        problem.addend and term(problem.addend),
-        fusion.activation,
-        problem.residual and term(problem.residual),
-        fusion.saves_slopes,
-        factors,
-        b_factor_first=swapped and bool(factors),
+        program.steps,
+        tuple(map(term, program.loads)),
+        tuple(store(*x) for x in program.stores),
+        len(inputs),
+        graph.scalars,
+        program.instructions,
+        label_of(graph),
     )
 
 
-def _partials(problem: Problem, slices: int) -> Matrix:
+def _partials(problem: Problem, spec: GemmSpec, slices: int) -> Matrix:
     """The workspace of a parallel split, whose first batch dimension counts the slices."""
     inner, outer = two_level(problem.batch, 1)
-    return padded(problem.out._replace(dtype=torch.float32), (slices, outer, inner))
+    packing = by_rows if spec.out_n_major else transposed(by_rows)
+    return packing(Matrix(torch.float32, problem.m, problem.n, 0, 0), (slices, outer, inner))
 
 
-def _strides(matrix: Matrix | None) -> Strides:
-    return Strides(*kernel_strides(matrix))
-
-
-def _geometry(
-    problem: Problem, slopes: Matrix | None, partition: Partition, slices: int
-) -> Geometry:
+def _geometry(problem: Problem, spec: GemmSpec, choice: Choice, partition: Partition) -> Geometry:
+    matrices = slot_matrices(problem, choice.swapped)
+    for slot in (1, 3) if problem.block_scales else (1,):  # a kernel sees B as (N, K)
+        matrices[slot] = cast(Matrix, matrices[slot]).T
+    problem = problem.T if choice.swapped else problem
+    partials = _partials(problem, spec, choice.slices) if choice.split == "parallel" else None
     sizes = Sizes(problem.m, problem.n, problem.k, *two_level(problem.batch, 1))
-    a, b, out, addend = map(_strides, (problem.a, problem.b.T, problem.out, problem.addend))
-    scales = (problem.scales.a, problem.scales.b.T) if problem.scales else (None, None)
-    others = map(_strides, (problem.residual, slopes, *scales, _partials(problem, slices)))
-    return Geometry._make([sizes, a, b, out, addend, *others, partition])
+    strides = [Strides(*kernel_strides(matrix)) for matrix in (partials, *matrices)]
+    return Geometry(sizes, partition, strides[0], tuple(strides[1:]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..problem.epilogue.graph import Graph
 from ..problem.options import Options
 from ..problem.plan import Choice, Split
 from ..problem.validation import UnusableError
@@ -50,6 +51,12 @@ def split_choices(
             continue  # its slices finish one after another, so it is only for those who ask
         if filling > 1:
             yield mode, filling
+
+
+def usable_splits(graph: Graph, modes: Sequence[Split], pairs: bool = False) -> tuple[Split, ...]:
+    """A parallel split's second kernel cannot reduce, nor gate unless it `pairs` the halves."""
+    is_plain = not (graph.reduces or (graph.gated and not pairs))
+    return tuple(mode for mode in modes if mode != "parallel" or is_plain)
 
 
 def require_cuttable(choice: Choice, k_steps: int) -> None:

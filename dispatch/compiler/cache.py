@@ -20,7 +20,7 @@ Files = dict[str, bytes]
 DIGEST_BYTES = 32
 LIMIT_VARIABLE = "HYBRID_CACHE_MB"
 DEFAULT_LIMIT_MB = 512
-ASWIZZLE_GROUPONED_S = 3600  # a draft this old has lost its writer
+ABANDONED_S = 3600  # a draft this old has lost its writer
 
 
 class Cache(NamedTuple):
@@ -72,7 +72,7 @@ class Cache(NamedTuple):
                 status = path.stat()
                 if not path.name.startswith("."):
                     entries.append((status.st_mtime_ns, status.st_size, path))
-                elif time.time() - status.st_mtime > ASWIZZLE_GROUPONED_S:
+                elif time.time() - status.st_mtime > ABANDONED_S:
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
         room = self.limit_bytes
         for _, size, path in sorted(entries, reverse=True):

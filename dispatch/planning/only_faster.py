@@ -7,7 +7,6 @@ must win on the GPU, and by more than its further launches cost on the host.
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .. import health
@@ -65,7 +64,7 @@ def _kind_of(problem: Problem, arch: Arch) -> Kind | None:
         return None
     if problem.is_quantised or problem.ragged:
         return EIGHT_BIT_OR_GROUPED
-    kinds = FLOAT32_KINDS if problem.b.dtype == torch.float32 else SIXTEEN_BIT_KINDS
+    kinds = FLOAT32_KINDS if problem.b.format.kind == "single" else SIXTEEN_BIT_KINDS
     return next((kind for kind in kinds if kind.covers(problem, arch)), None)
 
 
@@ -81,7 +80,7 @@ def _pays_on_the_host(plan: Plan, kind: Kind, problem: Problem, arch: Arch) -> b
 def _least_us(problem: Problem, arch: Arch) -> float:
     """What we take at the least: the arithmetic at the card's rate, or the traffic."""
     rate = arch.tensor_flops_per_sm
-    if problem.b.dtype == torch.float32:
+    if problem.b.format.kind == "single":
         rate /= 2 if problem.tf32 else len(bf16x3.PRODUCTS)
     arithmetic_us = _flops(problem) / (rate * arch.sm_count)
     return max(arithmetic_us, problem.traffic_bytes / arch.memory_bandwidth)
@@ -111,7 +110,9 @@ def _is_unaligned(problem: Problem, _arch: Arch) -> bool:
     """Narrow ones lose, as their repacks cost more than the product."""
     if min(problem.m, problem.n, problem.k) < 512:
         return False
-    return bool(tma_fault(problem.a) or tma_fault(problem.b)) or not tma_can_store(problem.out)
+    return bool(tma_fault(problem.a.matrix) or tma_fault(problem.b.matrix)) or not tma_can_store(
+        problem.out
+    )
 
 
 def _is_short(problem: Problem, arch: Arch) -> bool:

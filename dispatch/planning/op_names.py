@@ -4,16 +4,11 @@ import functools
 import re
 from typing import NamedTuple, cast
 
-from ..problem import (
-    ACTIVATIONS,
-    NO_FUSION,
-    REDUCTIONS,
-    Fusion,
-    Problem,
-    Ragged,
-    Scales,
-    dtype_name,
-)
+from ..problem import ROW_SUMS, Problem, Ragged
+from ..problem.epilogue.activations import ACTIVATIONS
+from ..problem.epilogue.graph import Preset
+from ..problem.epilogue.presets import words_for
+from ..problem.formats import dtype_name
 
 PLAIN = "", "matmul", "mm", "bmm", "gemm", "linear", "none"
 GATES = {"swiglu": "gated_silu", "geglu": "gated_gelu", "reglu": "gated_relu"}
@@ -30,8 +25,8 @@ _GRAMMAR = re.compile(
     rf"(scaled_(?P<of_a>{'|'.join(GRANULARITIES)})_((by_)?(?P<of_b>{'|'.join(GRANULARITIES)})_)?"
     r"(?P<fast>fast_(accum_)?)?)?"
     rf"(?P<bias>bias_)?(?P<gated>gated_)?((?P<activation>{'|'.join(ACTIVATIONS)})_)?"
-    r"(?P<slopes>slopes_)?(?P<residual>residual_)?(?P<accumulate>accumulate_)?"
-    rf"((reduce_)?(?P<reduction>{'|'.join(REDUCTIONS)})_(of_(?P<a>{'|'.join(NARROW_TYPES)})_)?)?"
+    r"(fused_(?P<digest>[0-9a-f]{8})_)?(?P<slopes>slopes_)?(?P<residual>residual_)?(?P<accumulate>accumulate_)?"
+    rf"((reduce_)?(?P<reduction>{'|'.join(ROW_SUMS)})_(of_(?P<a>{'|'.join(NARROW_TYPES)})_)?)?"
 )
 
 
@@ -43,15 +38,17 @@ class Scaling(NamedTuple):
     fast_accum: bool = False
 
     @staticmethod
-    def of(scales: Scales) -> "Scaling":
-        if scales.blocked:
-            a, b = (STRIP if lines == 1 else SQUARE for lines in (scales.a_rows, scales.b_cols))
+    def of(problem: Problem) -> "Scaling | None":
+        if problem.a.scales is None or problem.b.scales is None:
+            return None
+        if problem.block_scales:
+            a, b = (STRIP if x.lines == 1 else SQUARE for x in problem.block_scales)
         else:
             # A lone row's scale is a tensor's too, so it is named as the other operand's is.
-            sides = (x for x in (scales.a, scales.b.T) if x.rows > 1)
+            sides = (x for x in (problem.a.scales.matrix, problem.b.scales.matrix.T) if x.rows > 1)
             granularities = [ROW if x.row_stride else TENSOR for x in sides] or [TENSOR]
             a, b = granularities[0], granularities[-1]
-        return Scaling(a, b, scales.fast_accum)
+        return Scaling(a, b, problem.fast_accum)
 
     @property
     def blocked(self) -> bool:
@@ -66,28 +63,33 @@ class Op(NamedTuple):
     """The words are in the order of the work."""
 
     bias: bool = False
-    fusion: Fusion = NO_FUSION
+    activation: str | None = None
+    gated: bool = False
+    saves_derivative: bool = False
     residual: bool = False
+    row_sums: str | None = None
     a_dtype: str | None = None  # of a 16-bit `a` beside a float32 `b`
     ragged: Ragged | None = None
     scaling: Scaling | None = None
     accumulate: bool = False  # a scaled product is added into `out`
     symmetric: bool = False
+    digest: str | None = None  # of a user's own epilogue, which no words can describe
 
     @staticmethod
     def of(problem: Problem) -> "Op":
         """Of a normalised problem."""
-        addend, has_residual = problem.addend, problem.residual is not None
-        if problem.scales is None:
-            a_dtype = dtype_name(problem.a.dtype) if problem.is_mixed else None
-            op = Op(addend is not None, problem.fusion, has_residual, a_dtype, problem.ragged)
-            is_listable = op == Op() and problem.layout in SYMMETRIC_LAYOUTS
-            return op._replace(symmetric=problem.symmetric and is_listable)
-        # The old `out` is the addend, unless a bias has taken that place.
-        bias = addend is not None and (has_residual or addend.row_stride == 0)
-        accumulate = has_residual or (addend is not None and not bias)
-        scaling = Scaling.of(problem.scales)
-        return Op(bias, problem.fusion, False, None, problem.ragged, scaling, accumulate)
+        preset, op = problem.graph.preset, Op(ragged=problem.ragged, scaling=Scaling.of(problem))
+        if preset is None:
+            return op._replace(digest=words_for(problem.graph).split()[-1])
+        if op.scaling:
+            # The old `out` is the addend, unless a bias has taken that place.
+            bias = preset.addend and (preset.residual or problem.epilogue.inputs[0].row_stride == 0)
+            return op._replace(bias=bias, accumulate=preset.residual or preset.addend != bias)
+        a_dtype = dtype_name(problem.a.matrix.dtype) if problem.is_mixed else None
+        work = preset.activation, preset.gated, preset.saves_derivative, preset.residual
+        op = Op(preset.addend, *work, problem.row_sums, a_dtype, problem.ragged)
+        is_listable = op == Op() and problem.layout in SYMMETRIC_LAYOUTS
+        return op._replace(symmetric=problem.symmetric and is_listable)
 
     @staticmethod
     @functools.lru_cache
@@ -104,34 +106,41 @@ class Op(NamedTuple):
                 "op must be matmul, or some of these in this order: grouped (or grouped_n, "
                 "grouped_k), a scaling (scaled_tensor, scaled_row, scaled_block, scaled_1x128), "
                 f"fast, bias, gated, an activation ({', '.join((*ACTIVATIONS, *GATES))}), slopes, "
-                f"residual, accumulate, {' or '.join(f'reduce_{name}' for name in REDUCTIONS)}, "
+                f"residual, accumulate, {' or '.join(f'reduce_{name}' for name in ROW_SUMS)}, "
                 f"and after a reduction {' or '.join(f'of_{name}' for name in NARROW_TYPES)}; "
                 f"or else {SYMMETRIC}; not {text!r}"
             )
         bias, gated, slopes, residual, fast, accumulate = map(
             bool, found.group("bias", "gated", "slopes", "residual", "fast", "accumulate")
         )
-        fusion = Fusion(found["activation"], gated, slopes, found["reduction"])
+        work = found["activation"], gated, slopes, residual, found["reduction"], found["a"]
         scaling = Scaling(a, found["of_b"] or a, fast) if (a := found["of_a"]) else None
         ragged = cast(Ragged | None, found["ragged"])
-        return Op(bias, fusion, residual, found["a"], ragged, scaling, accumulate)
+        return Op(bias, *work, ragged, scaling, accumulate, digest=found["digest"])
 
     @property
     def is_fused(self) -> bool:
-        return self.fusion != NO_FUSION or self.residual
+        return bool(
+            self.activation or self.gated or self.saves_derivative or self.residual or self.row_sums
+        )
+
+    @property
+    def preset(self) -> Preset:
+        return Preset(self.bias, self.activation, self.gated, self.residual, self.saves_derivative)
 
     def __str__(self) -> str:
         words = (
             self.symmetric and SYMMETRIC,
             self.ragged and ("grouped" if self.ragged == "m" else f"grouped_{self.ragged}"),
             self.scaling and str(self.scaling),
+            self.digest and f"fused_{self.digest}",
             self.bias and "bias",
-            self.fusion.gated and "gated",
-            self.fusion.activation,
-            self.fusion.saves_slopes and "slopes",
+            self.gated and "gated",
+            self.activation,
+            self.saves_derivative and "slopes",
             self.residual and "residual",
             self.accumulate and "accumulate",
-            self.fusion.reduction and f"reduce_{self.fusion.reduction}",
+            self.row_sums and f"reduce_{self.row_sums}",
             self.a_dtype and f"of_{self.a_dtype}",
         )
         text = "_".join(word for word in words if word)

@@ -44,6 +44,8 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
     if reason := _why_torch(problem, arch, options):
         return torch_plan(problem, arch, reason)
 
+    if problem.is_pointwise:  # like a repack, it is Triton's whichever back end multiplies
+        options = options._replace(backend=None)
     rejected: dict[str, str] = {}
     finalists: list[Candidate] = []
     for backend in _backends(problem, arch, options, rejected):
@@ -112,7 +114,7 @@ def candidates(
     found: list[Candidate] = []
     seen: list[Validated] = []
     fault = f"none of its tilings fits {arch.name}"
-    for requirements in backend.ways(problem, arch, options):
+    for requirements in _ways(backend, problem, arch, options):
         if found and not allow_copies:
             break  # stricter requirements differ only in what they would copy
         is_free = options.backend is None and offer is None  # a tuner may find otherwise
@@ -184,6 +186,18 @@ def torch_plan(
     return Plan("torch", "torch", reason, problem, arch, rejected=rejected or {})
 
 
+def _ways(backend: Backend, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
+    """With a reduction, the kernel may also make partial results, which saves memory traffic.
+
+    The two ways add in different orders, so a batch-invariant call keeps to the one that every
+    tiling has. A group may start within a run, and so may a fallback's tile.
+    """
+    ways = backend.ways(problem, arch, options)
+    if not problem.graph.reduces or problem.ragged or options.batch_invariant:
+        return ways
+    return ways + [way._replace(reduces=True) for way in ways if way.form != "bf16x3"]
+
+
 def _validate(problem: Problem, requirements: Requirements, options: Options) -> Validated:
     if requirements.form == "bf16x3":
         if options.batch_invariant:
@@ -216,8 +230,10 @@ def _mirrors(backend: Backend, problem: Problem, choice: Choice) -> bool:
 def _why_torch(problem: Problem, arch: Arch, options: Options) -> str | None:
     if options.backend == "torch":
         return 'backend="torch" was asked for'
-    if 0 in (problem.m, problem.n, problem.k, problem.batch_count):
+    if 0 in (problem.m, problem.n, problem.k + problem.is_pointwise, problem.batch_count):
         return "a dimension is empty, so there is nothing to multiply"
+    if problem.graph.gated and problem.ragged == "n":
+        return "a column's gate and its up would lie in different groups"
     # torch's kernel depends on M, so it cannot be batch-invariant.
     if not (arch.has_tensor_core_code or options.backend or options.batch_invariant):
         return f"Triton emits no tensor-core code for {arch.name}"
@@ -227,7 +243,7 @@ def _why_torch(problem: Problem, arch: Arch, options: Options) -> str | None:
 def _backends(
     problem: Problem, arch: Arch, options: Options, rejected: dict[str, str]
 ) -> Iterator[Backend]:
-    for backend in backends_of(arch):
+    for backend in backends_of(arch, problem.is_pointwise):
         if not backend.claims(problem, arch, options):
             continue
         if options.backend is not None:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from ..internals import sm_carveout
-from ..problem import NO_FUSION, Fusion, Problem, dtype_name
+from ..problem import Problem
 from ..problem.arch import INTERPRETER, Arch, arch_named, arch_of_device, emulate
+from ..problem.call import PLAIN, Call, lower_call
 from ..problem.flags import split_k_allowed, tf32_allowed
-from ..problem.lowering import Layout, lower, result_shape, with_symmetry
+from ..problem.formats import TF32
+from ..problem.lowering import Layout
 from ..problem.options import Options, changed
 from ..problem.plan import Plan
 from ..problem.validation import UnusableError
@@ -19,38 +21,11 @@ from .autotuning import Subject
 from .only_faster import plan_if_faster
 from .planner import make_plan, torch_plan
 
-HALF_TYPES = torch.float16, torch.bfloat16
-
-
-def result_dtype(dtype: torch.dtype, out_dtype: torch.dtype | None) -> torch.dtype:
-    if out_dtype in (None, dtype):
-        return dtype
-    if out_dtype == torch.float32 and dtype in HALF_TYPES:
-        return out_dtype
-    if out_dtype == torch.int32 and dtype == torch.int8:
-        return out_dtype
-    raise RuntimeError(
-        "out_dtype must be the inputs' dtype, float32 for float16 and bfloat16 inputs, "
-        f"or int32 for int8 inputs, not {out_dtype} for {dtype}"
-    )
-
-
-def require_one_device(a: Tensor, **others: Tensor | None) -> None:
-    for name, tensor in others.items():
-        if tensor is not None and tensor.device != a.device:
-            raise RuntimeError(f"{name} must be on a's device, {a.device}, not {tensor.device}")
-
-
-def require_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a Tensor, not {type(value).__name__}")
-
 
 @dataclass(frozen=True)
 class Request:
     problem: Problem
-    result: Layout
+    outputs: tuple[Layout, ...]  # the graph's, and then any row sums
     device: torch.device
     options: Options
     has_out: bool = False
@@ -59,47 +34,16 @@ class Request:
     may_split: bool = True  # whether torch's flags let K be split
 
     @staticmethod
-    def of(
-        a: Tensor,
-        b: Tensor,
-        addend: Tensor | None = None,
-        scaled: bool = False,
-        out: Tensor | None = None,
-        out_dtype: torch.dtype | None = None,
-        backend: str | None = None,
-        only_faster: bool = False,
-        residual: Tensor | None = None,
-        fusion: Fusion = NO_FUSION,
-    ) -> "Request":
+    def of(*tensors: Tensor, call: Call = PLAIN, out: Tensor | None = None) -> "Request":
         """Raises RuntimeError, as torch does, for tensors that have no product."""
-        options = changed(backend=backend)
-        shape = result_shape(a.shape, b.shape)
-        if fusion.gated:
-            shape = *shape[:-1], shape[-1] // 2
-        require_one_device(a, b=b, addend=addend, residual=residual, out=out)
-        may_mix = fusion.reduction and a.dtype in HALF_TYPES and b.dtype == torch.float32
-        if a.dtype != b.dtype and not may_mix:
-            names = dtype_name(a.dtype), dtype_name(b.dtype)
-            raise RuntimeError("a and b must have the same dtype, not {} and {}".format(*names))
-        dtype = result_dtype(b.dtype, out_dtype)
-        if addend is not None and addend.dtype not in (a.dtype, dtype):
-            raise RuntimeError(f"addend must have dtype {dtype}, not {addend.dtype}")
-        result = result_layout(out, dtype, shape)
-        problem = lower(
-            Layout.of(a),
-            Layout.of(b),
-            result,
-            None if addend is None else Layout.of(addend),
-            scaled,
-            tf32=b.dtype == torch.float32 and tf32_allowed(),
-            residual=None if residual is None else Layout.of(residual),
-            fusion=fusion,
-        )
-        if problem.tf32 and _is_vector_product(problem, a, b, options):
-            problem = problem._replace(tf32=False)
-        problem, has_out = with_symmetry(problem, a, b), out is not None
-        may_split = split_k_allowed(b.dtype)
-        return Request(problem, result, a.device, options, has_out, only_faster, True, may_split)
+        options, (a, b, *_) = changed(backend=call.backend), tensors
+        problem, outputs = lower_call(call, tensors, out)
+        allows_tf32 = b.dtype == torch.float32 and tf32_allowed()
+        if allows_tf32 and (call.grouped or not _is_vector_product(problem, a, b, options)):
+            problem = problem.with_format(TF32)
+        may_split = call.scaled or call.grouped or split_k_allowed(b.dtype)
+        has_out, only_faster = out is not None, call.only_faster
+        return Request(problem, outputs, a.device, options, has_out, only_faster, True, may_split)
 
     def arch(self) -> Arch | None:
         """What to plan for. None where our kernels cannot run."""
@@ -162,16 +106,3 @@ def _is_vector_product(problem: Problem, a: Tensor, b: Tensor, options: Options)
 
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-def result_layout(out: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> Layout:
-    """That of the caller's `out`, once checked, or of a fresh tensor."""
-    if out is None:
-        return Layout.contiguous(dtype, shape)
-    if out.dtype != dtype:
-        raise RuntimeError(f"out must have dtype {dtype}, not {out.dtype}")
-    if out.shape != shape:
-        raise RuntimeError(f"out must have shape {shape}, not {tuple(out.shape)}")
-    if out.numel() and any(n > 1 and s == 0 for n, s in zip(shape, out.stride(), strict=True)):
-        raise RuntimeError(f"out must not repeat elements, and its strides are {out.stride()}")
-    return Layout.of(out)

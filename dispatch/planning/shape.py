@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..problem import VECTOR_BYTES, Matrix, Problem, dtype_name
+from ..problem import VECTOR_BYTES, Matrix, Problem
+from ..problem.formats import dtype_name
 from ..problem.validation import FP8_DTYPES, normalise, vector_width
 from .op_names import Op
 
@@ -44,18 +45,17 @@ class Shape:
     def of(problem: Problem) -> "Shape":
         """The shape of a call. Pass the request's problem: a plan's has been repacked."""
         problem = normalise(problem)
-        b_dtype = "tf32" if problem.tf32 else dtype_name(problem.b.dtype)
         return Shape(
             problem.m,
             problem.n,
             problem.k,
             problem.batch_count,
-            b_dtype if problem.is_mixed else problem.dtype,
+            problem.b.format.name if problem.is_mixed else problem.dtype,
             problem.layout,
             False,  # the op says
             dtype_name(problem.out.dtype),
-            _unusual_alignment(problem.a, problem.batch_count),
-            _unusual_alignment(problem.b, problem.batch_count),
+            _unusual_alignment(problem.a.matrix, problem.batch_count),
+            _unusual_alignment(problem.b.matrix, problem.batch_count),
             str(Op.of(problem)),
         )
 
@@ -74,7 +74,9 @@ class Shape:
 
     @property
     def has_kernel(self) -> bool:
-        """Whether there is anything for our kernels to multiply."""
+        """Whether the tools can make the call, and our kernels have anything to multiply."""
+        if self.work.digest:  # only the program that made the call has its function
+            return False
         if self.dtype in FLOAT_DTYPES or self.work.scaling:
             return self.flops > 0
         return self.dtype == "int8" and not self.out_dtype and self.flops > 0
@@ -112,7 +114,7 @@ class Shape:
 
     @property
     def result_cols(self) -> int:
-        return self.n // 2 if self.work.fusion.gated else self.n
+        return self.n // 2 if self.work.gated else self.n
 
     @property
     def a_size(self) -> tuple[int, ...]:
@@ -136,7 +138,7 @@ class Shape:
 
     @property
     def result_bytes(self) -> int:
-        cols = self.result_cols + self.n * self.work.fusion.saves_slopes
+        cols = self.result_cols + self.n * self.work.saves_derivative
         return math.prod(self.result_size[:-1]) * cols * self.result_type.itemsize
 
     def _batch_of(self, *modes: str) -> tuple[int, ...]:

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
+from .epilogue.graph import Graph
+from .epilogue.presets import BARE, SCALES, with_scales, words_for
+from .formats import TF32, Format, format_of
+
 VECTOR_BYTES = 16  # the widest access; no kernel cares about a coarser alignment
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+ROW_SUMS = "sum", "sumsq"
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -60,52 +61,54 @@ class Matrix(NamedTuple):
         return math.prod(n for n, stride in zip(batch, self.batch_strides, strict=True) if stride)
 
 
-ACTIVATIONS = "relu", "gelu", "gelu_tanh", "silu"
-REDUCTIONS = "sum", "sumsq"
-
-
-class Fusion(NamedTuple):
-    """The work that a kernel does around the product."""
-
-    activation: str | None = None
-    gated: bool = False  # the columns are gate and then up, and the result is act(gate) * up
-    saves_slopes: bool = False  # also writes the result's derivative by each column of the product
-    reduction: str | None = None  # also writes this of each row of `a`, in float32
-
-    def __str__(self) -> str:
-        words = self.gated and "gated", self.activation, self.saves_slopes and "slopes"
-        return " ".join(word for word in (*words, self.reduction) if word)
-
-
-NO_FUSION = Fusion()
-SCALE_BLOCK = 128
-
-
 class Scales(NamedTuple):
-    """The float32 factors of 8-bit operands. A stride of 0 gives a whole tensor one factor."""
+    """An operand's float32 scales, laid out as it is. A stride of 0 gives all of it one scale."""
 
-    a: Matrix  # (ceil(M / a_rows), blocks of K)
-    b: Matrix  # (blocks of K, ceil(N / b_cols))
-    blocked: bool = False  # each `SCALE_BLOCK` of K has its own; otherwise K is one block
-    a_rows: int = 1  # how many share a factor: 1 or `SCALE_BLOCK`
-    b_cols: int = 1
-    fast_accum: bool = False  # the tensor cores' own sums will do
+    matrix: Matrix
+    block: int | None = None  # how much of K shares a scale. None is all of it
+    lines: int = 1  # how many rows of `a`, or columns of `b`, share one
+
+
+class Operand(NamedTuple):
+    """It stands for its values times their scales."""
+
+    matrix: Matrix
+    format: Format
+    scales: Scales | None = None
+
+    @staticmethod
+    def of(matrix: Matrix) -> "Operand":
+        return Operand(matrix, format_of(matrix.dtype))
 
     @property
-    def T(self) -> "Scales":
-        return self._replace(a=self.b.T, b=self.a.T, a_rows=self.b_cols, b_cols=self.a_rows)
+    def T(self) -> "Operand":
+        matrix, own_format, scales = self
+        return Operand(matrix.T, own_format, scales and scales._replace(matrix=scales.matrix.T))
+
+
+class Epilogue(NamedTuple):
+    """A graph, and the matrices that it reads and writes.
+
+    Each has the result's shape, or the product's where a gated graph takes it by halves. A stride
+    of 0 repeats an input, and marks the mode that an output reduces.
+    """
+
+    graph: Graph
+    inputs: tuple[Matrix, ...]
+    outputs: tuple[Matrix, ...]
 
     @property
-    def matrices(self) -> dict[str, Matrix]:
-        return {"scale_a": self.a, "scale_b": self.b}
+    def T(self) -> "Epilogue":
+        graph, inputs, outputs = self
+        return Epilogue(graph, tuple([x.T for x in inputs]), tuple([x.T for x in outputs]))
 
-    def __str__(self) -> str:
-        if self.blocked:
-            kind = f"{self.a_rows}x{SCALE_BLOCK} by {self.b_cols}x{SCALE_BLOCK}"
-        else:
-            sides = ("row", self.a.row_stride), ("column", self.b.col_stride)
-            kind = " and ".join(name for name, stride in sides if stride) or "tensor"
-        return f"{kind} scales" + ", fast sums" * self.fast_accum
+    @property
+    def finest(self) -> torch.dtype:
+        """The dtype whose rounding shows the most of the sums' own error."""
+        pairs = zip(self.outputs, self.graph.results, strict=True)
+        dtypes = {x.dtype for x, result in pairs if not (result.is_saved or result.reduction)}
+        coarse = dtypes and dtypes <= {torch.bfloat16, torch.float16}
+        return torch.float32 if not coarse else torch.float16 if len(dtypes) > 1 else dtypes.pop()
 
 
 # The mode that offsets on the GPU cut into groups. The batch counts the groups, M, N and K are
@@ -115,49 +118,67 @@ _TRANSPOSED: dict[Ragged | None, Ragged] = {"m": "n", "n": "m", "k": "k"}
 
 
 class Problem(NamedTuple):
-    """out = activation(alpha * a @ b + beta * addend) + residual, for each index of `batch`.
-
-    With `scales`, `a` and `b` stand for their values times their factors.
-    """
+    """The epilogue of a @ b, for each index of `batch`."""
 
     batch: tuple[int, ...]  # outermost first
-    a: Matrix
-    b: Matrix
-    out: Matrix
-    addend: Matrix | None = None
-    scaled: bool = False  # alpha is not 1
-    tf32: bool = False  # `b` is float32, and torch's flags allow TF32
-    residual: Matrix | None = None
-    fusion: Fusion = NO_FUSION
+    a: Operand
+    b: Operand
+    epilogue: Epilogue
+    ragged: Ragged | None = None
+    row_sums: str | None = None  # the mainloop also writes this of each row of `a`, in float32
+    fast_accum: bool = False  # the FP8 tensor cores' own sums will do
+    symmetric: bool = False  # `b` is the transpose of `a`, and the result must equal its own
     rounded: bool = False  # repacks have rounded both operands to TF32
     whole: "Problem | None" = None  # the problem whose float32 values repacks have cut into parts
-    scales: Scales | None = None
-    ragged: Ragged | None = None
-    symmetric: bool = False  # `b` is the transpose of `a`, and the result must equal its own
 
     @property
     def m(self) -> int:
-        return self.a.rows
+        return self.a.matrix.rows
 
     @property
     def n(self) -> int:
-        """The product's columns. A gated `out` has half as many."""
-        return self.b.cols
+        """The product's columns. A gated result has half as many."""
+        return self.b.matrix.cols
 
     @property
     def k(self) -> int:
-        return self.a.cols
+        return self.a.matrix.cols
+
+    @property
+    def graph(self) -> Graph:
+        return self.epilogue.graph
+
+    @property
+    def out(self) -> Matrix:
+        """The first output."""
+        return self.epilogue.outputs[0]
 
     @property
     def batch_count(self) -> int:
         return math.prod(self.batch)
 
     @property
+    def block_scales(self) -> tuple[Scales, ...]:
+        """Those of `a` and `b`, if the mainloop has to apply them."""
+        of_a, of_b = self.a.scales, self.b.scales
+        return (of_a, of_b) if of_a and of_b and of_a.block else ()
+
+    @property
+    def scaled_epilogue(self) -> Epilogue:
+        """The one that a kernel runs. Scales that hold for all of K are its first two inputs."""
+        of_a, of_b = self.a.scales, self.b.scales
+        if of_a is None or of_b is None or of_a.block:
+            return self.epilogue
+        graph, inputs, outputs = self.epilogue
+        scales = of_a.matrix._replace(cols=self.n), of_b.matrix._replace(rows=self.m)
+        return Epilogue(with_scales(graph), (*scales, *inputs), outputs)
+
+    @property
     def traffic_bytes(self) -> int:
         """What must cross the memory bus if each distinct matrix does so once."""
-        matrices, batch = [self.a, self.b, self.out], self.batch
-        if self.scales and self.scales.blocked:
-            matrices += self.scales[:2]
+        matrices, batch = [self.a.matrix, self.b.matrix], self.batch
+        matrices += (scales.matrix for scales in self.block_scales)
+        matrices += self.epilogue.outputs
         if self.ragged in ("m", "n"):  # an empty group's matrix is not read
             batch = (min(self.batch_count, self.m if self.ragged == "m" else self.n),)
         return sum(x.rows * x.cols * x.count(batch) * x.dtype.itemsize for x in matrices)
@@ -173,50 +194,52 @@ class Problem(NamedTuple):
 
     @property
     def matrices(self) -> dict[str, Matrix]:
-        named = {"a": self.a, "b": self.b, "out": self.out}
-        if self.addend is not None:
-            named["addend"] = self.addend
-        if self.residual is not None:
-            named["residual"] = self.residual
+        """By name, in the order of a launch's tensors."""
+        (a, _, of_a), (b, _, of_b), (graph, inputs, outputs) = self.a, self.b, self.epilogue
+        named = {"a": a, "b": b}
+        if of_a and of_b:
+            named.update(zip(SCALES, (of_a.matrix, of_b.matrix), strict=True))
+        named.update(zip(graph.inputs + graph.output_names, inputs + outputs, strict=True))
         return named
 
     @property
-    def slopes(self) -> Matrix | None:
-        """They lie as a contiguous `out` does, with a gated row's two halves side by side."""
-        if not self.fusion.saves_slopes:
-            return None
-        dtype, rows, cols, row_stride, _, batch_strides, _ = self.out
-        halves = 1 + self.fusion.gated
-        batch_strides = tuple(stride * halves for stride in batch_strides)
-        return Matrix(dtype, rows, cols * halves, row_stride * halves, 1, batch_strides)
+    def slots(self) -> dict[str, Matrix | None]:
+        """Every tensor of a launch: the matrices, the offsets before the outputs, and row sums."""
+        named: list[tuple[str, Matrix | None]] = [*self.matrices.items()]
+        if self.ragged:
+            named.insert(-len(self.epilogue.outputs), ("offs", None))
+        return dict([*named, ("row_sums", None)] if self.row_sums else named)
 
     @property
-    def row_sums(self) -> int:
-        """How many values the reduction has."""
-        return self.batch_count * self.m if self.fusion.reduction else 0
+    def row_sum_count(self) -> int:
+        return self.batch_count * self.m if self.row_sums else 0
 
     @property
-    def is_fused(self) -> bool:
-        return self.fusion != NO_FUSION or self.residual is not None
+    def is_bare(self) -> bool:
+        """Whether the product is stored as it is."""
+        return self.epilogue.graph is BARE
 
     @property
-    def has_extras(self) -> bool:
-        """Whether a launch takes any tensor besides `a`, `b`, `out` and the addend."""
-        return self.is_fused or self.scales is not None or self.ragged is not None
+    def is_pointwise(self) -> bool:
+        """Whether there is only an epilogue, which reads no product."""
+        return not self.epilogue.graph.reads_product
+
+    @property
+    def tf32(self) -> bool:
+        return self.b.format == TF32
 
     @property
     def is_quantised(self) -> bool:
-        """Whether the operands have 8 bits."""
-        return self.a.dtype.itemsize == 1
+        return self.a.format.is_quantised
 
     @property
     def is_fp8(self) -> bool:
-        return self.is_quantised and self.a.dtype.is_floating_point
+        return self.a.format.kind == "fp8"
 
     @property
     def is_mixed(self) -> bool:
-        """Whether `a` has 16 bits and `b` has 32."""
-        return self.a.dtype.itemsize != self.b.dtype.itemsize
+        """Whether a 16-bit `a` meets a float32 `b`."""
+        return self.a.format.kind != self.b.format.kind
 
     @property
     def is_bf16x3(self) -> bool:
@@ -226,49 +249,62 @@ class Problem(NamedTuple):
     @property
     def T(self) -> "Problem":
         """The same result computed as b.T @ a.T. Only views change."""
-        addend, residual = self.addend and self.addend.T, self.residual and self.residual.T
-        return self._replace(
-            a=self.b.T,
-            b=self.a.T,
-            out=self.out.T,
-            addend=addend,
-            residual=residual,
-            scales=self.scales and self.scales.T,
-            ragged=_TRANSPOSED.get(self.ragged),
-        )
+        batch, a, b, epilogue, ragged, *rest = self
+        return Problem._make((batch, b.T, a.T, epilogue.T, _TRANSPOSED.get(ragged), *rest))
 
     @property
     def dtype(self) -> str:
-        """The operands' type as the command line spells it."""
-        if self.a.dtype != self.b.dtype:
-            return f"{dtype_name(self.a.dtype)} by {dtype_name(self.b.dtype)}"
-        return "tf32" if self.tf32 else dtype_name(self.a.dtype)
+        """The operands' formats as the command line spells them."""
+        a, b = self.a.format, self.b.format
+        return a.name if a == b else f"{a.name} by {format_of(b.dtype).name}"
 
     @property
     def layout(self) -> str:
         """A then B: "n" for row-major, "t" for a transposed view."""
-        return "tn"[self.a.row_major] + "tn"[self.b.row_major]
+        return "tn"[self.a.matrix.row_major] + "tn"[self.b.matrix.row_major]
 
-    def with_matrices(self, matrices: dict[str, Matrix]) -> "Problem":
-        """The names are those of `matrices`, and of the scales' own."""
-        fields: dict[str, Any] = dict(matrices)
-        if scales := self.scales:
-            a, b = (fields.pop(name, old) for name, old in scales.matrices.items())
-            fields["scales"] = scales._replace(a=a, b=b)
-        return self._replace(**fields)
+    def with_matrices(self, changed: dict[str, Matrix]) -> "Problem":
+        """The names are those of `matrices`."""
+        a, b, *rest = (self.matrices | changed).values()
+        of_a, of_b = self.a.scales, self.b.scales
+        if of_a and of_b:
+            of_a, of_b = of_a._replace(matrix=rest.pop(0)), of_b._replace(matrix=rest.pop(0))
+        graph, count = self.graph, len(self.graph.inputs)
+        operands = Operand(a, self.a.format, of_a), Operand(b, self.b.format, of_b)
+        epilogue = Epilogue(graph, tuple(rest[:count]), tuple(rest[count:]))
+        return Problem._make((self.batch, *operands, epilogue, *self[4:]))
+
+    def with_graph(self, graph: Graph) -> "Problem":
+        return self._replace(epilogue=self.epilogue._replace(graph=graph))
+
+    def with_scales(self, of_a: Scales, of_b: Scales) -> "Problem":
+        return self._replace(a=self.a._replace(scales=of_a), b=self.b._replace(scales=of_b))
+
+    def with_format(self, new: Format) -> "Problem":
+        """For each operand whose tensor can hold it."""
+        a, b = (x._replace(format=new) if x.matrix.dtype == new.dtype else x for x in self[1:3])
+        return self._replace(a=a, b=b)
 
     def __str__(self) -> str:
         batch = "" if self.ragged else "".join(f"{n} x " for n in self.batch)
-        product = f"{batch}({self.m} x {self.k}) @ ({self.k} x {self.n})"
         words = (
-            product,
+            f"{batch}({self.m} x {self.k}) @ ({self.k} x {self.n})",
             self.ragged and f"{self.ragged.upper()} ragged in {self.batch_count} groups",
             f"{self.dtype} {self.layout}",
-            self.scales,
-            self.fusion,
-            self.residual and "residual",
+            self.a.scales and self.b.scales and _describe(self.a.scales, self.b.scales),
+            self.fast_accum and "fast sums",
+            words_for(self.graph),
+            self.row_sums,
+            self.graph.preset and self.graph.preset.residual and "residual",
         )
-        return ", ".join(str(word) for word in words if word and str(word))
+        return ", ".join(word for word in words if word)
+
+
+def _describe(of_a: Scales, of_b: Scales) -> str:
+    if of_a.block:
+        return f"{of_a.lines}x{of_a.block} by {of_b.lines}x{of_b.block} scales"
+    sides = ("row", of_a.matrix.row_stride), ("column", of_b.matrix.col_stride)
+    return f"{' and '.join(name for name, stride in sides if stride) or 'tensor'} scales"
 
 
 def two_level(values: tuple[int, ...], missing: int) -> tuple[int, int]:

@@ -21,7 +21,6 @@ COLUMN_MULTIPLE = 8  # of a WGMMA. TMA loads zeros far faster than it fills them
 SHORTEST_K = 16  # below it, the products that are left out outweigh float32's own roundings
 # The copies need each value to be used this often, and their launches this long a product.
 LEAST_REUSE, LEAST_MULTIPLY_US = 64, 4.0
-SMALLEST_ALPHA = 2.0**-80  # dividing the scale out of a smaller one would leave a subnormal
 
 
 def may_gain(problem: Problem, arch: Arch) -> bool:
@@ -31,15 +30,15 @@ def may_gain(problem: Problem, arch: Arch) -> bool:
     if problem.is_mixed:
         return True
     results, batch = problem.batch_count * problem.m * problem.n, problem.batch
-    lines = problem.a.count(batch) * problem.m + problem.b.count(batch) * problem.n
+    lines = problem.a.matrix.count(batch) * problem.m + problem.b.matrix.count(batch) * problem.n
     flops = 2 * results * problem.k * len(PRODUCTS)
     multiply_us = flops / (arch.tensor_flops_per_sm * arch.sm_count)
     return results >= LEAST_REUSE * lines and multiply_us >= LEAST_MULTIPLY_US
 
 
-def descaling(problem: Problem) -> float:
-    """What alpha is multiplied by, to undo the scaling of a problem's parts."""
-    return PART_SCALE ** (-2 if problem.is_bf16x3 else -1)
+def descaling(whole: Problem) -> float:
+    """What the sums are multiplied by, to undo the scaling of a problem's parts."""
+    return PART_SCALE ** (-1 if whole.is_mixed else -2)
 
 
 def limit(k: int) -> float:
@@ -48,13 +47,9 @@ def limit(k: int) -> float:
 
 
 def flag_count(whole: Problem) -> int:
-    """How many flags the split of both operands has, laid out as `triton_kernels.parts` says."""
-    operands = (whole.a, whole.m), (whole.b, whole.n)
+    """How many flags the split of both operands has, laid out as its kernel says."""
+    operands = (whole.a.matrix, whole.m), (whole.b.matrix, whole.n)
     return 2 + 2 * max(x.count(whole.batch) * -(-lines // FLAG_LINES) for x, lines in operands)
-
-
-def new_flags(count: int, alpha: float, device: torch.device) -> torch.Tensor:
-    return torch.full((count,), abs(alpha) < SMALLEST_ALPHA, dtype=torch.int32, device=device)
 
 
 def along_k(matrix: Matrix, batch: tuple[int, ...]) -> Matrix:

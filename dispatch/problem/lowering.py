@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from . import NO_FUSION, VECTOR_BYTES, Fusion, Matrix, Problem
+from . import VECTOR_BYTES, Epilogue, Matrix, Operand, Problem
+from .epilogue.graph import Graph, Result
+from .epilogue.presets import BARE
 from .symbolic import surely
 
 
@@ -76,45 +78,93 @@ def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     return *batch, *a[-2:-1], b[-1]
 
 
+def output_shape(result: Result, gated: bool, product: Sequence[int]) -> tuple[int, ...]:
+    """That of one of a graph's results, from that of a @ b."""
+    shape = (*product[:-1], product[-1] // 2) if gated and len(result.nodes) == 1 else product
+    if result.axis is None:
+        return tuple(shape)
+    return tuple(shape[:-1]) if result.axis == "n" else (*shape[:-2], shape[-1])
+
+
+def input_shape(index: int, graph: Graph, product: Sequence[int]) -> tuple[int, ...]:
+    """What one of a graph's inputs broadcasts to."""
+    if graph.gated and index not in graph.product_wide_inputs:
+        return *product[:-1], product[-1] // 2
+    return tuple(product)
+
+
+def spread(
+    graph: Graph, product: tuple[int, ...], inputs: Sequence[Layout], outputs: Sequence[Layout]
+) -> list[Layout]:
+    """A graph's inputs and then its outputs, each with every dimension of the product."""
+    layouts = [
+        broadcast(graph.inputs[i], x, input_shape(i, graph, product)) for i, x in enumerate(inputs)
+    ]
+    for node in graph.nodes if graph.gated else ():
+        if node.op == "input" and node.half is None:  # it may be read by halves as well
+            broadcast(
+                graph.inputs[node.which], inputs[node.which], (*product[:-1], product[-1] // 2)
+            )
+    for result, layout in zip(graph.results, outputs, strict=True):
+        if result.axis is not None:
+            shape = output_shape(result._replace(axis=None), graph.gated, product)
+            layout = layout.unsqueeze("nm".index(result.axis))._replace(shape=shape)
+        layouts.append(layout)
+    return layouts
+
+
 def lower(
     a: Layout,
     b: Layout,
-    out: Layout,
-    addend: Layout | None = None,
-    scaled: bool = False,
-    tf32: bool = False,
-    residual: Layout | None = None,
-    fusion: Fusion = NO_FUSION,
+    *outputs: Layout,
+    graph: Graph = BARE,
+    inputs: Sequence[Layout] = (),
 ) -> Problem:
-    """The problem for an `out` of the result's shape, to which addend and residual broadcast."""
-    if addend is not None:
-        product = (*out.shape[:-1], b.shape[-1]) if fusion.gated else out.shape
-        addend = broadcast("addend", addend, product)
-    if residual is not None:
-        residual = broadcast("residual", residual, out.shape)
+    """The problem for outputs of the shapes that `output_shape` gives."""
+    product = outputs[0].shape if graph is BARE else result_shape(a.shape, b.shape)
+    others = spread(graph, product, inputs, outputs)
     if len(b.shape) == 1:  # a column, whose dimension the result lacks
-        b, out = b.unsqueeze(0), out.unsqueeze(0)
-        addend, residual = addend and addend.unsqueeze(0), residual and residual.unsqueeze(0)
+        b, others = b.unsqueeze(0), [x.unsqueeze(0) for x in others]
     if len(a.shape) == 1:  # a row, likewise
-        a, out = a.unsqueeze(1), out.unsqueeze(1)
-        addend, residual = addend and addend.unsqueeze(1), residual and residual.unsqueeze(1)
-    if batch := out.shape[:-2]:
+        a, others = a.unsqueeze(1), [x.unsqueeze(1) for x in others]
+    if batch := others[0].shape[:-2]:
         a, b = broadcast("a", a, batch + a.shape[-2:]), broadcast("b", b, batch + b.shape[-2:])
-    terms = addend and addend.matrix, scaled, tf32, residual and residual.matrix
-    problem = Problem(batch, a.matrix, b.matrix, out.matrix, *terms, fusion)
+    problem = assemble(batch, graph, [x.matrix for x in (a, b, *others)])
     return _fold_batch_into_rows(merge_batches(problem)) if batch else problem
 
 
+def lower_groups(
+    groups: int, a: Layout, b: Layout, others: Sequence[Layout], graph: Graph
+) -> Problem:
+    """`others` are from `spread`. A matrix that the groups share, or cut up, has no batch."""
+
+    def per_group(layout: Layout) -> Matrix:
+        is_stacked = len(layout.shape) == 3 and groups > 1
+        return layout.matrix._replace(batch_strides=(layout.strides[0] if is_stacked else 0,))
+
+    return assemble((groups,), graph, [per_group(x) for x in (a, b, *others)])
+
+
+def assemble(batch: tuple[int, ...], graph: Graph, matrices: Sequence[Matrix]) -> Problem:
+    """From a, b, the inputs and the outputs."""
+    a, b, *others = matrices
+    epilogue = Epilogue(
+        graph, tuple(others[: len(graph.inputs)]), tuple(others[len(graph.inputs) :])
+    )
+    return Problem(batch, Operand.of(a), Operand.of(b), epilogue)
+
+
 def with_symmetry(problem: Problem, a: torch.Tensor, b: torch.Tensor) -> Problem:
-    """Mark the bare product of a matrix with its own transpose."""
-    if problem.m != problem.n or problem.m == 1 or problem.addend is not None or problem.is_fused:
+    """Mark the product of a matrix with its own transpose, or a multiple of that."""
+    graph, is_square = problem.graph, problem.m == problem.n != 1
+    if not (is_square and graph.preset and graph.preset.is_multiple) or problem.row_sums:
         return problem
     if a.is_meta:
         is_same = a.untyped_storage() is b.untyped_storage()
         is_same &= bool(a.storage_offset() == b.storage_offset())
     else:
         is_same = a.data_ptr() == b.data_ptr()
-    left, right = problem.a, problem.b.T
+    left, right = problem.a.matrix, problem.b.matrix.T
     if problem.k == 1:  # the stride along K means nothing
         right = right._replace(col_stride=left.col_stride)
     return problem._replace(symmetric=is_same and left == right)
@@ -145,9 +195,14 @@ def merge_batches(problem: Problem) -> Problem:
 
 def _fold_batch_into_rows(problem: Problem) -> Problem:
     """Where matrices of `a` follow one another and share `b`, they are one taller matrix."""
-    if not problem.batch or problem.b.batch_strides[-1] != 0:
+    b = problem.b.matrix
+    if (
+        not problem.batch
+        or b.batch_strides[-1]
+        or any(x.axis == "m" for x in problem.graph.results)
+    ):
         return problem
-    folded = {"b": problem.b._replace(batch_strides=problem.b.batch_strides[:-1])}
+    folded = {"b": b._replace(batch_strides=b.batch_strides[:-1])}
     for name, matrix in problem.matrices.items():
         if name == "b":
             continue

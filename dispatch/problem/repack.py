@@ -5,18 +5,19 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from . import VECTOR_BYTES, Matrix, round_up
+from .epilogue.graph import Axis
 from .lowering import contiguous_strides
 
 PADDED_PITCH = 128  # bytes: a padded row starts a cache line, so each TMA row touches only one
 
-Action = Literal["copy", "round", "split", "join"]
+Action = Literal["copy", "round", "split", "join", "sum", "amax"]
 Packing = Callable[[Matrix, tuple[int, ...]], Matrix]  # a batch's layout in a fresh buffer
 
 _WORDS = {"copy": "padded", "round": "rounded", "split": "split", "join": "joined"}
 
 
 class Repack(NamedTuple):
-    """A copy of one matrix into a layout that the kernel can use, or for `out`, back from it."""
+    """A copy of a matrix into a layout that the kernel can use or, for an output, back from it."""
 
     operand: str
     reason: str
@@ -25,6 +26,7 @@ class Repack(NamedTuple):
     packed: Matrix
     action: Action = "copy"
     by_torch: bool = False  # torch makes the copy, while our kernel compiles
+    axis: Axis | None = None  # along which it reduces
 
     @staticmethod
     def of(
@@ -46,7 +48,13 @@ class Repack(NamedTuple):
         )
 
     @property
+    def is_output(self) -> bool:
+        return self.operand.partition("[")[0] == "out"
+
+    @property
     def word(self) -> str:
+        if self.axis is not None:  # from every value, or from the kernel's partial results
+            return "reduced" if self.packed[1:3] == self.source[1:3] else "finished"
         transposes = self.action == "copy" and self.source.row_major != self.packed.row_major
         return "transposed" if transposes else _WORDS[self.action]
 

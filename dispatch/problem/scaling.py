@@ -5,12 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..planning.request import require_one_device, require_tensors
-from . import SCALE_BLOCK, Matrix, Ragged, Scales, dtype_name
+from . import Matrix, Ragged, Scales
+from .formats import FLOAT_TYPES, FP8_TYPES, SCALE_BLOCK, dtype_name, format_of
 from .lowering import Layout
-from .validation import FLOAT_TYPES
-
-FP8_TYPES = torch.float8_e4m3fn, torch.float8_e5m2
 
 Shape = tuple[int, ...]
 
@@ -81,30 +78,25 @@ def lower_scales(
     b: Tensor,
     scale_a: Tensor,
     scale_b: Tensor,
-    fast_accum: bool,
     batch: Shape = (),
     ragged: Ragged | None = None,
-) -> Scales:
+) -> tuple[Scales, Scales]:
     """`batch` counts the groups of a grouped product. Shapes that fit no scaling raise."""
-    require_tensors(scale_a=scale_a, scale_b=scale_b)
-    require_one_device(a, scale_a=scale_a, scale_b=scale_b)
     for name, scale in ("scale_a", scale_a), ("scale_b", scale_b):
         if scale.dtype != torch.float32:
             raise RuntimeError(f"{name} must be float32, not {dtype_name(scale.dtype)}")
-    (m, k), n, is_fp8 = a.shape[-2:], b.shape[-1], a.dtype in FP8_TYPES
+    (m, k), n, block = a.shape[-2:], b.shape[-1], format_of(a.dtype).scale_block
     left = _Side(scale_a, False, m, tuple(a.shape[:-2]))
     right = _Side(scale_b, True, n, tuple(b.shape[:-2]))
-    fast_accum = bool(fast_accum) and is_fp8  # int8's sums are exact anyway
 
     of_a, of_b = left.whole_lines(batch, ragged), right.whole_lines(batch, ragged)
     if of_a and of_b:
-        return Scales(of_a, of_b, fast_accum=fast_accum)
-    widths = (SCALE_BLOCK, 1) if is_fp8 and ragged != "k" else ()
+        return Scales(of_a), Scales(of_b)
+    widths = (SCALE_BLOCK, 1) if block and ragged != "k" else ()
     for width in widths:
         of_a, of_b = left.blocks(batch, k, 1), right.blocks(batch, k, width)
         if of_a and of_b:
-            # Each block's sums are promoted as they are scaled, so there is no faster way.
-            return Scales(of_a, of_b, True, 1, width)
+            return Scales(of_a, block), Scales(of_b, block, width)
 
     rows, cols = (" or ".join(map(str, x.line_shapes(batch, ragged))) for x in (left, right))
     fitting = ["one element, on either side (per tensor)", f"{rows} with {cols} (rows and columns)"]

@@ -9,8 +9,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from . import VECTOR_BYTES, Matrix, Problem, bf16x3, dtype_name, round_up
+from . import VECTOR_BYTES, Epilogue, Matrix, Operand, Problem, bf16x3, round_up
+from .epilogue.presets import SCALES, with_factor
+from .formats import EPILOGUE_TYPES, FORMATS, FP8_TYPES, dtype_name
 from .lowering import contiguous_strides, merge_batches
+from .reductions import with_partials
 from .repack import Action, Packing, Repack, by_rows, padded, transposed
 
 TMA_STRIDE_LIMIT = 2**40  # bytes
@@ -21,9 +24,8 @@ MAX_TILES = 2**30  # kernels number their tiles in 32 bits
 TILE_OVERHANG = 1024  # how far past an edge a kernel may form a masked index
 BF16X3_DTYPES = frozenset({"float32", "bfloat16 by float32"})  # that can be cut into parts
 FP8_DTYPES = frozenset(
-    {"float8_e4m3fn", "float8_e5m2", "float8_e4m3fn by float8_e5m2", "float8_e5m2 by float8_e4m3fn"}
+    " by ".join(dict.fromkeys(map(dtype_name, (a, b)))) for a in FP8_TYPES for b in FP8_TYPES
 )
-FLOAT_TYPES = torch.float16, torch.bfloat16, torch.float32
 
 
 class UnusableError(ValueError):
@@ -36,10 +38,11 @@ class Requirements(NamedTuple):
     access: Literal["tma", "vector", "any"]
     max_extent: int = INDEX_LIMIT - TILE_OVERHANG
     # "k_major": both operands run along K. "rounded": they are also TF32 values already.
-    # "parts": float32 comes as the bfloat16 parts that `parts` describes.
+    # "bf16x3": float32 comes as the bfloat16 parts that `bf16x3` describes.
     form: Literal["k_major", "rounded", "bf16x3"] | None = None
     packed_scales: bool = False  # see `are_packed`
     transposes: Literal["a", "b"] | None = None  # "k_major" spares this operand
+    reduces: bool = False  # see `reductions.with_partials`
 
 
 class Validated(NamedTuple):
@@ -51,24 +54,29 @@ class Validated(NamedTuple):
 
 def normalise(problem: Problem) -> Problem:
     """Give size-1 dimensions, whose strides mean nothing, the strides that suit kernels best."""
-    # A fused call's own `out` is contiguous, and its slopes depend on that.
-    return problem._replace(
-        a=_normalise(problem.a),
-        b=_normalise(problem.b.T).T,
-        out=problem.out if problem.fusion.saves_slopes else _normalise(problem.out),
-        addend=problem.addend and _normalise_term(problem.addend),
-        residual=problem.residual and _normalise_term(problem.residual),
-    )
+    batch, (a, *of_a), (b, *of_b), (graph, inputs, outputs), *rest = problem
+    pairs = zip(outputs, graph.results, strict=True)
+    outputs = tuple([x if result.axis else _normalise(x) for x, result in pairs])
+    epilogue = Epilogue(graph, tuple(map(_normalise_input, inputs)), outputs)
+    operands = Operand._make((_normalise(a), *of_a)), Operand._make((_normalise(b.T).T, *of_b))
+    return Problem._make((batch, *operands, epilogue, *rest))
 
 
 def validate(problem: Problem, requirements: Requirements) -> Validated:
     """Repack a normalised problem to meet the requirements, or raise `UnusableError`."""
     _require_supported(problem, requirements)
+    if not problem.graph.reduces:
+        return _with_repacks(problem, requirements)
+    problem, reductions = with_partials(problem, requirements.reduces)
+    problem, repacks = _with_repacks(problem, requirements)
+    return Validated(problem, (*repacks, *reductions))
+
+
+def _with_repacks(problem: Problem, requirements: Requirements) -> Validated:
     if requirements.form == "bf16x3":
         return _in_parts(problem, requirements)
-    repacks = tuple(
-        filter(None, (_repack(name, problem, requirements) for name in problem.matrices))
-    )
+    found = (_repack(name, x, problem, requirements) for name, x in problem.matrices.items())
+    repacks = tuple(filter(None, found))
     if requirements.packed_scales:
         repacks += tuple(_pack_scales(name, problem) for name in unpacked_scales(problem))
     if repacks:
@@ -83,7 +91,8 @@ def require_usable(problem: Problem, requirements: Requirements) -> None:
     """The last gate before a compiler or a GPU: raise unless the problem needs no repack."""
     if problem.whole is not None:
         requirements = _for_parts(requirements)
-    for repack in validate(problem, requirements).repacks:
+    _require_supported(problem, requirements)
+    for repack in _with_repacks(problem, requirements).repacks:
         raise UnusableError(f"{repack.operand}: {repack.reason}")
 
 
@@ -113,11 +122,11 @@ def are_packed(scales: Matrix, sharing: int) -> bool:
 
 def unpacked_scales(problem: Problem) -> list[str]:
     """The block scales that a copy would pack. It would not help groups, which start anywhere."""
-    scales = problem.scales
-    if scales is None or not scales.blocked or problem.ragged:
+    if not problem.block_scales or problem.ragged:
         return []
-    sides = {"scale_a": (scales.a, scales.a_rows), "scale_b": (scales.b.T, scales.b_cols)}
-    return [name for name, side in sides.items() if side[1] == 1 and not are_packed(*side)]
+    of_a, of_b = problem.block_scales
+    sides = zip(SCALES, (of_a.matrix, of_b.matrix.T), (of_a.lines, of_b.lines), strict=True)
+    return [name for name, matrix, lines in sides if lines == 1 and not are_packed(matrix, lines)]
 
 
 def vector_width(matrix: Matrix) -> int:
@@ -144,8 +153,10 @@ def needs_wide_offsets(batch: tuple[int, ...], *matrices: Matrix) -> bool:
     )
 
 
-def _repack(name: str, problem: Problem, requirements: Requirements) -> Repack | None:
-    matrix, batch = getattr(problem, name), problem.batch
+def _repack(
+    name: str, matrix: Matrix, problem: Problem, requirements: Requirements
+) -> Repack | None:
+    batch = problem.batch
     reason: str | None = None
     packing: Packing = padded
     action: Action = "copy"
@@ -166,10 +177,9 @@ def _repack(name: str, problem: Problem, requirements: Requirements) -> Repack |
 
 
 def _pack_scales(name: str, problem: Problem) -> Repack:
-    assert problem.scales is not None
     reason = "a block's scales load fastest when they are adjacent and 16-byte aligned"
     packing = transposed(by_rows) if name == "scale_a" else by_rows
-    return Repack.of(name, reason, problem.batch, problem.scales.matrices[name], packing)
+    return Repack.of(name, reason, problem.batch, problem.matrices[name], packing)
 
 
 def _repacked(problem: Problem, repacks: tuple[Repack, ...]) -> Problem:
@@ -178,10 +188,10 @@ def _repacked(problem: Problem, repacks: tuple[Repack, ...]) -> Problem:
 
 def _why_k_major(name: str, problem: Problem, requirements: Requirements) -> str | None:
     if requirements.form is not None and name != requirements.transposes:
-        return f"the tensor cores read {8 if problem.is_quantised else 32}-bit values only along K"
+        return f"the tensor cores read {problem.b.format.bits}-bit values only along K"
     if requirements.access != "any" and problem.ragged == ("m" if name == "a" else "n"):
         return "a group may start anywhere, and a wide load only on a multiple of 16 bytes"
-    if name == "b" and problem.fusion.gated and requirements.access != "any":
+    if name == "b" and problem.graph.gated and requirements.access != "any":
         return "gate and up columns are paired only if each runs along K"
     return None
 
@@ -189,13 +199,14 @@ def _why_k_major(name: str, problem: Problem, requirements: Requirements) -> str
 def _in_parts(whole: Problem, requirements: Requirements) -> Validated:
     def cut(name: str, packing: Packing, action: Action = "split") -> Repack:
         reason = "the tensor cores multiply float32 as three bfloat16 parts"
-        return Repack.of(name, reason, whole.batch, getattr(whole, name), packing, action)
+        return Repack.of(name, reason, whole.batch, whole.matrices[name], packing, action)
 
     if whole.is_mixed:
         cuts = cut("b", transposed(bf16x3.in_own_rows)), cut("out", bf16x3.unjoined, "join")
     else:
         cuts = cut("a", bf16x3.along_k), cut("b", transposed(bf16x3.along_k))
-    problem = _repacked(whole, cuts)._replace(scaled=True, tf32=False, whole=whole)
+    problem = _repacked(whole, cuts).with_format(FORMATS["bfloat16"])._replace(whole=whole)
+    problem = problem.with_graph(with_factor(whole.graph, bf16x3.descaling(whole)))
     problem, repacks = validate(problem, _for_parts(requirements))
     return Validated(problem, (*repacks, *cuts))
 
@@ -210,15 +221,15 @@ def _require_supported(problem: Problem, requirements: Requirements) -> None:
         raise UnusableError(f"a and b: it multiplies {supported}, not {problem.dtype}")
     if requirements.form in ("rounded", "bf16x3") and len(problem.batch) > KERNEL_BATCH_DIMS:
         raise UnusableError(f"its repacks walk at most {KERNEL_BATCH_DIMS} batch dimensions")
-    if requirements.form and problem.fusion.reduction and problem.a.dtype == torch.float32:
+    if requirements.form and problem.row_sums and problem.a.format.kind == "single":
         raise UnusableError("a: its tensor cores would see float32 values that are not a's own")
     if requirements.form == "bf16x3" and problem.ragged:
         raise UnusableError("float32 in groups is not cut into parts")
-    is_integer = problem.is_quantised and problem.scales is None
+    is_integer = problem.is_quantised and problem.a.scales is None
     if is_integer:
         _require_integer_product(problem)
     for name, matrix in problem.matrices.items():
-        if matrix.dtype not in FLOAT_TYPES and name not in ("a", "b") and not is_integer:
+        if matrix.dtype not in EPILOGUE_TYPES and name not in ("a", "b") and not is_integer:
             raise UnusableError(f"{name}: it has no code for {dtype_name(matrix.dtype)}")
         if matrix.alignment < matrix.dtype.itemsize:
             raise UnusableError(f"{name}: its address is not a multiple of its element size")
@@ -231,11 +242,11 @@ def _require_supported(problem: Problem, requirements: Requirements) -> None:
 
 def _require_integer_product(problem: Problem) -> None:
     """The only product of 8-bit operands that has no scales."""
-    if problem.a.dtype != torch.int8:
+    if problem.a.format.kind != "integer":
         raise UnusableError(f"a and b: it multiplies {problem.dtype} only with scales")
     if problem.out.dtype != torch.int32:
         raise UnusableError(f"out: it sums int8 into int32, not {dtype_name(problem.out.dtype)}")
-    if problem.addend is not None or problem.scaled or problem.is_fused:
+    if not problem.is_bare or problem.row_sums:
         raise UnusableError("out: an int32 result takes no alpha, addend or fusion")
 
 
@@ -273,8 +284,8 @@ def _normalise(matrix: Matrix) -> Matrix:
     return Matrix(dtype, rows, cols, row_stride, col_stride, batch_strides, alignment)
 
 
-def _normalise_term(matrix: Matrix) -> Matrix:
-    """An addend or a residual, which a kernel reads less often if it broadcasts."""
+def _normalise_input(matrix: Matrix) -> Matrix:
+    """A kernel reads an input less often if it broadcasts."""
     return matrix._replace(
         row_stride=matrix.row_stride if matrix.rows > 1 else 0,
         col_stride=matrix.col_stride if matrix.cols > 1 else 0,

@@ -13,7 +13,7 @@ PARTIAL_BYTES = 4
 
 def row_sums_of(problem: Problem, slices: int) -> int:
     """How many a workspace holds. Without a split they go straight to the caller."""
-    return problem.row_sums * slices if slices > 1 else 0
+    return problem.row_sum_count * slices if slices > 1 else 0
 
 
 class Workspace(NamedTuple):

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import health
 from ..backends.registry import REGISTRY
@@ -25,6 +24,7 @@ from ..problem.plan import Plan
 from ..stats import CALLS
 from . import binding, executor, race
 from .binding import Run
+from .executor import Tensors
 from .kernels import kernels_of
 from .loading import load, unloaded
 from .torch_product import torch_product
@@ -74,7 +74,7 @@ class _Watch:
         self._untuned, self._verdicts = untuned, trial.verdicts
         self.run = functools.partial(self._serve)  # which can be pointed elsewhere
 
-    def _serve(self, *arguments: Any) -> Tensor | None:
+    def _serve(self, *arguments: Any) -> Tensors | None:
         trial = self._trial
         trial.uses += trial.verdicts == self._verdicts
         if self._is_due() and _timing.acquire(blocking=False):
@@ -150,7 +150,7 @@ def _bound(request: Request, plan: Plan) -> race.Call | None:
     if not (request.options.backend or REGISTRY[plan.kernel].admit(plan, request.device.index)):
         return None
     load(kernels_of([plan]), request.device)
-    execute, counter = executor.bind(plan, request.result, request.device), CALLS[plan.backend]
+    execute, counter = executor.bind(plan, request.outputs, request.device), CALLS[plan.backend]
 
     def uncounted(*arguments: Any) -> None:
         execute(*arguments)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import health
 from ..backends.registry import REGISTRY
@@ -16,18 +15,18 @@ from ..health import BuildError
 from ..internals import current_device
 from ..planning.planner import torch_plan
 from ..planning.request import Request
-from ..problem import Problem
+from ..problem import Matrix, Problem
 from ..problem.arch import require_runnable
 from ..problem.plan import Plan
 from ..stats import BACKENDS, CALLS, STAND_IN_CALLS
 from . import executor
-from .executor import Extras
+from .executor import Scalars, Tensors
 from .interim import Interim
 from .kernels import kernels_of
 from .loading import load, unloaded
 
 # As `executor.Execute`, on any current device. None means that the call is torch's to make.
-Run = Callable[..., Tensor | None]
+Run = Callable[..., Tensors | None]
 # Told of each new plan, and returns what to call whenever that plan runs.
 Observer = Callable[[Request, Plan], Callable[[], object]]
 
@@ -37,30 +36,23 @@ OBSERVERS: list[Observer] = []
 def prepare(request: Request, plan: Plan | None = None) -> Run:
     """The function that runs a call. `plan` is the request's own, if the caller has made it."""
     plan, run = _bind_first_that_builds(request, plan, _bind_or_put_off)
-    return _guarded(request, plan, run) if plan.backend == "torch" else run
-
-
-def with_extras(
-    run: Run, problem: Problem, product: tuple[int, ...], rows: tuple[int, ...]
-) -> Callable[..., Any]:
-    """From (a, b, addend, residual) to the result and its slopes or row sums, or to None.
-
-    `product` is the shape of a @ b, and `rows` that shape without N.
-    """
-    fusion, dtype, is_fused = problem.fusion, problem.out.dtype, problem.is_fused
-
-    def run_fused(a: Tensor, b: Tensor, addend: Tensor | None, residual: Tensor | None) -> Any:
-        slopes = a.new_empty(product, dtype=dtype) if fusion.saves_slopes else None
-        sums = a.new_empty(rows, dtype=torch.float32) if fusion.reduction else None
-        extras = Extras(residual, slopes, sums) if is_fused else None
-        out = run(a, b, addend, 1.0, 1.0, None, extras)
-        return None if out is None else (out, sums if slopes is None else slopes)
-
-    return run_fused
+    if plan.backend != "torch":
+        return run
+    return leave_uncounted if _is_composed(request.problem) else _guarded(request, plan, run)
 
 
 def leave_to_torch(*_arguments: Any) -> None:
     CALLS["torch"].add()
+
+
+def leave_uncounted(*_arguments: Any) -> None:
+    """Nothing is computed, or a further call is counted."""
+
+
+def _is_composed(problem: Problem) -> bool:
+    """Whether torch makes the call of a plainer product, which is then the one to count."""
+    preset = problem.graph.preset
+    return not preset or bool(problem.row_sums) or (preset.is_fused and not problem.a.scales)
 
 
 def _admitted(request: Request, plan: Plan | None = None) -> Plan:
@@ -78,7 +70,7 @@ def _admitted(request: Request, plan: Plan | None = None) -> Plan:
 def _bind(request: Request, plan: Plan) -> Run:
     """Waits for whatever must compile."""
     load(kernels_of([plan]), request.device)
-    return executor.bind(plan, request.result, request.device)
+    return executor.bind(plan, request.outputs, request.device)
 
 
 def _bind_or_put_off(request: Request, plan: Plan) -> Run:
@@ -121,7 +113,7 @@ def _guarded(request: Request, plan: Plan, run: Run) -> Run:
             run = _with_alias_check(run, request, plan)
         if request.device.type == "cuda" and _has_several_devices():
             run = _on_device(run, request.device.index)
-    return _observed(run, request, plan) if OBSERVERS else run
+    return _observed(run, request, plan) if OBSERVERS and not plan.problem.is_pointwise else run
 
 
 @functools.cache
@@ -136,8 +128,8 @@ def _by_torch_meanwhile(request: Request) -> Run:
         leave_to_torch()
 
     problem = request.problem
-    if problem.is_fused and problem.scales is None:  # its plain product follows, and is counted
-        return lambda *_arguments: None
+    if _is_composed(problem):
+        return leave_uncounted
     return _guarded(request, torch_plan(problem, None, "our kernel is compiling"), stand_in)
 
 
@@ -146,7 +138,7 @@ def _with_copy_free_fallback(run: Run, request: Request) -> Run:
     if request.options.batch_invariant:
         return run
 
-    def attempt(*arguments: Any) -> Tensor | None:
+    def attempt(*arguments: Any) -> Tensors | None:
         try:
             return run(*arguments)
         except executor.RepackMemoryError:
@@ -159,49 +151,39 @@ def _with_copy_free_fallback(run: Run, request: Request) -> Run:
 
 def _with_alias_check(run: Run, request: Request, plan: Plan) -> Run:
     """An `out` that overlaps an input is written only once the inputs have been read."""
-    problem = request.problem
-    matrices = problem.matrices
-    if problem.scales:
-        matrices |= problem.scales.matrices
-    spans = {name: x.span(problem.batch) * x.dtype.itemsize for name, x in matrices.items()}
-    a_span, b_span, out_span = spans["a"], spans["b"], spans["out"]
-    addend_span = spans.get("addend", 0)
-    # Each element of the addend is read before the same place in `out` is written, though
-    # a fallback would read it a second time.
-    updates_in_place = problem.addend == problem.out and plan.fallback is None
+    problem, slots = request.problem, request.problem.slots
 
-    def guarded(
-        a: Tensor,
-        b: Tensor,
-        addend: Tensor | None,
-        alpha: float,
-        beta: float,
-        out: Tensor | None,
-        extras: Extras | None = None,
-    ) -> Tensor | None:
-        assert out is not None
+    def span(matrix: Matrix) -> int:
+        return matrix.span(problem.batch) * matrix.dtype.itemsize
+
+    # Each element of an input is read before the same place in `out` is written, though a fallback
+    # would read it a second time.
+    in_place = problem.graph.inputs if plan.fallback is None else ()
+    out_span, read = span(problem.out), list(slots.items())[: list(slots).index("out")]
+    hazards = [
+        (index, -span(matrix), name in in_place and matrix == problem.out)
+        for index, (name, matrix) in enumerate(read)
+        if matrix is not None
+    ]
+
+    def guarded(tensors: Tensors, scalars: Scalars, outputs: Tensors) -> Tensors | None:
+        (out,) = outputs
         start = out.data_ptr()
-        overlaps = (
-            -a_span < a.data_ptr() - start < out_span or -b_span < b.data_ptr() - start < out_span
-        )
-        if addend is not None and -addend_span < (gap := addend.data_ptr() - start) < out_span:
-            overlaps = overlaps or gap != 0 or not updates_in_place
-        if extras is not None and not overlaps:  # a residual here is `out` itself, as above
-            overlaps = any(
-                -spans[name] < getattr(extras, name).data_ptr() - start < out_span
-                for name in ("scale_a", "scale_b")
-            )
-        if not overlaps:
-            return run(a, b, addend, alpha, beta, out, extras)
+        for index, before, may_be_out in hazards:
+            if before < (gap := tensors[index].data_ptr() - start) < out_span and (
+                gap or not may_be_out
+            ):
+                break
+        else:
+            return run(tensors, scalars, outputs)
         scratch = torch.empty_strided(out.shape, out.stride(), dtype=out.dtype, device=out.device)
-        result = run(a, b, addend, alpha, beta, scratch, extras)
-        return None if result is None else out.copy_(result)
+        return None if run(tensors, scalars, (scratch,)) is None else (out.copy_(scratch),)
 
     return guarded
 
 
 def _on_device(run: Run, index: int) -> Run:
-    def switched(*arguments: Any) -> Tensor | None:
+    def switched(*arguments: Any) -> Tensors | None:
         if current_device() == index:
             return run(*arguments)
         with torch.cuda.device(index):
@@ -213,7 +195,7 @@ def _on_device(run: Run, index: int) -> Run:
 def _observed(run: Run, request: Request, plan: Plan) -> Run:
     reports = [observer(request, plan) for observer in OBSERVERS]
 
-    def observed(*arguments: Any) -> Tensor | None:
+    def observed(*arguments: Any) -> Tensors | None:
         for report in reports:
             report()
         return run(*arguments)

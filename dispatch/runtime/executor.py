@@ -1,178 +1,138 @@
 """Binding a plan to a device: the function that a warm call runs."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..backends.registry import REGISTRY
+from ..internals import current_stream, empty_strided_cpu, empty_strided_cuda
 from ..problem import bf16x3
 from ..problem.lowering import Layout
 from ..problem.plan import Plan
-from ..stats import CALLS
+from ..problem.repack import Repack
+from ..stats import CALLS, Counter
 from . import copies
 
+Tensors = tuple[Tensor, ...]
+Scalars = tuple[float, ...]
+# (tensors, scalars, outputs) -> the outputs, which are allocated if None. The tensors and then the
+# outputs are the problem's `slots`. The plan's device is current.
+Execute = Callable[[Tensors, Scalars, Tensors | None], Tensors]
 
-class Extras(NamedTuple):
-    """The further tensors of a fused, scaled or grouped call."""
-
-    residual: Tensor | None = None
-    slopes: Tensor | None = None
-    row_sums: Tensor | None = None
-    scale_a: Tensor | None = None
-    scale_b: Tensor | None = None
-    offsets: Tensor | None = None  # contiguous int32
-
-
-# (a, b, addend, alpha, beta, out, extras=None) -> out, which is allocated if None. The plan's
-# device is current.
-Execute = Callable[..., Tensor]
-Launch = Callable[..., None]  # as a backend's `Kernel`, but given the `Extras` themselves
+address_of = Tensor.data_ptr
 
 
 class RepackMemoryError(torch.OutOfMemoryError):
     """A repack's buffer could not be allocated. Nothing has been launched or written."""
 
 
-def bind(plan: Plan, result: Layout, device: torch.device) -> Execute:
-    """Compile and load what the plan needs. `result` is the layout of an output to allocate."""
-    launch, index = _bind_launch(plan, device), device.index or 0
-    allocate, stream_of = _device_functions(device)
-    shape, strides, dtype = result.shape, result.strides, result.dtype
-    count = CALLS[plan.backend].add
-
-    def execute(
-        a: Tensor,
-        b: Tensor,
-        addend: Tensor | None,
-        alpha: float,
-        beta: float,
-        out: Tensor | None,
-        extras: Extras | None = None,
-    ) -> Tensor:
-        if out is None:
-            out = allocate(shape, strides, dtype)
-        bias, stream = 0 if addend is None else addend.data_ptr(), stream_of(index)
-        launch(a.data_ptr(), b.data_ptr(), out.data_ptr(), bias, 0, 0, alpha, beta, stream, extras)
-        count()
-        return out
-
+def bind(plan: Plan, layouts: Sequence[Layout], device: torch.device) -> Execute:
+    """Compile and load what the plan needs. `layouts` are those of outputs to allocate."""
+    allocate = _allocator(layouts, device)
+    run = _bind_kernel(plan, allocate, device)
     # A fallback writes the caller's `out`, so it is mirrored last. A buffer that stands in for
     # `out` is mirrored before it is copied back, as the kernel cannot walk the caller's batches.
     is_buffered = any(repack.operand == "out" for repack in plan.repacks)
-    run: Execute = _with_mirror(execute, plan, device) if plan.mirrors and is_buffered else execute
-    if plan.repacks:
-        run = _with_repacks(run, plan, result, device)
+    if plan.mirrors and is_buffered:
+        run = _with_mirror(run, plan, device)
+    # The fallback writes a reduction's partial results too, so those are finished after it.
+    if repacks := [repack for repack in plan.repacks if repack.axis is None]:
+        run = _with_repacks(run, plan, repacks, plan.fallback, allocate, device)
+    if repacks := [repack for repack in plan.repacks if repack.axis is not None]:
+        run = _with_repacks(run, plan, repacks, None, allocate, device)
     return _with_mirror(run, plan, device) if plan.mirrors and not is_buffered else run
 
 
-def _bind_launch(plan: Plan, device: torch.device) -> Launch:
-    launch: Launch = REGISTRY[plan.kernel].bind(plan, device.index or 0)
-    if plan.problem.has_extras:
-        launch = _with_addresses(launch)
-    return _with_workspace(launch, plan, device) if plan.workspace.bytes else launch
+def _bind_kernel(plan: Plan, allocate: Callable[[], Tensors], device: torch.device) -> Execute:
+    index, stream_of, workspace = device.index or 0, _stream_getter(device), plan.workspace
+    kernel, flag_bytes = REGISTRY[plan.kernel].bind(plan, index), workspace.flag_bytes
+    count = (Counter() if plan.problem.is_pointwise else CALLS[plan.backend]).add
 
+    def execute(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
+        outputs = outputs or allocate()
+        kernel(stream_of(index), 0, 0, tuple(map(address_of, tensors + outputs)), scalars)
+        count()
+        return outputs
 
-def _with_addresses(kernel: Launch) -> Launch:
-    def launch(*arguments: Any) -> None:
-        kernel(*arguments[:-1], tuple(map(_address, arguments[-1])))
-
-    return launch
-
-
-def _with_workspace(kernel: Launch, plan: Plan, device: torch.device) -> Launch:
-    workspace, flag_bytes = plan.workspace, plan.workspace.flag_bytes
-
-    def launch(
-        a: int,
-        b: int,
-        out: int,
-        addend: int,
-        _p: int,
-        _f: int,
-        alpha: float,
-        beta: float,
-        stream: int,
-        extras: Any,
-    ) -> None:
+    def execute_split(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
+        written = outputs = outputs or allocate()
         buffer = workspace.allocate(device)
-        flags = buffer.data_ptr()
         if workspace.row_sums:
-            totals = extras.row_sums
-            extras = extras._replace(row_sums=workspace.row_sums_in(buffer))
-        kernel(a, b, out, addend, flags + flag_bytes, flags, alpha, beta, stream, extras)
+            written = *outputs[:-1], workspace.row_sums_in(buffer)
+        flags, addresses = buffer.data_ptr(), tuple(map(address_of, tensors + written))
+        kernel(stream_of(index), flags + flag_bytes, flags, addresses, scalars)
         if workspace.row_sums:
-            torch.sum(extras.row_sums.view(*totals.shape, -1), -1, out=totals)
+            torch.sum(written[-1].view(*outputs[-1].shape, -1), -1, out=outputs[-1])
+        count()
+        return outputs
 
-    return launch
+    return execute_split if workspace.bytes else execute
 
 
 def _with_mirror(execute: Execute, plan: Plan, device: torch.device) -> Execute:
     assert plan.arch is not None
-    index, (_, stream_of) = device.index or 0, _device_functions(device)
+    index, stream_of = device.index or 0, _stream_getter(device)
     mirror = copies.bind_mirror(plan.problem, plan.arch, index)
 
-    def execute_and_mirror(*arguments: Any) -> Tensor:
-        out = execute(*arguments)
-        mirror(out, stream_of(index))
-        return out
+    def execute_and_mirror(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
+        outputs = execute(tensors, scalars, outputs)
+        mirror(outputs[0], stream_of(index))
+        return outputs
 
     return execute_and_mirror
 
 
-def _with_repacks(execute: Execute, plan: Plan, result: Layout, device: torch.device) -> Execute:
+def _with_repacks(
+    execute: Execute,
+    plan: Plan,
+    repacks: Sequence[Repack],
+    fallback: Plan | None,
+    allocate: Callable[[], Tensors],
+    device: torch.device,
+) -> Execute:
     assert plan.arch is not None
-    index, (allocate, stream_of) = device.index or 0, _device_functions(device)
-    bound = {repack.operand: copies.bind(repack, plan.arch, index) for repack in plan.repacks}
-    inputs = [name for name in bound if name != "out"]
-    fallback = plan.fallback and _bind_launch(plan.fallback, device)
-    descaling = bf16x3.descaling(plan.problem) if fallback else 1.0
-    flag_count = (
-        bf16x3.flag_count(plan.fallback.problem) if plan.fallback and plan.problem.is_bf16x3 else 0
-    )
+    index, stream_of, slots = device.index or 0, _stream_getter(device), list(plan.problem.slots)
+    bound = [(slots.index(x.operand), copies.bind(x, plan.arch, index)) for x in repacks]
+    first_output = slots.index("out")
+    before = [(slot, copy) for slot, copy in bound if slot < first_output]
+    after = [(slot, copy) for slot, copy in bound if slot >= first_output]
+    redo = fallback and REGISTRY[fallback.kernel].bind(fallback, index)
+    redone = len(fallback.problem.slots) if fallback else 0
+    flag_count = bf16x3.flag_count(fallback.problem) if fallback and plan.problem.is_bf16x3 else 0
 
-    def repack_and_execute(
-        a: Tensor,
-        b: Tensor,
-        addend: Tensor | None,
-        alpha: float,
-        beta: float,
-        out: Tensor | None,
-        extras: Extras | None = None,
-    ) -> Tensor:
-        if out is None:
-            out = allocate(result.shape, result.strides, result.dtype)
+    def repack_and_execute(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
+        outputs = outputs or allocate()
+        given = tensors + outputs
+        used = list(given)
         try:
-            buffers = {repack.operand: copies.allocate(repack, device) for repack in plan.repacks}
+            for (slot, _), repack in zip(bound, repacks, strict=True):
+                used[slot] = copies.allocate(repack, device)
         except torch.OutOfMemoryError as error:
             raise RepackMemoryError(str(error)) from error
-        flag_buffer = bf16x3.new_flags(flag_count, alpha, device) if flag_count else None
-        stream, flags = stream_of(index), _address(flag_buffer)
-        given = {"a": a, "b": b, "addend": addend, **(extras._asdict() if extras else {})}
-        for turn, name in enumerate(inputs):
-            bound[name](given[name], buffers[name], stream, flags, turn > 0)
-        given |= buffers
-        operands = given["a"], given["b"], given["addend"]
-        further = extras and Extras(*map(given.get, Extras._fields))
-        execute(*operands, alpha * descaling, beta, buffers.get("out", out), further)
-        if "out" in bound:
-            bound["out"](out, buffers["out"], stream, flags, False)
-        if fallback:
-            bias = _address(addend)
-            fallback(*map(_address, (a, b, out)), bias, 0, flags, alpha, beta, stream, extras)
-        return out
+        stream, flags = stream_of(index), 0
+        if flag_count:
+            flag_buffer = torch.zeros(flag_count, dtype=torch.int32, device=device)
+            flags = flag_buffer.data_ptr()
+        for turn, (slot, copy) in enumerate(before):
+            copy(given[slot], used[slot], stream, flags, turn > 0)
+        execute(tuple(used[:first_output]), scalars, tuple(used[first_output:]))
+        for slot, copy in after:
+            copy(given[slot], used[slot], stream, flags, False)
+        if redo:
+            redo(stream, 0, flags, tuple(map(address_of, given[:redone])), scalars)
+        return outputs
 
     return repack_and_execute
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _allocator(layouts: Sequence[Layout], device: torch.device) -> Callable[[], Tensors]:
+    empty = empty_strided_cpu if device.type == "cpu" else empty_strided_cuda
+    if len(layouts) > 1:
+        return lambda: tuple([empty(x.shape, x.strides, x.dtype) for x in layouts])
+    dtype, shape, strides, _ = layouts[0]
+    return lambda: (empty(shape, strides, dtype),)
 
 
-def _device_functions(device: torch.device) -> tuple[Callable[..., Tensor], Callable[[int], int]]:
-    """An allocator and a stream getter. These, which Inductor uses, save microseconds."""
-    guards: Any = torch._C._dynamo.guards
-    if device.type == "cpu":
-        return guards._empty_strided_cpu, lambda _: 0
-    return guards._empty_strided_cuda, torch._C._cuda_getCurrentRawStream
+def _stream_getter(device: torch.device) -> Callable[[int], int]:
+    return (lambda _index: 0) if device.type == "cpu" else current_stream

@@ -12,6 +12,8 @@ from ..compiler import pool
 from ..compiler.job import Priority
 from ..problem import Problem
 from ..problem.arch import ARCHS, Arch
+from ..problem.epilogue.graph import Preset
+from ..problem.epilogue.presets import graph_of
 from ..problem.lowering import Layout, lower
 from ..problem.options import options_of_environment
 from .stand_ins import general_kernels
@@ -41,7 +43,7 @@ def likely_problems() -> list[Problem]:
     columns, bias = rows._replace(strides=(1, SIZE)), Layout.contiguous(rows.dtype, (SIZE,))
     return [
         lower(rows, columns, rows),
-        lower(rows, columns, rows, bias),
+        lower(rows, columns, rows, graph=graph_of(Preset(addend=True)), inputs=[bias]),
         lower(rows, rows, rows),
         lower(columns, rows, rows),
     ]

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..compiler import pool
 from ..compiler.job import Job, Priority
@@ -17,11 +16,12 @@ from ..planning import tuning
 from ..planning.request import Request
 from ..problem.plan import Plan
 from ..stats import STAND_IN_CALLS
+from .executor import Tensors
 from .kernels import kernels_of
 from .loading import load, unloaded
 from .stand_ins import general_kernels, stand_ins
 
-Run = Callable[..., Tensor | None]
+Run = Callable[..., Tensors | None]
 
 # A call that must wait anyway stays this long for its relatives, so that later calls need not.
 FIRST_WAIT_S = 6.0
@@ -71,7 +71,7 @@ class Interim:
         kernels = unloaded(kernels_of([plan]), self._device)
         return [pool.start(kernel, Priority.FASTEST) for kernel in kernels]
 
-    def _serve(self, *arguments: Any) -> Tensor | None:
+    def _serve(self, *arguments: Any) -> Tensors | None:
         for job in self._jobs:
             job.demand += 1
         # A graph would replay a stand-in for ever.
@@ -121,6 +121,8 @@ def _start_relatives(request: Request, general: Plan) -> list[Job]:
     """The general kernels of the same call with other numbers of tokens."""
     assert general.arch is not None
     problem, options = request.problem, request.options
+    if problem.is_pointwise:  # its one kernel takes any size
+        return []
     key = general.config, general.arch, options, problem.n.bit_length(), problem.k.bit_length()
     if key not in _relatives:
         kernels = unloaded(general_kernels([problem], general.arch, options), request.device)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..compiler.kernel import Kernel
 from ..planning import planner
-from ..problem import Matrix, Problem
+from ..problem import Problem
 from ..problem.arch import Arch
 from ..problem.options import Options
 from ..problem.plan import Plan
@@ -41,23 +41,17 @@ def _plans(problems: Iterable[Problem], arch: Arch, options: Options) -> Iterato
 
 def _with_tokens(problem: Problem, tokens: int) -> Problem:
     """A layer's tokens are the rows of `a`, except in its weight's gradient, which sums them."""
-    a, b, out, scales = problem.a, problem.b, problem.out, problem.scales
+    a, b, (graph, inputs, outputs) = problem.a.matrix, problem.b.matrix, problem.epilogue
     problem = problem._replace(symmetric=False)
     if problem.ragged == "k" or (b.row_major and not a.row_major):
-        if scales and scales.blocked:
-            return problem
-        return problem._replace(a=a._replace(cols=tokens), b=b._replace(rows=tokens))
-
-    def resized(matrix: Matrix, rows: int = tokens) -> Matrix:
-        return matrix._replace(rows=rows)
-
-    residual = problem.residual
-    if residual and residual.rows == 1:  # which `normalise` has made to broadcast
-        residual = residual._replace(row_stride=out.row_stride)
-    return problem._replace(
-        a=resized(a),
-        out=resized(out),
-        addend=problem.addend and resized(problem.addend),
-        residual=residual and resized(residual),
-        scales=scales and scales._replace(a=resized(scales.a, -(-tokens // scales.a_rows))),
-    )
+        changed = {"a": a._replace(cols=tokens), "b": b._replace(rows=tokens)}
+        return problem if problem.block_scales else problem.with_matrices(changed)
+    names = "a", *graph.inputs, *graph.output_names
+    changed = {
+        k: x._replace(rows=tokens) for k, x in zip(names, (a, *inputs, *outputs), strict=True)
+    }
+    if "residual" in changed and problem.m == 1:  # which `normalise` has made to broadcast
+        changed["residual"] = changed["residual"]._replace(row_stride=problem.out.row_stride)
+    if scales := problem.a.scales:
+        changed["scale_a"] = scales.matrix._replace(rows=-(-tokens // scales.lines))
+    return problem.with_matrices(changed)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..problem import Matrix, Problem
 from ..problem.options import with_fallback_guard
+from .executor import Scalars, Tensors
 
 
 def torch_product(problem: Problem) -> Callable[..., Tensor]:
@@ -19,23 +20,17 @@ def torch_product(problem: Problem) -> Callable[..., Tensor]:
         view = tensor.as_strided((*batch, matrix.rows, matrix.cols), strides)
         return view.flatten(0, -3) if batch else view  # which may copy, as `torch.matmul` does
 
-    def multiply(
-        a: Tensor,
-        b: Tensor,
-        addend: Tensor | None,
-        alpha: float,
-        beta: float,
-        out: Tensor | None,
-        *_extras: Any,
-    ) -> Tensor:
-        operands = viewed(a, problem.a), viewed(b, problem.b)
+    def multiply(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensor:
+        (a, b, *addends), (alpha, beta) = tensors, scalars or (1.0, 1.0)
+        operands = viewed(a, problem.a.matrix), viewed(b, problem.b.matrix)
         keywords: dict[str, Any] = {} if dtype == a.dtype else {"out_dtype": dtype}
-        if out is not None:
-            keywords["out"] = viewed(out, problem.out)
-        if addend is None or problem.addend is None:
+        if outputs is not None:
+            keywords["out"] = viewed(outputs[0], problem.out)
+        if not addends:
             return with_fallback_guard(torch.bmm if batch else torch.mm, *operands, **keywords)
-        added = viewed(addend, problem.addend)
-        if not batch and problem.addend.row_stride == 0:
+        (matrix,) = problem.epilogue.inputs
+        added = viewed(addends[0], matrix)
+        if not batch and matrix.row_stride == 0:
             added = added[0]  # torch fuses a bias only if it is a vector
         add = torch.baddbmm if batch else torch.addmm
         return with_fallback_guard(add, added, *operands, alpha=alpha, beta=beta, **keywords)

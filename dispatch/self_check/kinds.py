@@ -6,13 +6,16 @@ from typing import NamedTuple
 import torch
 
 from ..backends.accuracy import tcgen05_run
-from ..problem import NO_FUSION, Fusion, Problem
+from ..backends.cute import stores_by_tma
+from ..problem import ROW_SUMS, Problem
+from ..problem.epilogue.graph import Expr, Graph, Preset, Result
+from ..problem.epilogue.presets import BARE, graph_of
 from ..problem.plan import Choice, Split
-from ..problem.validation import tma_can_store
 
 # For a feature that a split handles with code of its own.
 EVERY_SPLIT: tuple[Split | None, ...] = None, "parallel", "serial"
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+AFFINE = graph_of(Preset(addend=True, has_scalars=True))
 
 
 class Kind(NamedTuple):
@@ -29,9 +32,8 @@ class Kind(NamedTuple):
     is_bf16x3: bool = False  # otherwise float32 operands stand for TF32
     long_k: bool = False
     odd_out_pitch: bool = False
-    addend: bool = False
-    residual: bool = False
-    fusions: tuple[Fusion, ...] = (NO_FUSION,)  # relu is the one activation that is exact
+    graphs: tuple[Graph, ...] = (BARE,)  # relu is the one activation that is exact
+    row_sums: tuple[str | None, ...] = (None,)
     splits: tuple[Split | None, ...] = (None,)
 
 
@@ -39,34 +41,60 @@ def _split_kind(split: Split) -> Kind:
     return Kind(lambda _, choice: choice.split == split, splits=(split,))
 
 
+def _relus(preset: Preset) -> tuple[Graph, ...]:
+    return tuple(
+        graph_of(preset._replace(activation="relu", saves_derivative=x)) for x in (True, False)
+    )
+
+
+def _with_reductions() -> Graph:
+    results = (
+        Result(()),
+        Result((), torch.float32),
+        Result((), None, "sum", "n"),
+        Result((), None, "amax", "m"),
+    )
+    return Graph.of(([Expr("acc")], result) for result in results)
+
+
+def _stores_from_registers(problem: Problem) -> bool:
+    dtypes = {output.dtype for output in problem.epilogue.outputs}
+    return problem.graph.reduces or len(dtypes) > 1 or torch.bool in dtypes
+
+
 # Every plan needs the first, so if the kernel is wholly broken, one check and one warning say so.
 KINDS = {
     "plain": Kind(lambda _problem, _choice: True),
     "TF32": Kind(lambda problem, _: problem.tf32, dtypes=(torch.float32,)),
     "float32 output": Kind(
-        lambda problem, _: problem.out.dtype == torch.float32 != problem.a.dtype,
+        lambda problem, _: problem.out.dtype == torch.float32 != problem.a.matrix.dtype,
         out_dtype=torch.float32,
     ),
-    "direct store": Kind(lambda problem, _: not tma_can_store(problem.out), odd_out_pitch=True),
-    "addend": Kind(lambda problem, _: problem.scaled or problem.addend is not None, addend=True),
+    "direct store": Kind(lambda problem, _: not stores_by_tma(problem), odd_out_pitch=True),
+    "addend": Kind(
+        lambda problem, _: bool(problem.graph.scalars or problem.graph.inputs), graphs=(AFFINE,)
+    ),
     "serial split-K": _split_kind("serial"),
     "parallel split-K": _split_kind("parallel"),
     "fused epilogue": Kind(
-        lambda problem, _: problem.fusion.activation is not None or problem.residual is not None,
-        residual=True,
-        fusions=(Fusion("relu", saves_slopes=True), Fusion("relu"), Fusion()),
+        lambda problem, _: problem.graph.preset is None or problem.graph.preset.is_fused,
+        graphs=(*_relus(Preset(residual=True)), graph_of(Preset(residual=True))),
         splits=EVERY_SPLIT,
     ),
     "gated": Kind(
-        lambda problem, _: problem.fusion.gated,
+        lambda problem, _: problem.graph.gated,
         dtypes=(torch.bfloat16,),  # a gate times its up would overflow float16
-        addend=True,
-        fusions=(Fusion("relu", gated=True, saves_slopes=True), Fusion("relu", gated=True)),
+        graphs=_relus(Preset(addend=True, gated=True, has_scalars=True)),
         splits=EVERY_SPLIT,
     ),
+    "stores from registers": Kind(
+        lambda problem, _: _stores_from_registers(problem),
+        graphs=(_with_reductions(),),
+        splits=(None, "serial"),
+    ),
     "row sums": Kind(
-        lambda problem, _: problem.fusion.reduction is not None,
-        fusions=(Fusion(reduction="sum"), Fusion(reduction="sumsq")),
+        lambda problem, _: problem.row_sums is not None,
+        row_sums=ROW_SUMS,
         splits=EVERY_SPLIT,
     ),
     "promoted": Kind(
@@ -88,7 +116,7 @@ KINDS = {
         out_dtype=torch.bfloat16,
         scales=True,
         long_k=True,  # a step takes twice as much of it
-        addend=True,
+        graphs=(AFFINE,),
         splits=EVERY_SPLIT,
     ),
 }

@@ -21,14 +21,14 @@ class Neighbour:
 
     @staticmethod
     def holding_tmem(backend: CuteBackend, arch: Arch) -> "Neighbour":
-        from ...cute_kernels.runtime import blank_geometry
+        from ...cute_kernels.runtime import call_blank
 
         config = HolderConfig(blocks=arch.sm_count)
-        entry, unused = cute.load(config, backend.target(arch)), blank_geometry()
+        entry = cute.load(config, backend.target(arch))
 
         def hold(states: Tensor) -> None:
             stream = torch.cuda.current_stream().cuda_stream
-            entry(unused, 0, 0, 0, 0, 0, states.data_ptr(), 1.0, 0.0, stream, None)
+            call_blank(entry, config.spec, stream=stream, flags=states.data_ptr())
 
         return Neighbour(hold, config.threads)
 

@@ -1,6 +1,7 @@
 """The trials that a kind of kernel must pass, and their tensors."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -11,11 +12,13 @@ from torch import Tensor
 from ...cute_kernels.spec import ConfigError
 from ..backends.base import Backend
 from ..backends.blackwell.adapter import BlackwellBackend, MenuEntry
-from ..backends.cute import usable_splits
+from ..backends.splits import usable_splits
 from ..planning import planner
-from ..problem import VECTOR_BYTES, Fusion, Problem, round_up
+from ..problem import VECTOR_BYTES, Problem, round_up
 from ..problem.arch import Arch
-from ..problem.lowering import Layout, lower
+from ..problem.epilogue.graph import Graph
+from ..problem.formats import TF32
+from ..problem.lowering import Layout, input_shape, lower, output_shape
 from ..problem.options import Options
 from ..problem.plan import Choice, Plan
 from ..problem.scaling import lower_scales
@@ -49,7 +52,9 @@ PART_SPACING = 16  # between the terms of a sum, of which under 128 keep it exac
 
 def menu_of(backend: Backend, kind: Kind) -> tuple[MenuEntry, ...]:
     assert isinstance(backend, BlackwellBackend)
-    return backend.menu_for(kind.fusions[0])
+    return backend.menu_for(
+        kind.graphs[0].gated, kind.row_sums[0] is not None, kind.graphs[0].reduces
+    )
 
 
 def trials(
@@ -58,7 +63,7 @@ def trials(
     """One for each entry of the menu that has kernels of this kind."""
     arch, turn = replace(arch, sm_count=SM_COUNT), 0
     for tiling, swapped, modes in menu:
-        offered = None, *usable_splits(kind.fusions[0], modes)
+        offered = None, *usable_splits(kind.graphs[0], modes)
         if splits := [split for split in kind.splits if split in offered]:
             split = _in_turn(splits, turn)
             choice = Choice(tiling, swapped, split, SLICES if split else 1)
@@ -70,13 +75,14 @@ def trials(
 def _trial(
     backend: Backend, choice: Choice, kind: Kind, turn: int, arch: Arch, device: torch.device
 ) -> Trial:
-    # Fusions move on by one more after each round, so that they do not keep step with the rest.
-    fusion = _in_turn(kind.fusions, turn + turn // len(kind.fusions))
+    # These move on by one more after each round, so that they do not keep step with the rest.
+    graph = _in_turn(kind.graphs, turn + turn // len(kind.graphs))
+    row_sums = _in_turn(kind.row_sums, turn + turn // len(kind.row_sums))
     dtype, b_dtype = _in_turn(kind.dtypes, turn), _in_turn(kind.b_dtypes or kind.dtypes, turn)
     out_dtype, tiling = kind.out_dtype or dtype, choice.tiling
     m, n = WHOLE_TILES * tiling.tile_m + EDGE, WHOLE_TILES * tiling.tile_n + EDGE
     m, n = (n, m) if choice.swapped else (m, n)
-    k, width = LONG_K if kind.long_k else K, n * (1 + fusion.gated)
+    k, width = LONG_K if kind.long_k else K, n * graph.halves
     a_transposed, b_transposed, out_transposed = _in_turn(LAYOUTS, turn)
 
     def integers(dtype: torch.dtype, rows: int, cols: int, transposed: bool = False) -> Tensor:
@@ -86,37 +92,37 @@ def _trial(
         return torch.randint(-3, 4, (BATCH, rows, pitch)).to(dtype).to(device)[..., :cols]
 
     a = integers(dtype, m, k, a_transposed)
-    b = integers(b_dtype, k, width, b_transposed or fusion.gated)
-    b = b[0] if fusion.gated else b
+    b = integers(b_dtype, k, width, b_transposed or graph.gated)
+    b = b[0] if graph.gated else b
     if kind.is_bf16x3:
         _give_parts(a, b)
-    scales = _scales(m, n, _in_turn(SCALINGS, turn // 2), device) if kind.scales else None
-    addend_rows = 1 if turn % 2 else m  # a bias, or a matrix
-    addend = integers(out_dtype, addend_rows, width) if kind.addend else None
-    residual = integers(out_dtype, m, n) if kind.residual else None
-    transposed = out_transposed and not fusion.saves_slopes
-    out = _guarded(m, n, out_dtype, device, transposed, kind.odd_out_pitch)
-
-    problem = lower(
-        Layout.of(a),
-        Layout.of(b),
-        Layout.of(out.view),
-        addend=None if addend is None else Layout.of(addend),
-        scaled=kind.addend,
-        tf32=dtype == torch.float32 and not kind.is_bf16x3,
-        residual=None if residual is None else Layout.of(residual),
-        fusion=fusion,
+    scales = _scales(m, n, _in_turn(SCALINGS, turn // 2), device) if kind.scales else ()
+    inputs = []
+    for index, name in enumerate(graph.inputs):
+        rows, cols = input_shape(index, graph, (m, width))
+        is_bias = name == "addend" and turn % 2
+        inputs.append(integers(out_dtype, 1 if is_bias else rows, cols))
+    outputs = _outputs(
+        graph, (BATCH, m, width), out_dtype, device, out_transposed, kind.odd_out_pitch
     )
+
+    layouts = (Layout.of(x) for x in (a, b, *(output.view for output in outputs)))
+    problem = lower(*layouts, graph=graph, inputs=[Layout.of(x) for x in inputs])
+    if dtype == torch.float32 and not kind.is_bf16x3:
+        problem = problem.with_format(TF32)
     if scales:
-        problem = problem._replace(scales=lower_scales(a, b, *scales, False, problem.batch))
+        problem = problem.with_scales(*lower_scales(a, b, *scales, problem.batch))
+    if row_sums:
+        problem = problem._replace(row_sums=row_sums)
+        outputs.append(_guarded_vectors((BATCH, m), device))
     plan = _plan(backend, normalise(problem), choice, kind, arch)
-    outputs = {"out": out, **_further_outputs(out, fusion)}
-    return Trial(plan, a, b, addend, residual, scales, outputs)
+    return Trial(plan, graph, a, b, scales, tuple(inputs), tuple(outputs))
 
 
 def _plan(backend: Backend, problem: Problem, choice: Choice, kind: Kind, arch: Arch) -> Plan:
     ways = backend.ways(problem, arch, Options(backend.language))
     way = next(way for way in ways if (way.form == "bf16x3") == kind.is_bf16x3)
+    way = way._replace(reduces=problem.graph.reduces)
     return planner.realise(
         planner.Candidate(0.0, backend, way, validate(problem, way), choice), arch
     )
@@ -149,15 +155,21 @@ def _guarded(
     return Guarded(view.mT if transposed else view, buffer)
 
 
-def _further_outputs(out: Guarded, fusion: Fusion) -> dict[str, Guarded]:
-    (_, m, n), halves, outputs = out.view.shape, 1 + fusion.gated, {}
-    if fusion.saves_slopes:  # their strides are those of `out`, for each half
-        buffer = out.buffer.repeat(1, 1, halves)
-        outputs["slopes"] = Guarded(buffer.narrow(1, GUARD, m).narrow(2, GUARD, n * halves), buffer)
-    if fusion.reduction:
-        buffer = out.buffer.new_empty(BATCH * m + 2 * GUARD, dtype=torch.float32)
-        outputs["row_sums"] = Guarded(buffer[GUARD:-GUARD].view(BATCH, m), buffer)
-    return outputs
+def _outputs(
+    graph: Graph, product: tuple[int, ...], dtype: torch.dtype, device: torch.device, *layout: bool
+) -> list[Guarded]:
+    shapes = (output_shape(result, graph.gated, product) for result in graph.results)
+    return [
+        _guarded_vectors(shape, device)
+        if result.axis
+        else _guarded(shape[1], shape[2], result.dtype or dtype, device, *layout)
+        for result, shape in zip(graph.results, shapes, strict=True)
+    ]
+
+
+def _guarded_vectors(shape: tuple[int, ...], device: torch.device) -> Guarded:
+    buffer = torch.empty(math.prod(shape) + 2 * GUARD, dtype=torch.float32, device=device)
+    return Guarded(buffer[GUARD:-GUARD].view(shape), buffer)
 
 
 def _in_turn(members: Sequence[T], turn: int) -> T:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..problem.epilogue.graph import Graph
+from ..problem.epilogue.reference import evaluate
 from ..problem.lowering import Layout
 from ..problem.plan import Plan
 from ..runtime import executor
 
-ALPHA, BETA = 2.0, -3.0  # of a trial that has an addend
+SCALARS = 2.0, -3.0  # alpha and beta
 
 
 class Guarded(NamedTuple):
@@ -31,29 +33,27 @@ class Guarded(NamedTuple):
 @dataclass(frozen=True)
 class Trial:
     plan: Plan
+    graph: Graph  # as it was before any repack
     a: Tensor
     b: Tensor
-    addend: Tensor | None
-    residual: Tensor | None
-    scales: tuple[Tensor, Tensor] | None  # a's and b's, which broadcast to the output
-    outputs: dict[str, Guarded]  # "out", and "slopes" or "row_sums" if the kernel writes them
+    scales: tuple[Tensor, ...]  # a's and b's, which broadcast to the product, or none
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Guarded, ...]  # the graph's, and then any row sums
 
-    def expected(self) -> dict[str, Tensor]:
+    @property
+    def scalars(self) -> tuple[float, ...]:
+        return SCALARS[: self.graph.scalars]
+
+    def expected(self) -> list[Tensor]:
         """What each output's buffer must hold afterwards, from float64 on the CPU."""
-        fusion, a = self.plan.problem.fusion, self.a.cpu().double()
-        out = a @ self.b.cpu().double()
-        for scale in self.scales or ():
-            out *= scale.cpu()
-        if self.addend is not None:
-            out = ALPHA * out + BETA * self.addend.cpu().double()
-        results = {"row_sums": (a * a if fusion.reduction == "sumsq" else a).sum(-1)}
-        if fusion.gated:
-            gate, up = out.chunk(2, -1)
-            out, results["slopes"] = gate.relu() * up, torch.cat([(gate > 0) * up, gate.relu()], -1)
-        elif fusion.activation:
-            out, results["slopes"] = out.relu(), out > 0
-        results["out"] = out if self.residual is None else out + self.residual.cpu().double()
-        return {name: output.holding(results[name]) for name, output in self.outputs.items()}
+        a, b, *inputs = (x.cpu().double() for x in (self.a, self.b, *self.inputs))
+        product = a @ b
+        for scale in self.scales:
+            product *= scale.cpu()
+        results = evaluate(self.graph, product, inputs, self.scalars)
+        if op := self.plan.problem.row_sums:
+            results.append((a * a if op == "sumsq" else a).sum(-1))
+        return [output.holding(x) for output, x in zip(self.outputs, results, strict=True)]
 
 
 class BoundTrial:
@@ -61,13 +61,9 @@ class BoundTrial:
 
     def __init__(self, trial: Trial) -> None:
         self._trial, self._expected = trial, trial.expected()
-        views = {name: output.view for name, output in trial.outputs.items()}
-        self._out = views.pop("out")
-        if trial.scales:
-            views["scale_a"], views["scale_b"] = trial.scales
-        has_extras = trial.plan.problem.has_extras
-        self._extras = executor.Extras(trial.residual, **views) if has_extras else None
-        self._execute = executor.bind(trial.plan, Layout.of(self._out), self._out.device)
+        self._views = tuple(output.view for output in trial.outputs)
+        layouts = [Layout.of(view) for view in self._views]
+        self._execute = executor.bind(trial.plan, layouts, trial.a.device)
 
     def __str__(self) -> str:
         return f"{self._trial.plan.label} on {self._trial.plan.problem}"
@@ -75,12 +71,12 @@ class BoundTrial:
     def run(self) -> str | None:
         """What is wrong with the results, if anything."""
         trial = self._trial
-        for output in trial.outputs.values():
+        for output in trial.outputs:
             output.buffer.fill_(math.nan)
-        alpha = 1.0 if trial.addend is None else ALPHA
-        self._execute(trial.a, trial.b, trial.addend, alpha, BETA, self._out, self._extras)
-        for name, expected in self._expected.items():
-            found = trial.outputs[name].buffer.cpu()
+        self._execute((trial.a, trial.b, *trial.scales, *trial.inputs), trial.scalars, self._views)
+        names = *trial.graph.output_names, "row_sums"
+        for name, output, expected in zip(names, trial.outputs, self._expected, strict=False):
+            found = output.buffer.cpu()
             if wrong := int((~found.isclose(expected, rtol=0, atol=0, equal_nan=True)).sum()):
                 return f"{wrong} elements of {name} were wrong"
         return None

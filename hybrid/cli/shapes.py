@@ -146,7 +146,7 @@ def _kind(**cells: str) -> tuple[Any, ...]:
 
 def _size_fault(shape: Shape) -> str | None:
     work = shape.work
-    if work.fusion.gated and shape.n % 2:
+    if work.gated and shape.n % 2:
         return f"n counts gate and up together, so for {work} it must be even, not {shape.n}"
     if work.symmetric and shape.m != shape.n:
         return f"a symmetric product is square, and m is {shape.m} while n is {shape.n}"

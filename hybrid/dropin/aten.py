@@ -23,7 +23,7 @@ from ..dispatch.internals import (
 )
 from ..dispatch.problem.options import current_options, pin_options, with_fallback_guard
 from ..dispatch.runtime.gemm import Admit, gemm
-from ..ops.forms import batches, matrices, matrix_and_vector
+from ..ops.plain.forms import batches, matrices, matrix_and_vector
 from . import aten_invariant
 from .aten_scaled import TRANSLATIONS
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..dispatch.runtime.gemm import gemm
 from ..ops.eager import PLAIN
-from ..ops.forms import is_one_row, store, vectors
+from ..ops.plain.forms import is_one_row, store, vectors
 
 
 def linear(

@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType
 
-from ..dispatch.problem import SCALE_BLOCK, VECTOR_BYTES, round_up
+from ..dispatch.problem import VECTOR_BYTES, round_up
+from ..dispatch.problem.formats import FLOAT_TYPES, FP8_TYPES, SCALE_BLOCK
 from ..dispatch.problem.lowering import contiguous_strides
 from ..dispatch.problem.options import FALLBACK_GUARD, scoped_options
-from ..dispatch.problem.scaling import FP8_TYPES
-from ..dispatch.problem.validation import FLOAT_TYPES
-from ..dispatch.runtime.gemm import gemm
-from ..dispatch.runtime.grouped import grouped_gemm, grouped_request
-from ..dispatch.runtime.scaled import scaled_gemm, scaled_request
+from ..dispatch.runtime.gemm import gemm, run
 from ..dispatch.stats import CALLS
-from ..ops.forms import matrices, store
+from ..ops import calls
+from ..ops.plain.forms import matrices, store
 
 Translation = Callable[..., Tensor | None]
 
@@ -55,7 +53,7 @@ def _scaled_mm(
     scale_a = _with_a_factor_for_each_row(scale_a, scale_b, a, b)
     row = bias if bias is None or bias.ndim == 1 else bias.reshape(-1)
     call = a, b, scale_a, scale_b, row, dtype, out, False, fast_accum, None, only_faster
-    return _attempt(scaled_gemm, scaled_request, call)
+    return _attempt(calls.scaled(*call), out)
 
 
 def _scaled_mm_v2(
@@ -203,12 +201,14 @@ def _with_a_factor_for_each_row(scale_a: Tensor, scale_b: Tensor, a: Tensor, b: 
     return scale_a if scale_a.numel() == 1 else scale_a.repeat_interleave(SCALE_BLOCK, 0)[:m]
 
 
-def _attempt(run: Translation, check: Callable[..., Any], call: tuple[Any, ...]) -> Tensor | None:
+def _attempt(prepared: calls.Prepared, out: Tensor | None = None) -> Tensor | None:
+    call, tensors = prepared
     try:
-        return run(*call)
+        results = run(call, tensors, (), out, calls.checked_request)
+        return None if results is None else results[0]
     except (RuntimeError, ValueError):
         try:
-            check(*call)
+            calls.checked_request(*tensors, call=call, out=out)
         except (RuntimeError, ValueError):  # it was the arguments, so torch has its own message
             return _leave()
         raise
@@ -216,7 +216,7 @@ def _attempt(run: Translation, check: Callable[..., Any], call: tuple[Any, ...])
 
 def _grouped(call: tuple[Any, ...], dtype: torch.dtype, out: Tensor | None) -> Tensor | None:
     def compute() -> Tensor | None:
-        result = _attempt(grouped_gemm, grouped_request, call)
+        result = _attempt(calls.grouped(*call))
         return None if result is None else _with_padded_rows(result)
 
     return compute() if out is None else _stored(out, call[0], dtype, compute)

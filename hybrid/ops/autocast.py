@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..dispatch.internals import Function, disable_autocast, is_any_autocast_enabled
-from ..dispatch.planning.request import HALF_TYPES
+from ..dispatch.problem.call import Call
+from ..dispatch.problem.formats import HALF_TYPES
 from ..dispatch.problem.lowering import Layout
+from ..dispatch.runtime.executor import Tensors
 from .eager import PLAIN, is_eager
 
 DEVICE_TYPES = "cuda", "cpu"
@@ -41,6 +43,19 @@ def cast_with_residual(
     if residual.dtype == torch.float32:
         return a, b, addend, residual, torch.float32
     return a, b, addend, _cast(residual, a.dtype), None
+
+
+def cast_call(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
+    """8-bit operands stay as they are, and so do the inputs of a user's epilogue."""
+    preset, (a, b, *rest) = call.graph.preset, tensors
+    if call.scaled or (call.out_dtype is not None and not (preset and preset.residual)):
+        return call, tensors
+    if preset is None or call.grouped:
+        return call, (*cast(a, b, None)[:2], *rest)
+    terms = rest[0] if preset.addend else None, rest[-1] if preset.residual else None
+    *cast_tensors, out_dtype = cast_with_residual(a, b, *terms)
+    present = tuple(x for x in cast_tensors if isinstance(x, Tensor))
+    return call._replace(out_dtype=out_dtype), present
 
 
 def ignored(backward: Function) -> Function:

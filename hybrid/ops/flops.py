@@ -34,7 +34,13 @@ def _grouped(a: Shape, b: Shape, *_rest: Any, **_results: Any) -> int:
     return _product(a, b) if len(a) == len(b) else _product(a[-2:], b[-2:])
 
 
+def _any_call(tensors: Sequence[Shape], *settings: Any, **_results: Any) -> int:
+    *_, is_grouped, _backend = settings
+    return (_grouped if is_grouped else _product)(*tensors)
+
+
 FORMULAS = {
+    "fused_matmul": _any_call,
     "gemm": _product,
     "fused_gemm": _product,
     "fused_gemm_with_slopes": _product,

@@ -11,7 +11,6 @@ from ..dispatch.internals import (
     allow_single_level_functions,
     any_requires_grad,
     below_autograd,
-    disable_autocast,
     in_dual_level,
     is_forward_mode_enabled,
     keys_below_autograd,
@@ -56,14 +55,7 @@ def register_autograd(op: Any, record: Callable[..., Any]) -> None:
     LIBRARY.impl(op, kernel, "Autograd", with_keyset=True)
 
 
-def register_autocast(op: Any, cast: Callable[..., tuple[Any, ...]]) -> None:
-    """Under autocast, the operator's arguments go through `cast`."""
-
-    @never_compiled
-    def kernel(*arguments: Any) -> Any:
-        arguments = cast(*arguments)
-        with disable_autocast():
-            return op(*arguments)
-
+def register_autocast(op: Any, kernel: Callable[..., Any]) -> None:
+    """`kernel` casts the arguments, and calls the operator again without autocast."""
     LIBRARY.impl(op, kernel, "AutocastCUDA")
     LIBRARY.impl(op, kernel, "AutocastCPU")

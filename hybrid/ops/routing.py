@@ -1,188 +1,179 @@
-"""Which way a call of a public function goes: to a plan, through our operator, or to torch."""
+"""Which way a call goes: straight to a plan, through an operator, or as plain torch.
 
-from typing import Any, NamedTuple
+An eager call on plain tensors skips torch's dispatcher, and its arguments are checked only on a
+cache miss. Dynamo traces the other ways, so they make no `Call`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.autograd.graph import increment_version
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function_unary
 
 from ..dispatch.internals import (
-    count_dispatch_modes,
-    has_names,
-    in_dual_level,
+    any_requires_grad,
     is_any_autocast_enabled,
-    is_functorch_active,
-    is_jit_tracing,
     is_profiling,
     never_compiled,
 )
-from ..dispatch.problem.lowering import result_shape
-from ..dispatch.problem.options import check_backend, scoped_options, with_fallback_guard
-from ..dispatch.problem.validation import FLOAT_TYPES
-from ..dispatch.runtime.gemm import gemm
-from ..scope import options
-from . import autocast, derivatives
-from .eager import PLAIN, is_plain
-from .forms import GENERAL, Form, broadcasts, store
-from .gemm import gemm_op
-from .profiling import profiled
-from .subclasses import takes_our_operators
-
-_DEVICE_TYPES = "cuda", "cpu", "meta"
-
-never_compiled(gemm)
-_profiled_gemm = profiled("hybrid::gemm", gemm)
+from ..dispatch.problem import ROW_SUMS
+from ..dispatch.problem.call import Call, is_mixed
+from ..dispatch.problem.formats import FLOAT_TYPES
+from ..dispatch.problem.options import check_backend
+from ..dispatch.runtime.executor import Scalars, Tensors
+from . import autocast, autograd, backward, calls, checks, operators, reference
+from .eager import is_eager, is_transforming
+from .plain import routing as plain
+from .plain.forms import GENERAL, LINEAR, MATMUL
+from .plain.subclasses import is_distributed
+from .profiling import in_range, operator_name
 
 
-class _Call(NamedTuple):
-    """A call off the short path, which cannot afford to build one."""
-
-    form: Form
-    a: Tensor
-    b: Tensor
-    addend: Tensor | None
-    alpha: Any
-    beta: Any
-    out: Tensor | None
-    out_dtype: torch.dtype | None
-
-
+@never_compiled
 def route(
-    form: Form,
-    a: Tensor,
-    b: Tensor,
-    addend: Tensor | None,
-    alpha: Any,
-    beta: Any,
-    out: Tensor | None,
-    out_dtype: torch.dtype | None,
+    call: Call, tensors: Tensors, scalars: Scalars = (), out: Tensor | None = None
+) -> Sequence[Tensor]:
+    """Any call for which `is_eager` holds."""
+    if is_any_autocast_enabled():
+        call, tensors = autocast.cast_call(call, tensors)
+    records = is_grad_enabled() and any_requires_grad(*tensors)
+    computed = backward.saving(call, tensors) if records else call
+    if is_profiling():
+        with in_range(operator_name(call), (*tensors, out)):
+            results = _compute(computed, tensors, scalars, out)
+    else:
+        results = _compute(computed, tensors, scalars, out)
+    if results is None:
+        return reference.composed(call, tensors, scalars, _plain_product, route)
+    if not records:
+        return results
+    return autograd.record(call, tensors, scalars, lambda: results, _PRODUCTS)
+
+
+def _compute(call: Call, tensors: Tensors, scalars: Scalars, out: Tensor | None) -> Tensors | None:
+    results = operators.by_kernel(call, tensors, scalars, out)
+    if results is not None or call.is_composed:
+        return results
+    with torch.no_grad():
+        return operators.by_torch(call, tensors, scalars, out)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    activation: str | None,
+    gated: bool,
     backend: str | None,
 ) -> Tensor:
-    """Skip torch's dispatcher, which costs as much as all the rest, unless it has work to do."""
-    # This is `eager.is_eager`, spelled out because a call and a loop would show in host time.
-    if (
-        is_dynamo_compiling()
-        or type(a) not in PLAIN
-        or type(b) not in PLAIN
-        or has_torch_function_unary(a)  # of a plain tensor, this asks whether a mode is on
-        or count_dispatch_modes()
-        or is_functorch_active()
-        or in_dual_level()
-        or is_jit_tracing()
-        or a.is_neg()
-        or b.is_neg()
-        or has_names(a)
-        or has_names(b)
-        or (addend is not None and not is_plain(addend))
-        or (out is not None and (not is_plain(out) or is_protected(out)))
-    ):
-        return _through_operator(_Call(form, a, b, addend, alpha, beta, out, out_dtype), backend)
-    if is_any_autocast_enabled() and out is None and out_dtype is None:
-        a, b, addend = autocast.cast(a, b, addend)
-    records = (
-        a.requires_grad or b.requires_grad or (addend is not None and addend.requires_grad)
-    ) and is_grad_enabled()
-    if records and out is not None:
-        return form.by_torch(a, b, addend, alpha, beta, out, out_dtype)  # which refuses it
-
-    run = _profiled_gemm if is_profiling() else gemm
-    result = run(a, b, addend, alpha, beta, out, out_dtype, backend, False, form.admit)
-    if result is None:
-        arguments = a, b, addend, alpha, beta, out, out_dtype
-        # Where torch was only the choice, the backward products have choices of their own.
-        may_choose = records and (a.is_cuda or backend or scoped_options())
-        if not (may_choose and _covered(_Call(form, *arguments))):
-            return with_fallback_guard(form.by_torch, *arguments)
-        with torch.no_grad():
-            result = with_fallback_guard(form.by_torch, *arguments).detach()
-    if records:
-        settings = multiply, float(alpha), float(beta), out_dtype, backend
-        right = form.admit(a, b, addend)
-        assert right is not None
-        return derivatives.record(a, right, addend, [result].pop, settings)
-    if out is not None:
-        increment_version(out)
-    return result
+    if _is_direct(x, weight, bias, residual):
+        prepared = calls.layer(x, weight, bias, residual, activation, gated, backend, None, True)
+        return route(*prepared)[0]
+    checks.check_tensors({"x": x, "weight": weight}, {"bias": bias, "residual": residual})
+    checks.check_activation(activation, gated)
+    tensors = [tensor for tensor in (x, weight, bias, residual) if tensor is not None]
+    if all(plain.is_dense(tensor) for tensor in tensors):
+        x, weight, bias, residual, dtype = autocast.cast_with_residual(x, weight, bias, residual)
+        checks.check_layer(x, weight, bias, residual, gated, dtype)
+        if suits_operator(tensors, x.dtype, backend):
+            arguments = x, weight.t(), bias, residual, activation, gated, backend
+            return operators.fused_gemm_op(*arguments)  # type: ignore[no-any-return]
+        product = _plain_product(x, weight.t(), bias, 1.0, 1.0, None, backend)
+    else:  # a subclass has its own rules for dtypes and devices
+        checks.check_layer_shapes(x, weight, bias, residual, gated)
+        product = plain.route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
+    return reference.unfused(product, residual, activation, gated)
 
 
-def multiply(
-    a: Tensor, b: Tensor, alpha: float, out_dtype: torch.dtype | None, backend: str | None
+def with_row_sums(
+    a: Tensor, b: Tensor, op: str, out_dtype: torch.dtype | None, backend: str | None
+) -> tuple[Tensor, Tensor]:
+    if _is_direct(a, b):
+        product, sums = route(*calls.with_row_sums(a, b, op, out_dtype, backend))
+        return product, sums
+    checks.check_tensors({"a": a, "b": b}, {})
+    checks.check_name("op", op, ROW_SUMS)
+    if plain.is_dense(a) and plain.is_dense(b):
+        if out_dtype is None:
+            a, b, _ = autocast.cast(a, b, None)
+        checks.check_row_sums(a, b, op, out_dtype)
+        if suits_operator([a, b], a.dtype, backend):
+            return operators.gemm_reduce_op(a, b, op, out_dtype, backend)  # type: ignore[no-any-return]
+    left = a.float() if is_mixed(a, b) else a
+    product = plain.route(MATMUL, left, b, None, 1.0, 1.0, None, out_dtype, backend)
+    return product, reference.row_sums(a, op)
+
+
+def scaled(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    out: Tensor | None,
+    accumulate: bool,
+    fast_accum: bool,
+    backend: str | None,
 ) -> Tensor:
-    return route(GENERAL, a, b, None, alpha, 1.0, None, out_dtype, backend)
+    operands, out_dtype = (a, b, scale_a, scale_b), out_dtype or torch.bfloat16
+    is_direct = _is_direct(*operands, bias, out) and scale_a is not None and scale_b is not None
+    if not is_direct:
+        named = {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b}
+        checks.check_tensors(named, {"bias": bias, "out": out})
+    if out is not None:
+        tensors = *operands, bias
+        records = is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+        if records or plain.is_protected(out) or (not is_direct and is_transforming()):
+            raise RuntimeError(
+                "out cannot be used while gradients are recorded, nor be an inference tensor "
+                "outside inference mode"
+            )
+    if is_direct:
+        prepared = calls.scaled(*operands, bias, out_dtype, out, accumulate, fast_accum, backend)
+        return route(*prepared, (), out)[0]
+    arguments = *operands, bias, out_dtype, fast_accum, backend
+    if out is not None:
+        operators.scaled_gemm_into_op(out, accumulate, *arguments)
+        return out
+    if accumulate:
+        checks.check_accumulation(out)
+    return operators.scaled_gemm_op(*arguments)  # type: ignore[no-any-return]
 
 
-def is_protected(out: Tensor) -> bool:
-    """Whether torch refuses the tensor as an `out`."""
-    if out.requires_grad and is_grad_enabled():
-        return True
-    return (
-        not is_dynamo_compiling() and out.is_inference() and not torch.is_inference_mode_enabled()
-    )
+def grouped(
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None,
+    backend: str | None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+) -> Tensor:
+    if _is_direct(a, b, offs, scale_a, scale_b):
+        return route(*calls.grouped(a, b, offs, scale_a, scale_b, None, False, backend))[0]
+    checks.check_both_scales(scale_a, scale_b)
+    checks.check_tensors({"a": a, "b": b}, {"offs": offs, "scale_a": scale_a, "scale_b": scale_b})
+    if scale_a is None:
+        return operators.grouped_gemm_op(a, b, offs, backend)  # type: ignore[no-any-return]
+    return operators.scaled_grouped_gemm_op(a, b, scale_a, scale_b, offs, backend)  # type: ignore[no-any-return]
 
 
-def _through_operator(call: _Call, backend: str | None) -> Tensor:
+def suits_operator(tensors: list[Tensor], dtype: torch.dtype, backend: str | None) -> bool:
     if backend is not None:
         check_backend("backend", backend)
-    form, a, b, addend, alpha, beta, out, out_dtype = call
-    if out is None and out_dtype is None and _are_dense(call):
-        a, b, addend = autocast.cast(a, b, addend)
-        call = _Call(form, a, b, addend, alpha, beta, out, out_dtype)
-    if _covered(call):
-        result: Tensor = gemm_op(
-            a, form.admit(a, b, addend), addend, alpha, beta, out_dtype, backend
-        )
-        return result if out is None else store(result, out)
-    if backend is None or is_dynamo_compiling():
-        return form.by_torch(*call[1:])
-    # Under `enable`, the GEMMs that a subclass makes of this call come back to us.
-    with options(backend=backend):
-        return form.by_torch(*call[1:])
+    # A shard of K has only part of the sum that an activation needs.
+    return dtype in FLOAT_TYPES and not any(is_distributed(type(tensor)) for tensor in tensors)
 
 
-def _covered(call: _Call) -> bool:
-    """Whether the call is a case of our operator. Torch makes, or refuses, the others."""
-    form, a, b, addend, alpha, beta, out, out_dtype = call
-    if not (_are_dense(call) and isinstance(alpha, int | float) and isinstance(beta, int | float)):
-        return False
-    records = is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, addend))
-    if out is not None and (records or is_protected(out)):
-        return False
-    right = form.admit(a, b, addend)
-    return right is not None and _has_product(a, right, addend, out, out_dtype)
+def _is_direct(a: Tensor, b: Tensor, *others: Tensor | None) -> bool:
+    return a is not None and b is not None and is_eager(a, b, *others)
 
 
-def _are_dense(call: _Call) -> bool:
-    optional = [x for x in (call.addend, call.out) if x is not None]
-    return all(is_dense(x) for x in (call.a, call.b, *optional))
+def _plain_product(a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any) -> Tensor:
+    """With the arguments of `hybrid::gemm`."""
+    alpha, beta, out_dtype, backend = settings
+    return plain.route(GENERAL, a, b, addend, alpha, beta, None, out_dtype, backend)
 
 
-def is_dense(tensor: Tensor) -> bool:
-    return (
-        takes_our_operators(type(tensor))
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-        and (is_dynamo_compiling() or not has_names(tensor))
-        and tensor.device.type in _DEVICE_TYPES
-    )
-
-
-def _has_product(
-    a: Tensor, b: Tensor, addend: Tensor | None, out: Tensor | None, out_dtype: torch.dtype | None
-) -> bool:
-    """Whether the arguments are right, and of a dtype that our kernels multiply."""
-    dtype = a.dtype if out_dtype is None else out_dtype
-    is_float = a.dtype in FLOAT_TYPES and dtype in (a.dtype, torch.float32)
-    is_integer = (a.dtype, dtype) == (torch.int8, torch.int32) and addend is None
-    if b.dtype != a.dtype or not (is_float or is_integer):
-        return False
-    if any(x is not None and x.device != a.device for x in (b, addend, out)):
-        return False
-    if out is not None and out.dtype != dtype:
-        return False
-    try:
-        shape = result_shape(a.shape, b.shape)
-    except RuntimeError:
-        return False
-    return addend is None or (addend.dtype in (a.dtype, dtype) and broadcasts(addend.shape, shape))
+_PRODUCTS = autograd.Products(plain.multiply, grouped)

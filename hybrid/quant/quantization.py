@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..dispatch.problem import SCALE_BLOCK
+from ..dispatch.problem.formats import FLOAT_TYPES, SCALE_BLOCK
 from ..dispatch.problem.symbolic import surely
-from ..dispatch.problem.validation import FLOAT_TYPES
+from ..ops.checks import check_name, check_tensors
 from ..ops.eager import is_transforming
-from ..ops.fused.checks import check_name, check_tensors
-from ..ops.scaled.factors import spread
-from ..ops.scaled.straight_through import link_scale_op
+from ..ops.scales import spread
+from ..ops.straight_through import link_scale_op
 
 # How many rows and columns share a factor. None is all of them.
 SCALINGS: dict[str, tuple[int | None, int | None]] = {

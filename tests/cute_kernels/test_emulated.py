@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+import hybrid
 from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.dispatch.backends.registry import REGISTRY
-from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.problem.plan import Choice
-from tests import groups, quantised, support
+from tests import epilogues, groups, quantised, support
 from tests.cute_kernels.emulated import check_product, edited_ptx, needs_no_gpu
 from tests.emulator.errors import DeadlockError, KernelError, UnmodelledError
 from tests.emulator.switch import emulating
@@ -57,8 +58,25 @@ def test_a_row_that_is_its_own_addend_is_added_once():
 
 
 def test_a_residual_through_the_stages():
-    plan = check_epilogue(BACKEND, CLUSTERED, SIZES, (Fusion(), True, True), sm_count=2)
+    plan = check_epilogue(BACKEND, CLUSTERED, SIZES, (Op(), True, True), sm_count=2)
     assert plan.config.staged_term is not None
+
+
+@pytest.mark.parametrize(("choice", "gated"), [(CLUSTERED, False), (Choice(SMALL), True)], ids=str)
+def test_every_kind_of_store(choice, gated):
+    epilogues.check_stores(BACKEND, choice, (88, 72, 72), gated, sm_count=2)
+
+
+@pytest.mark.parametrize(("m", "scaling"), [(8, "line"), (200, "block")])
+def test_block_scales_of_a_gate(m, scaling):
+    with hybrid.options(backend="cute", sm_count=2):
+        epilogues.check_scaled_gate(m, scaling)
+
+
+def test_a_random_epilogue():
+    fn, args = epilogues.random_epilogue(1, 40, 48)
+    with hybrid.options(backend="cute"):
+        epilogues.check(fn, *epilogues.operands(40, 48, 32), *args)
 
 
 @pytest.mark.parametrize("scale_layout", ["n", "packed"])

@@ -5,16 +5,17 @@ import itertools
 import pytest
 import torch
 
-from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.planning.op_names import Op
 from tests import support
 from tests.cute_kernels.tilings import BACKEND, choices, kinds
+from tests.epilogues import check_stores
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
 
 pytestmark = support.needs_cute
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FEW_SMS = 4  # so that each worker takes several tiles
-SUMS = Fusion(reduction="sum")
+SUMS = Op(row_sums="sum")
 
 
 def ragged_sizes(choice, k_steps=5, cut=0):
@@ -90,3 +91,12 @@ def test_reductions_with_promoted_sums(split, dtypes):
 def test_a_reduction_in_eight_slices(mode):
     choice = next(c for c in choices(SUMS) if c.split == mode)._replace(slices=8)
     check_reduction(BACKEND, choice, (1024, 1024, 8192), "sum")
+
+
+@pytest.mark.parametrize("gated", [False, True], ids=["whole", "gated"])
+@pytest.mark.parametrize("turn", range(4))
+def test_every_kind_of_store(turn, gated):
+    usable = [c for c in choices(Op(gated=gated)) if not c.swapped and c.split != "parallel"]
+    # A subtile has to hold whole runs.
+    for choice in [c for c in usable if c.tiling.tile_n % (16 << gated) == 0][turn::4]:
+        check_stores(BACKEND, choice, (333, 264, 776), gated)

@@ -11,18 +11,18 @@ from cutlass import cute
 
 from hybrid.cute_kernels.build import build
 from hybrid.cute_kernels.sm100.config import HolderConfig, Sm100Config, Tiling
-from hybrid.cute_kernels.spec import BlockScales, ConfigError, EpilogueSpec, GemmSpec, Term
+from hybrid.cute_kernels.spec import BlockScales, ConfigError, GemmSpec
 from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.planner import make_plan
-from hybrid.dispatch.problem import Fusion
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.bf16x3 import PRODUCTS
+from hybrid.dispatch.problem.lowering import Layout
 from hybrid.dispatch.problem.options import Options
-from hybrid.dispatch.runtime.grouped import grouped_request
-from hybrid.dispatch.runtime.scaled import scaled_request
 from tests.cute_kernels.binaries import local_memory_bytes
 from tests.cute_kernels.ptx import Kernel, tmem_faults
 from tests.dispatch.problems import fused_problem, meta, problem
+from tests.support import UNFUSED, grouped_request, scaled_request
 
 BACKEND = REGISTRY["sm100"]
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -38,10 +38,18 @@ TYPES = [
     ("bfloat16", "float32"),
     ("float16", "float16"),
 ]
+
+
+def epilogue_of(fusion=UNFUSED, addend=None, **more):
+    """`addend` is its dtype and shape."""
+    made = problem(64, 128, 64, fusion=fusion, addend=addend and Layout.contiguous(*addend), **more)
+    return BACKEND.spec(made).epilogue
+
+
 EPILOGUES = [
-    EpilogueSpec(),
-    EpilogueSpec(True, Term("float32")),
-    EpilogueSpec(False, Term("bfloat16", along_m=False)),
+    epilogue_of(),
+    epilogue_of(addend=(FP32, (64, 128)), scaled=True),
+    epilogue_of(addend=(BF16, (128,))),
 ]
 
 
@@ -69,23 +77,24 @@ def config_of(tile, out_dtype="bfloat16", **spec):
     return Sm100Config(GemmSpec("bfloat16", out_dtype, **spec), Tiling(*tile))
 
 
-BIAS, MATRIX = Term("float32", along_m=False, unit_stride="col"), Term("float32", unit_stride="col")
-FULLEST = EpilogueSpec(True, BIAS, "gelu", MATRIX, saves_slopes=True)
-GATE = EpilogueSpec(True, BIAS, "silu", saves_slopes=True)
+AFFINE = {"addend": (FP32, (128,)), "scaled": True}
+GELU = Op(activation="gelu", saves_derivative=True)
+FULLEST = epilogue_of(GELU, residual=Layout.contiguous(FP32, (64, 128)), **AFFINE)
+GATE = epilogue_of(Op(activation="silu", gated=True, saves_derivative=True), **AFFINE)
 PARTS = {"out_dtype": "float32", "products": PRODUCTS, "promote_every": 192}
-HC_PRENORM = fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=FP32)
-# Promoted sums beside an addend, slopes, a residual and a direct store.
-ODD = problem(4096, 4099, 4096, dtype=FP32, fusion=Fusion("gelu", saves_slopes=True))
-ODD = ODD._replace(addend=ODD.out._replace(row_stride=0), residual=ODD.out)
+HC_PRENORM = fused_problem(8192, 24, 28672, Op(row_sums="sumsq"), b_dtype=FP32)
+# Promoted sums beside an addend, a derivative, a residual and a direct store.
+ODD_BIAS, ODD_RESIDUAL = (Layout.contiguous(FP32, shape) for shape in ((4099,), (4096, 4099)))
+ODD = problem(4096, 4099, 4096, dtype=FP32, fusion=GELU, addend=ODD_BIAS, residual=ODD_RESIDUAL)
 # Each kind in each of its forms. The promoted ones are those that need the most registers.
 FUSED_CONFIGS = [
     config_of((256, 256), epilogue=FULLEST),
     config_of((128, 256), epilogue=GATE, gated="n"),
     config_of((256, 128), epilogue=GATE, gated="n", split="serial", **PARTS),
     config_of((128, 128), epilogue=FULLEST, **PARTS),
-    config_of((128, 256), reduction="sum", a_k_major=False, b_k_major=False),
+    config_of((128, 256), row_sums="sum", a_k_major=False, b_k_major=False),
     config_of(
-        (128, 96), "float32", reduction="sum", promote_every=1024, tma_store=False, split="serial"
+        (128, 96), "float32", row_sums="sum", promote_every=1024, tma_store=False, split="serial"
     ),
     planned(ODD, backend="cute").config,
     planned(HC_PRENORM).config,
@@ -160,7 +169,7 @@ def assert_barriers_match_roles(kernel, config):
     ctas, (tile_m, tile_n, _) = config.tiling.tile_m // 128, config.worker_tile
     epilogue_warps = 4  # one for each quarter of TMEM's lanes
     reducer_warps = kernel.threads // 32 - epilogue_warps - 2  # beside the TMA and MMA warps
-    assert reducer_warps == (4 if config.spec.reduction else 0)
+    assert reducer_warps == (4 if config.spec.row_sums else 0)
     inits = sorted(
         (kernel.resolve(i.operands[0]), i.operands[1]) for i in kernel.find("mbarrier.init")
     )
@@ -254,7 +263,7 @@ def assert_protocol(kernel, config):
     assert "wait after mma commit" in steps
     loads = 1 if config.spec.promote_every else config.spec.halves  # a gate's, and then its up's
     assert f"wait after {'ld loaded ' * loads}before arrive" in steps
-    assert not config.spec.reduction or "wait read proxy arrive" in steps
+    assert not config.spec.row_sums or "wait read proxy arrive" in steps
     assert steps.endswith(f"{meet} dealloc")
     assert len(kernel.find("tcgen05.commit")) == 2
 
@@ -262,7 +271,7 @@ def assert_protocol(kernel, config):
 def test_hc_prenorm_reads_a_once():
     plan = planned(HC_PRENORM)
     assert plan.config in CONFIGS
-    assert plan.config.spec.reduction == "sumsq"
+    assert plan.config.spec.row_sums == "sumsq"
     assert plan.config.spec.promote_every
     assert (plan.config.tiling.tile_n, plan.problem.n) == (96, 72)
     assert "a" not in {repack.operand for repack in plan.repacks}
@@ -271,12 +280,12 @@ def test_hc_prenorm_reads_a_once():
 @pytest.mark.parametrize("out_dtype", [BF16, FP32], ids=["plain", "promoted"])
 @pytest.mark.parametrize(
     "fusion",
-    [{}, {"activation": "gelu"}, {"activation": "silu", "gated": True}, {"reduction": "sum"}],
+    [{}, {"activation": "gelu"}, {"activation": "silu", "gated": True}, {"row_sums": "sum"}],
     ids=str,
 )
 def test_batch_invariant_mode_has_one_tiling(fusion, out_dtype):
-    problems = [fused_problem(m, 512, 8192, Fusion(**fusion)) for m in (1, 100, 8192)]
-    problems = [p._replace(out=p.out._replace(dtype=out_dtype)) for p in problems]
+    problems = [fused_problem(m, 512, 8192, Op(**fusion)) for m in (1, 100, 8192)]
+    problems = [p.with_matrices({"out": p.out._replace(dtype=out_dtype)}) for p in problems]
     plans = [planned(p, batch_invariant=True) for p in problems]
     ((backend, choice),) = {(plan.backend, plan.choice) for plan in plans}
     assert (backend, choice.slices) == ("cute", 1)
@@ -367,9 +376,9 @@ def test_one_stray_address_is_caught(opcode, address):
         (GemmSpec(*HALF, split="cluster"), Tiling(128, 128), "not cluster"),
         (GemmSpec(*HALF, epilogue=GATE, gated="m"), Tiling(128, 128), "A cannot be gated"),
         (GemmSpec(*HALF, epilogue=GATE, gated="n"), Tiling(128, 96), "whole subtiles.* = 96"),
-        (GemmSpec(*HALF, reduction="sum"), Tiling(256, 128), "row sums need a tile of one CTA"),
+        (GemmSpec(*HALF, row_sums="sum"), Tiling(256, 128), "row sums need a tile of one CTA"),
         (GemmSpec(*HALF, promote_every=1024), Tiling(128, 256), "hold 128 columns.* = 256"),
-        (GemmSpec(*HALF, promote_every=1024, reduction="sum"), Tiling(128, 128), "hold 96 col"),
+        (GemmSpec(*HALF, promote_every=1024, row_sums="sum"), Tiling(128, 128), "hold 96 col"),
     ],
 )
 def test_an_illegal_config_raises(spec, tiling, message):

@@ -23,6 +23,7 @@ from tests.cute_kernels.emulated import check_product, edited_ptx, needs_no_gpu
 from tests.cute_kernels.tilings import ALL_OF_BLACKWELL
 from tests.emulator import switch
 from tests.emulator.errors import DeadlockError, KernelError
+from tests.epilogues import check_stores
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
 
 pytestmark = needs_no_gpu
@@ -76,6 +77,9 @@ CASES = {
     "addend": partial(epilogue, Choice(NARROW, True), EPILOGUES[0], (40, 136, 200)),
     "fused epilogue": partial(epilogue, Choice(ONE), EPILOGUES[1], (152, 72, 200)),
     "gated": partial(epilogue, Choice(PAIR), EPILOGUES[4], (152, 72, 200)),
+    "stores from registers": partial(
+        check_stores, BACKEND, Choice(PAIR), (152, 72, 72), sm_count=2
+    ),
     "row sums": partial(row_sums, Choice(Tiling(128, 96)), "sumsq", "tt"),
     "FP8": partial(fp8, Choice(PAIR), dtypes=(quantised.E4M3, quantised.E5M2), layout="nn"),
 }

@@ -15,7 +15,7 @@ from hybrid.cute_kernels.load.tma import TmaMatrix, ring_layout
 from hybrid.cute_kernels.sm100 import mma
 from hybrid.cute_kernels.sm100.config import Sm100Config
 from hybrid.cute_kernels.sm100.readout import Readout
-from hybrid.cute_kernels.spec import FP8_TYPES, EpilogueSpec, GemmSpec
+from hybrid.cute_kernels.spec import FP8_TYPES, GemmSpec
 from tests.cute_kernels.tilings import ALL_OF_BLACKWELL as TILINGS
 
 each_tiling = pytest.mark.parametrize("tiling", TILINGS, ids=str)
@@ -95,7 +95,7 @@ def check_gated_halves(config):
 
 
 def test_a_gate_and_its_up_stack():
-    gate = {"epilogue": EpilogueSpec(activation="silu"), "gated": "n"}
+    gate = {"gated": "n"}
     cases = itertools.product(["bfloat16", "tfloat32"], [t for t in TILINGS if t.tile_n % 64 == 0])
     configs = [Sm100Config(GemmSpec(dtype, "float32", **gate), t) for dtype, t in cases]
     trace(check_gated_halves, configs)

@@ -17,12 +17,14 @@ from hybrid.cute_kernels.sm90.config import Sm90Config
 from hybrid.cute_kernels.sm90.mainloop import Mainloop
 from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.cute_kernels.sm90.wgmma import K_MAJOR_DESCRIPTOR
-from hybrid.cute_kernels.spec import ConfigError, EpilogueSpec, GemmSpec
+from hybrid.cute_kernels.spec import ConfigError, GemmSpec
 from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.planner import make_plan
 from hybrid.dispatch.planning.shape import Shape
-from hybrid.dispatch.problem import Fusion, Matrix
+from hybrid.dispatch.problem import Matrix
 from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.lowering import Layout
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.plan import Choice
 from tests.cute_kernels import tilings
@@ -37,22 +39,22 @@ VARIANTS = [
     problem(M, N, K),
     problem(M, N, K, "tn", torch.float16),
     problem(M, N, K, "nn", out=Matrix(FP32, M, N, N, 1)),
-    problem(M, N, K, "tt", addend=Matrix(BF16, M, N, 0, 1)),
+    problem(M, N, K, "tt", addend=Layout.contiguous(BF16, (N,))),
     problem(M, N - 1, K),
-    problem(M, N, K, addend=Matrix(BF16, M, N, N, 1), scaled=True),
+    problem(M, N, K, addend=Layout.contiguous(BF16, (M, N)), scaled=True),
     problem(M, N, 2 * K, out=Matrix(FP32, M, N, N, 1)),
 ]
-GATE = {"epilogue": EpilogueSpec(activation="silu")}
+GATE = {"epilogue": HOPPER.spec(fused_problem(M, N, K, Op.parse("swiglu"))).epilogue}
 # What the planner picks for each of these is compiled too, and has this instruction.
 FUSED = [
     (problem(4096, 50257, 768, "nt"), "m64n192k16"),
-    (fused_problem(16384, 3072, 768, Fusion("gelu"), bias=True), "ex2.approx"),
-    (fused_problem(4096, 4096, 8192, Fusion("gelu_tanh", saves_slopes=True)), "rcp.approx"),
-    (fused_problem(4096, 4096, 8192, Fusion("silu", gated=True)), "ex2.approx"),
-    (fused_problem(16, 8192, 4096, Fusion("gelu", True, True), bias=True), "m64n16k16"),
-    (fused_problem(16384, 4096, 512, Fusion("relu"), residual=True), "ld.global.u32"),
-    (problem(768, 768, 65536, "tn", fusion=Fusion(reduction="sum")), "ldmatrix.sync"),
-    (fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=FP32), "m64n72k16"),
+    (fused_problem(16384, 3072, 768, Op(activation="gelu"), bias=True), "ex2.approx"),
+    (fused_problem(4096, 4096, 8192, Op.parse("gelu_tanh_slopes")), "rcp.approx"),
+    (fused_problem(4096, 4096, 8192, Op(activation="silu", gated=True)), "ex2.approx"),
+    (fused_problem(16, 8192, 4096, Op.parse("geglu_slopes"), bias=True), "m64n16k16"),
+    (fused_problem(16384, 4096, 512, Op(activation="relu"), residual=True), "ld.global.u32"),
+    (problem(768, 768, 65536, "tn", fusion=Op(row_sums="sum")), "ldmatrix.sync"),
+    (fused_problem(8192, 24, 28672, Op(row_sums="sumsq"), b_dtype=FP32), "m64n72k16"),
     (problem(4096, 4096, 4096, "nn", FP32), "k16.f32.bf16.bf16"),
     (problem(4096, 4096, 4096, "tn", FP32, tf32=True), "k8.f32.tf32.tf32"),
     *(
@@ -157,9 +159,8 @@ def test_tf32_describes_its_tiles_as_the_dsl_describes_16_bit_ones():
         ({"dtype": "tfloat32", "b_k_major": False}, Tiling(128, 128), "B must be K-major"),
         ({"dtype": "int8", "a_k_major": False}, Tiling(128, 128), "A must be K-major"),
         ({"dtype": "tfloat32"}, Tiling(64, 64, 128, consumers=1), "one swizzle row"),
-        ({"dtype": "tfloat32", "reduction": "sum"}, Tiling(128, 128), "16-bit values of A"),
-        ({"reduction": "sum"}, Tiling(128, 128, pingpong=True), "does not reduce"),
-        ({"gated": "n"}, Tiling(128, 128), "needs an activation"),
+        ({"dtype": "tfloat32", "row_sums": "sum"}, Tiling(128, 128), "16-bit values of A"),
+        ({"row_sums": "sum"}, Tiling(128, 128, pingpong=True), "does not reduce"),
         (GATE | {"gated": "n", "b_k_major": False}, Tiling(128, 128), "must be K-major"),
         (GATE | {"gated": "n", "split": "parallel"}, Tiling(128, 128), "does not pair"),
         (GATE | {"gated": "n"}, Tiling(128, 48, cluster_m=2), "each half of a gated B"),

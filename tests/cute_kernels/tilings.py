@@ -5,11 +5,11 @@ from dataclasses import replace
 from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.cute_kernels.sm100 import config as sm100
 from hybrid.dispatch.backends.blackwell.adapter import MenuEntry as Entry
-from hybrid.dispatch.backends.cute import usable_splits
 from hybrid.dispatch.backends.registry import REGISTRY
-from hybrid.dispatch.problem import NO_FUSION
+from hybrid.dispatch.backends.splits import usable_splits
 from hybrid.dispatch.problem.plan import Choice
 from tests import support
+from tests.support import UNFUSED, graph_for
 
 BACKEND = REGISTRY[support.ARCH.backends[0] if support.HAS_CUTE else "sm90"]
 CLUSTER, WORKSPACE = ("cluster",), ("parallel", "serial")
@@ -78,23 +78,23 @@ RAGGED = {
 ALL_OF_BLACKWELL = [sm100.Tiling(m, n) for m in (128, 256) for n in range(m // 4, 257, m // 4)]
 
 
-def entries(fusion=NO_FUSION, backend=BACKEND):
+def entries(fusion=UNFUSED, backend=BACKEND):
     """Tilings are generated, so these are a sample. Blackwell's is that of its self-check."""
     if backend.name != "sm90":
-        return backend.menu_for(fusion)
-    return GATED if fusion.gated else REDUCING if fusion.reduction else PLAIN
+        return backend.menu_for(fusion.gated, bool(fusion.row_sums), False)
+    return GATED if fusion.gated else REDUCING if fusion.row_sums else PLAIN
 
 
-def choices(fusion=NO_FUSION, backend=BACKEND):
+def choices(fusion=UNFUSED, backend=BACKEND):
     """Every entry, unsplit and with each of its splits."""
     return [
         Choice(tiling, swapped, split, 3 if split else 1)
         for tiling, swapped, splits in entries(fusion, backend)
-        for split in (None, *usable_splits(fusion, splits))
+        for split in (None, *usable_splits(graph_for(fusion), splits))
     ]
 
 
-def kinds(fusion=NO_FUSION):
+def kinds(fusion=UNFUSED):
     """One of each kind of kernel: every schedule and split, swapped and not."""
     listed = reversed(choices(fusion))
     by_kind = {(c.swapped, c.split, getattr(c.tiling, "pingpong", False)): c for c in listed}

@@ -9,10 +9,10 @@ import torch
 
 from hybrid.dispatch import health
 from hybrid.dispatch.compiler.scheduler import SCHEDULER
-from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem.arch import arch_of_device
 from hybrid.dispatch.runtime import binding
 from hybrid.dispatch.self_check import verdicts
+from tests.support import request_of
 
 
 def nvidia(name, capability, sm_count, smem_kib):
@@ -66,7 +66,7 @@ def dismiss_workers():
 
 def request(device=0, m=4096, n=4096, k=4096, dtype=torch.bfloat16, **keywords):
     a, b = (torch.empty(shape, dtype=dtype, device="meta") for shape in ((m, k), (k, n)))
-    return replace(Request.of(a, b, **keywords), device=torch.device("cuda", device))
+    return replace(request_of(a, b, **keywords), device=torch.device("cuda", device))
 
 
 def first_call(*arguments, **keywords):

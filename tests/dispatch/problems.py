@@ -6,10 +6,14 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from hybrid.dispatch.problem import ACTIVATIONS, REDUCTIONS, Fusion
+from hybrid.dispatch.planning.op_names import Op
+from hybrid.dispatch.problem import ROW_SUMS
+from hybrid.dispatch.problem.epilogue.activations import ACTIVATIONS
+from hybrid.dispatch.problem.formats import TF32
 from hybrid.dispatch.problem.lowering import Layout, contiguous_strides, lower, result_shape
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.validation import normalise
+from tests.support import UNFUSED, graph_for
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None)
 
@@ -26,21 +30,35 @@ def plan_on(arch, request, **options):
     return replace(request, options=Options(arch=arch, **options)).plan()
 
 
-def problem(m, n, k, layout="nt", dtype=torch.bfloat16, batch=(), **changes):
+def lowered(a, b, out, addend=None, scaled=False, tf32=False, residual=None, fusion=UNFUSED):
+    """From layouts. `fusion` is an `Op`, and with `scaled` there are an alpha and a beta."""
+    graph = graph_for(fusion, addend is not None, residual is not None, scaled)
+    saved = [Layout.contiguous(out.dtype, result_shape(a.shape, b.shape))] * fusion.saves_derivative
+    inputs = [x for x in (addend, residual) if x is not None]
+    made = lower(a, b, out, *saved, graph=graph, inputs=inputs)._replace(row_sums=fusion.row_sums)
+    return made.with_format(TF32) if tf32 else made
+
+
+def problem(m, n, k, layout="nt", dtype=torch.bfloat16, batch=(), symmetric=False, **more):
+    """`a`, `b` and `out` may each be a `Matrix`. The other keywords are those of `lowered`."""
+    given = {name: more.pop(name) for name in ("a", "b", "out") if name in more}
+
     def operand(rows, cols, major):
         strides = (cols, 1) if major == "n" else (1, rows)
         return Layout(
             dtype, (*batch, rows, cols), (*contiguous_strides(batch, rows * cols), *strides)
         )
 
-    out = Layout.contiguous(dtype, (*batch, m, n))
-    return lower(operand(m, k, layout[0]), operand(k, n, layout[1]), out)._replace(**changes)
+    cols = n // (1 + more.get("fusion", UNFUSED).gated)
+    out = Layout.contiguous(dtype, (*batch, m, cols))
+    made = lowered(operand(m, k, layout[0]), operand(k, n, layout[1]), out, **more)
+    return made.with_matrices(given)._replace(symmetric=symmetric)
 
 
 def fused_problem(m, n, k, fusion, bias=False, residual=False, b_dtype=torch.bfloat16):
     """x @ weight.T, with x in bfloat16. `n` counts the weight's rows."""
     out = Layout.contiguous(b_dtype, (m, n // (1 + fusion.gated)))
-    return lower(
+    return lowered(
         Layout.contiguous(torch.bfloat16, (m, k)),
         Layout(b_dtype, (k, n), (1, k)),
         out,
@@ -87,14 +105,13 @@ def fused_problems(draw):
     """What the fused functions can ask for: any `a`, `b` and residual, and a contiguous result."""
     a, b, _ = draw(operand_layouts())
     dtype, residual, addend = a.dtype, None, None
-    if reduction := draw(st.sampled_from([None, None, *REDUCTIONS])):
-        fusion = Fusion(reduction=reduction)
+    if reduction := draw(st.sampled_from([None, None, *ROW_SUMS])):
+        fusion = Op(row_sums=reduction)
         dtype = draw(st.sampled_from([dtype, torch.float32]))
         b = b._replace(dtype=draw(st.sampled_from([b.dtype, dtype])))
     else:
-        fusion = Fusion(
-            draw(st.sampled_from(ACTIVATIONS)), draw(st.booleans()), draw(st.booleans())
-        )
+        activation = draw(st.sampled_from(list(ACTIVATIONS)))
+        fusion = Op(False, activation, draw(st.booleans()), draw(st.booleans()))
         b = draw(layouts(dtype, (b.shape[-2], b.shape[-1] * (1 + fusion.gated))))
         addend = draw(st.sampled_from([None, Layout.contiguous(dtype, b.shape[-1:])]))
     *rows, n = result_shape(a.shape, b.shape)
@@ -102,4 +119,4 @@ def fused_problems(draw):
     if not reduction and draw(st.booleans()):
         residual = draw(layouts(dtype, out.shape))
     tf32 = b.dtype == torch.float32 and draw(st.booleans())
-    return normalise(lower(a, b, out, addend, False, tf32, residual, fusion))
+    return normalise(lowered(a, b, out, addend, False, tf32, residual, fusion))

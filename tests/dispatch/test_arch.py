@@ -14,6 +14,7 @@ from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.runtime import executor, gemm
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import A100, B200, H100, L4, first_call, nvidia, request
+from tests.support import allowing_tf32
 
 SHAPES = [(4096, 4096, 4096), (1, 4096, 4096), (48, 8192, 1024), (256, 256, 65536), (7, 8, 8)]
 MI300 = SimpleNamespace(
@@ -89,7 +90,8 @@ def test_blackwell_is_batch_invariant_on_request():
 
 @pytest.mark.parametrize("tf32", [True, False])
 def test_blackwell_takes_float32_as_tf32_or_in_parts(tf32):
-    problem = request(dtype=torch.float32).problem._replace(tf32=tf32)
+    with allowing_tf32(tf32):
+        problem = request(dtype=torch.float32).problem
     plan = make_plan(problem, ARCHS["sm_100"], Options())
     assert (plan.backend, plan.problem.is_bf16x3) == ("cute", not tf32)
 
@@ -147,7 +149,7 @@ def test_warm_calls_on_two_gpus_do_not_share_a_plan(monkeypatch, tmp_path):
         return mock
 
     monkeypatch.setattr(gemm, "_runs", {})
-    monkeypatch.setattr(executor, "bind", lambda plan, *_: lambda *_: plan.arch.name)
+    monkeypatch.setattr(executor, "bind", lambda plan, *_: lambda *_: [plan.arch.name])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with mock_gpus.installed(monkeypatch, tmp_path, H100, L4):
         ran = [gemm.gemm(tensor(index), tensor(index)) for index in (0, 1, 0, 1)]

@@ -26,6 +26,7 @@ from tests.support import (
     assert_guards_intact,
     expect_calls,
     integers,
+    request_of,
     runs_triton,
 )
 
@@ -270,8 +271,9 @@ def test_torch_is_timed_on_the_same_product(a, b, addend):
     if addend is not None:
         addend = integers(addend, BF16)
         expected = 2 * expected - addend.double()
-    multiply = torch_product(normalise(request.Request.of(a, b, addend).problem))
-    assert_exact(multiply(a, b, addend, 2.0, -1.0, None).view(expected.shape), expected)
+    tensors = (a, b) if addend is None else (a, b, addend)
+    multiply = torch_product(normalise(request_of(a, b, addend).problem))
+    assert_exact(multiply(tensors, (2.0, -1.0), None).view(expected.shape), expected)
 
 
 # Planning, for a made-up card

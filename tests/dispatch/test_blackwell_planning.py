@@ -7,7 +7,7 @@ import torch
 
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner
-from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.validation import normalise
@@ -41,11 +41,11 @@ def test_an_unusual_width_is_offered_only_where_it_saves_a_tile():
 
 
 @pytest.mark.parametrize(
-    "fusion", [Fusion(), Fusion("silu", gated=True), Fusion(reduction="sum")], ids=str
+    "fusion", [Op(), Op(activation="silu", gated=True), Op(row_sums="sum")], ids=str
 )
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32], ids=["plain", "promoted"])
 def test_every_candidate_is_a_kernel_that_the_emulator_tries(fusion, out_dtype):
     for m, n in itertools.product((1, 100, 200, 3000), (16, 320, 7168)):
         call = fused_problem(m, n, 8192, fusion)
-        for candidate in offered(call._replace(out=call.out._replace(dtype=out_dtype))):
+        for candidate in offered(call.with_matrices({"out": call.out._replace(dtype=out_dtype)})):
             assert planner.realise(candidate, ARCH).config.tiling in ALL_OF_BLACKWELL

@@ -96,7 +96,7 @@ hook.value = ctypes.cast(on_launch, ctypes.c_void_p).value
 a, b = (torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta") for _ in "ab")
 kernel = REGISTRY["sm90"].bind(hybrid.explain(a, b, arch="sm_90"), 0)
 print(launches)
-kernel(1024, 2048, 4096, 0, 0, 0, 1.0, 0.0, 77, None)
+kernel(77, 0, 0, (1024, 2048, 4096), ())
 print(launches)
 """
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner
 from hybrid.dispatch.planning.planner import make_plan
-from hybrid.dispatch.problem import Fusion, bf16x3
+from hybrid.dispatch.problem import bf16x3
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
-from hybrid.dispatch.runtime import executor
-from hybrid.dispatch.runtime.gemm import forget_plans, fused_gemm
+from hybrid.dispatch.runtime.gemm import forget_plans
 from tests import support
 from tests.dispatch.problems import problem
 from tests.support import DEVICE, assert_accurate, assert_exact, integers, normal
@@ -40,18 +40,20 @@ def is_bf16x3(a, b):
     return hybrid.matmul(a, b)
 
 
-def without_fallback(monkeypatch):
-    bind = executor._bind_launch
+def skip_kernels(monkeypatch, fallback):
+    """Either the fallback kernel does nothing, or it alone does anything."""
+    for backend in REGISTRY.values():
 
-    def bind_all_but_fallback(plan, device):
-        return (lambda *_: None) if getattr(plan.config, "fallback", False) else bind(plan, device)
+        def bind(plan, device, bind=backend.bind):
+            is_skipped = getattr(plan.config, "fallback", False) == fallback
+            return (lambda *_: None) if is_skipped else bind(plan, device)
 
-    monkeypatch.setattr(executor, "_bind_launch", bind_all_but_fallback)
+        monkeypatch.setattr(backend, "bind", bind)
 
 
 @pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
 def test_parts_are_no_less_accurate_than_torch(on_tensor_cores, monkeypatch, layout):
-    without_fallback(monkeypatch)
+    skip_kernels(monkeypatch, fallback=True)
     m, n, k = (1000, 1001, 4099) if support.HAS_GPU else (21, 35, 1027)
     a, b = normal((m, k), FP32, layout[0]), normal((k, n), FP32, layout[1])
     result, reference = is_bf16x3(a, b), a.double() @ b.double()
@@ -60,7 +62,7 @@ def test_parts_are_no_less_accurate_than_torch(on_tensor_cores, monkeypatch, lay
 
 
 def test_parts_carry_every_bit_of_every_magnitude(on_tensor_cores, monkeypatch):
-    without_fallback(monkeypatch)
+    skip_kernels(monkeypatch, fallback=True)
     a = normal((2, 44, 64), FP32) * 2.0 ** torch.arange(-152, 24, 2, device=DEVICE).view(2, 44, 1)
     a[0, 0, 0], eye = SMALLEST, torch.eye(64, device=DEVICE)
     assert torch.equal(is_bf16x3(a, eye), a)
@@ -77,7 +79,7 @@ def test_values_that_parts_cannot_carry_come_out_as_in_torch(on_tensor_cores, op
 
 
 def test_a_large_value_needs_no_fallback(on_tensor_cores, monkeypatch):
-    without_fallback(monkeypatch)
+    skip_kernels(monkeypatch, fallback=True)
     a, b = normal((24, 40), FP32), normal((40, 32), FP32)
     a[3, 7] = b[7, 5] = 1e8
     assert_accurate(is_bf16x3(a, b), a, b, a @ b)
@@ -90,12 +92,7 @@ def test_the_fallback_redoes_only_the_tiles_that_a_value_touches(
 ):
     a, b = integers((*a_batch, 40, 16), FP32), integers((2, 2, 16, 72), FP32)
     a[-1, -1, 35, 0], b[0, 1, 3, 70] = math.inf, 2.0**100
-    bind = executor._bind_launch
-
-    def bind_only_fallback(plan, device):
-        return bind(plan, device) if getattr(plan.config, "fallback", False) else lambda *_: None
-
-    monkeypatch.setattr(executor, "_bind_launch", bind_only_fallback)
+    skip_kernels(monkeypatch, fallback=False)
     out = hybrid.matmul(a, b, out=torch.full((2, 2, 40, 72), 0.5, device=DEVICE))
     is_touched = torch.zeros_like(out, dtype=torch.bool)
     is_touched[..., 32:, :] = a.isinf().any(-1).any(-1)[..., None, None]
@@ -109,7 +106,7 @@ def test_the_fallback_applies_the_whole_epilogue(on_tensor_cores):
     weight[75], x[:, 2] = 0, 1
     weight[75, 2] = 2.0**110
     gate, up = (x.double() @ weight.double().T).chunk(2, -1)
-    assert_exact(fused_gemm(x, weight.T, Fusion("relu", gated=True))[0], gate.relu() * up)
+    assert_exact(hybrid.gated_linear(x, weight, activation="relu"), gate.relu() * up)
 
 
 @pytest.mark.parametrize(("alpha", "first"), [(0.5, 1), (0.5, math.inf), (3 * 2.0**-120, 1)])
@@ -125,7 +122,7 @@ def test_parts_with_alpha_and_an_addend_in_place(on_tensor_cores, alpha, first):
 def test_bfloat16_by_float32(on_tensor_cores, value):
     a, b = normal((20, 520), BF16), normal((520, 24), FP32).clamp(-1, 1)
     a[0, 0] = value
-    result, sums = fused_gemm(a, b, Fusion(reduction="sum"))
+    result, sums = hybrid.matmul_reduce(a, b, "sum")
     assert_accurate(result[1:], a[1:], b, a[1:].float() @ b)
     torch.testing.assert_close(result[0], (a.double() @ b.double())[0].float())
     torch.testing.assert_close(sums, a.double().sum(1).float())

@@ -7,12 +7,12 @@ import torch
 
 import hybrid
 from hybrid.dispatch.problem.validation import Requirements, normalise, validate
-from hybrid.dispatch.runtime.grouped import grouped_gemm, grouped_request
+from hybrid.ops import calls
 from tests import groups, support
 from tests.dispatch.problems import meta, plan_on
 from tests.groups import LAYER, OFFSETS, SCALED, TOTAL, Case
 from tests.quantised import BF16, E4M3, FP32, name_of, wide_values
-from tests.support import assert_exact, expect_calls
+from tests.support import assert_exact, by_kernel, expect_calls, grouped_request
 
 SHAPES = {
     "m": ((300, 256), (4, 256, 200)),
@@ -47,7 +47,7 @@ def request(ragged="m", scales=None, layout="nt", dtype=BF16, **changes):
 def test_each_group_finds_its_scales(ragged, scales, words, steps):
     problem = request(ragged, scales).problem
     assert f"{ragged.upper()} ragged in 4 groups, float8_e4m3fn nt, {words} scales" in str(problem)
-    assert (*problem.scales.a.batch_strides, *problem.scales.b.batch_strides) == steps
+    assert (*problem.a.scales.matrix.batch_strides, *problem.b.scales.matrix.batch_strides) == steps
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_tiles_suit_the_size_of_a_group(rows, tile_m):
 def test_offsets_may_have_gaps(backend):
     (a, b, offs, *_), reference = groups.inputs(Case("m", (16, 72, 136)), (5, 14))
     with expect_calls(backend):
-        result = grouped_gemm(a, b, offs.repeat_interleave(2)[::2], backend=backend)
+        result = by_kernel(calls.grouped(a, b, offs.repeat_interleave(2)[::2], backend=backend))
     assert_exact(result, reference)
 
 
@@ -119,7 +119,7 @@ def test_a_cuda_graph_follows_its_offsets(case, backend):
         left, right = left * scales[0], right * scales[1]
     graph = torch.cuda.CUDAGraph()
     with hybrid.options(backend=backend), torch.cuda.graph(graph):
-        result = grouped_gemm(a, b, offs, *scales)
+        result = by_kernel(calls.grouped(a, b, offs, *scales))
     for offsets in OFFSETS["uneven"], OFFSETS["hostile"], [0] * 7, [TOTAL] * 7:
         offs.copy_(torch.tensor(offsets, dtype=torch.int32))
         graph.replay()

@@ -1,20 +1,17 @@
 """The contract with torch's private API: all of it is there, and none of it is needed to import."""
 
 import ast
+import pkgutil
 import re
 
 import pytest
 import torch
 
 from hybrid.dispatch import internals
+from hybrid.ops.plain.subclasses import takes_our_operators
 from tests.support import ROOT, output_of
 
 NOT_TORCHS = "_replace", "_asdict", "_fields", "_make", "_config"  # of tuples, and of a process
-EXCEPTIONS = (
-    "dispatch/runtime/executor.py",
-    "hybrid/ops/scaled/straight_through.py",
-    "hybrid/ops/subclasses.py",
-)
 
 WITHOUT = """
     import os, pkgutil, sys, warnings, torch
@@ -110,7 +107,19 @@ def test_no_other_module_uses_a_private_name_of_torchs():
         if path.resolve() == path and (names := private_names(path.read_text()))
     }
     assert "_C" in found.pop("dispatch/internals.py")
-    assert {path: names for path, names in found.items() if path not in EXCEPTIONS} == {}
+    assert found == {}
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "_subclasses.fake_tensor.FakeTensor",
+        "_subclasses.functional_tensor.FunctionalTensor",
+        "distributed._functional_collectives.AsyncCollectiveTensor",
+    ],
+)
+def test_torchs_transparent_subclasses_are_recognised(path):
+    assert takes_our_operators(pkgutil.resolve_name(f"torch.{path}"))
 
 
 @pytest.mark.parametrize(

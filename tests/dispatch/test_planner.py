@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import hybrid
 from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.planner import candidates, make_plan, realise
-from hybrid.dispatch.problem import Fusion, Matrix
+from hybrid.dispatch.problem import Matrix
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.validation import UnusableError, normalise
@@ -58,7 +59,7 @@ def test_every_hopper_candidate_is_a_legal_kernel(problem, sm_count, options):
         forced = options._replace(backend="cute")
         found = candidates(backend, problem, arch, forced, offer=backend.alternatives)
     except UnusableError:
-        assert problem.b.dtype == torch.float32
+        assert problem.b.matrix.dtype == torch.float32
         return
     for candidate in found[::7] + candidates(backend, problem, arch, forced):
         chosen = realise(candidate, arch)
@@ -91,7 +92,7 @@ def test_padding_is_weighed_against_loading_directly():
 
 def test_many_broadcast_matrices_are_not_copied():
     shared = problem(64, 64, 64, batch=(500,))
-    shared = shared._replace(a=shared.a._replace(batch_strides=(0,)))
+    shared = shared.with_matrices({"a": shared.a.matrix._replace(batch_strides=(0,))})
     assert make_plan(shared, HOPPER, Options()).repacks == ()
 
 
@@ -113,9 +114,9 @@ def test_a_forced_split_is_cut_down_only_as_far_as_it_must_be(backend, mode):
 @pytest.mark.parametrize(
     ("fusion", "asked", "mode"),
     [
-        (Fusion("silu", gated=True), None, "serial"),
-        (Fusion(reduction="sum"), "serial", "serial"),
-        (Fusion(reduction="sum"), "parallel", "parallel"),
+        (Op(activation="silu", gated=True), None, "serial"),
+        (Op(row_sums="sum"), "serial", "serial"),
+        (Op(row_sums="sum"), "parallel", "parallel"),
     ],
 )
 def test_fused_kernels_split_when_asked_to(fusion, asked, mode):

@@ -7,16 +7,27 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem import Matrix
 from hybrid.dispatch.runtime import copies
-from hybrid.dispatch.runtime.scaled import scaled_gemm, scaled_request
+from hybrid.ops import calls
 from tests import support
 from tests.dispatch.problems import meta, plan_on
 from tests.quantised import BF16, E4M3, E5M2, FP32, INT8, SCALINGS, factors_for, wide_values
-from tests.support import DEVICE, assert_exact, expect_calls, integers
+from tests.support import (
+    DEVICE,
+    assert_exact,
+    by_kernel,
+    expect_calls,
+    integers,
+    request_of,
+    scaled_request,
+)
 
 gpu = pytest.mark.gpu
+
+
+def scaled_gemm(*tensors, **keywords):
+    return by_kernel(calls.scaled(*tensors, **keywords), keywords.get("out"))
 
 
 def request(m=300, n=203, k=1001, scales=((), ()), layout="nt", dtype=E4M3, **changes):
@@ -55,8 +66,8 @@ def test_the_scaling_follows_from_the_shapes(k, scales, words):
 
 def test_scales_keep_their_strides():
     problem = request(scale_a=meta(8, 600)[:, ::2].T, scale_b=meta(2).expand(8, 2)).problem
-    assert problem.scales.a == Matrix(FP32, 300, 8, 2, 600, (), 16)
-    assert problem.scales.b == Matrix(FP32, 8, 2, 0, 1, (), 16)
+    assert problem.a.scales.matrix == Matrix(FP32, 300, 8, 2, 600, (), 16)
+    assert problem.b.scales.matrix == Matrix(FP32, 8, 2, 0, 1, (), 16)
     assert problem.traffic_bytes == 1001 * (300 + 203) + 2 * 300 * 203 + 4 * 8 * (300 + 2)
 
 
@@ -167,7 +178,7 @@ def test_only_faster_takes_only_hoppers(arch, taker):
 )
 def test_other_products_of_bytes_go_to_torch(dtype, keywords, reason):
     x = meta(64, 64, dtype=dtype)
-    plan = plan_on("sm_80", Request.of(x, x, **keywords))
+    plan = plan_on("sm_80", request_of(x, x, **keywords))
     assert plan.backend == "torch"
     assert reason in plan.rejected["triton"]
 

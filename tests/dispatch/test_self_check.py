@@ -16,11 +16,12 @@ from hybrid.cute_kernels.sm100.config import HolderState
 from hybrid.dispatch.backends.blackwell.adapter import MenuEntry
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.health import BackendWarning
-from hybrid.dispatch.problem import Fusion, bf16x3
+from hybrid.dispatch.planning.op_names import Op
+from hybrid.dispatch.problem import bf16x3
 from hybrid.dispatch.problem.arch import ARCHS, INTERPRETER
+from hybrid.dispatch.problem.epilogue.presets import graph_of
 from hybrid.dispatch.problem.validation import FP8_DTYPES
 from hybrid.dispatch.runtime import binding
-from hybrid.dispatch.runtime.scaled import scaled_request
 from hybrid.dispatch.self_check import check_device, child, supervisor, verdicts
 from hybrid.dispatch.self_check.kinds import KINDS, kinds_of
 from hybrid.dispatch.self_check.neighbour import Neighbour
@@ -32,7 +33,7 @@ from tests.cute_kernels.tilings import entries
 from tests.dispatch import mock_gpus
 from tests.dispatch.mock_gpus import B200, B300, H100, first_call, request
 from tests.dispatch.problems import meta
-from tests.support import ARCH, DEVICE, needs_cute, output_of, runs_triton
+from tests.support import ARCH, DEVICE, needs_cute, output_of, runs_triton, scaled_request
 
 # Children that keep to the protocol, or break it, without the seconds that importing torch takes.
 PRELUDE = """
@@ -146,12 +147,12 @@ def test_each_kind_earns_its_own_verdict(gpus):
 @pytest.mark.parametrize(
     ("call", "kinds"),
     [
-        ({"fusion": Fusion("gelu")}, ["fused epilogue"]),
-        ({"fusion": Fusion("silu", gated=True)}, ["fused epilogue", "gated"]),
-        ({"fusion": Fusion(reduction="sum")}, ["row sums"]),
+        ({"fusion": Op(activation="gelu")}, ["fused epilogue"]),
+        ({"fusion": Op(activation="silu", gated=True)}, ["fused epilogue", "gated"]),
+        ({"fusion": Op(row_sums="sum")}, ["row sums"]),
         ({"out_dtype": torch.float32}, ["float32 output", "promoted"]),
-        # Its repacks make this a scaled product of bfloat16.
-        ({"dtype": torch.float32}, ["float32 output", "addend", "promoted", "float32 parts"]),
+        # Its repacks make this a product of bfloat16.
+        ({"dtype": torch.float32}, ["float32 output", "promoted", "float32 parts"]),
     ],
     ids=str,
 )
@@ -257,7 +258,10 @@ def test_eight_ranks_check_once(gpus):
 
 def sample_of(backend, kind):
     """Hopper has no menu, as it needs no check. Its GPUs can still try the checking itself."""
-    return entries(kind.fusions[0], backend) if backend.name == "sm90" else menu_of(backend, kind)
+    if backend.name != "sm90":
+        return menu_of(backend, kind)
+    sample = entries(Op(gated=kind.graphs[0].gated, row_sums=kind.row_sums[0]), backend)
+    return [entry for entry in sample if not (entry.swapped and kind.graphs[0].reduces)]
 
 
 def suite_of(backend, name, device="meta"):
@@ -267,18 +271,20 @@ def suite_of(backend, name, device="meta"):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_blackwells_trials_are_of_their_kind_in_every_form(name):
-    kind, plans = KINDS[name], [trial.plan for trial in suite_of("sm100", name)]
+    kind, suite = KINDS[name], list(suite_of("sm100", name))
+    plans = [trial.plan for trial in suite]
     # A kind's trials may rest on earlier kinds, but a later one's fault must not fail it.
     for plan in plans:
         assert kinds_of(plan.problem, plan.choice)[-1] == name
         assert -(-plan.problem.k // plan.config.worker_tile[2]) > plan.config.stages
-        assert bool(plan.repacks) == kind.is_bf16x3
+        assert bool(plan.repacks) == (kind.is_bf16x3 or kind.graphs[0].reduces)
     menu = menu_of(REGISTRY["sm100"], kind)
     # Only a kernel that leaves some of TMEM's 512 columns can run beside the holder.
     beside_holder = {plan.config.ctas for plan in plans if plan.config.tmem_columns < 512}
     assert beside_holder == {entry.tiling.cluster_ctas for entry in menu}
     assert {plan.choice.swapped for plan in plans} == {entry.swapped for entry in menu}
-    assert {plan.problem.fusion for plan in plans} == set(kind.fusions)
+    assert {trial.graph for trial in suite} == set(kind.graphs)
+    assert {plan.problem.row_sums for plan in plans} == set(kind.row_sums)
     unusable = {"parallel"} if name == "gated" else set()
     assert {plan.choice.split for plan in plans} == set(kind.splits) - unusable
 
@@ -295,7 +301,7 @@ def test_the_fp8_trials_have_every_mix_major_and_scaling():
     assert {problem.dtype for problem in problems} == FP8_DTYPES
     assert {problem.layout for problem in problems} == {"nn", "nt", "tn", "tt"}
     scalings = {"row and column scales", "row scales", "tensor scales"}
-    assert {str(problem.scales) for problem in problems} == scalings
+    assert {str(problem).split(", ")[2] for problem in problems} == scalings
 
 
 def test_the_trials_of_parts_are_exact_and_need_every_product():
@@ -335,11 +341,12 @@ def test_a_faulty_kernel_is_found(monkeypatch, fault, is_beside, reason, conclus
     trial = next(trials(backend, backend.menu[-1:], KINDS["plain"], arch, torch.device("cpu")))
     calls = []
 
-    def execute(a, b, addend, alpha, beta, out, extras):
+    def execute(tensors, _scalars, outputs):
+        (a, b), (out,) = tensors, outputs
         out.copy_(a.float() @ b.float())
         calls.append(out)
         if len(calls) == 1 + is_beside:
-            fault(trial.outputs["out"])
+            fault(trial.outputs[0])
 
     monkeypatch.setattr("hybrid.dispatch.runtime.executor.bind", lambda *_: execute)
     outcome = child.judge([BoundTrial(trial)], SimpleNamespace(beside=lambda run: run()))
@@ -353,7 +360,8 @@ def triton_trials(monkeypatch, name):
         monkeypatch.setattr(f"hybrid.dispatch.self_check.suite.{constant}", value)
     monkeypatch.setattr("hybrid.dispatch.backends.accuracy.LONGEST_PLAIN_K", 64)
     entry = MenuEntry(Tiling(32, 32, 32, warps=4, stages=2), splits=("serial", "parallel"))
-    menu, device = [entry] * len(KINDS[name].fusions), torch.empty(0, device=DEVICE).device
+    count = max(len(KINDS[name].graphs), len(KINDS[name].row_sums))
+    menu, device = [entry] * count, torch.empty(0, device=DEVICE).device
     return trials(REGISTRY["triton"], menu, KINDS[name], ARCH or INTERPRETER, device)
 
 
@@ -367,17 +375,22 @@ def test_a_sound_kernel_passes(monkeypatch, kind):
     [
         pytest.param(*case, marks=runs_triton)
         for case in [
-            ("fused epilogue", {"residual": None}, "out"),
-            ("fused epilogue", {"saves_slopes": False}, "slopes"),
+            ("fused epilogue", {"activation": None}, "out"),
             ("gated", {"activation": "silu"}, "out"),
-            ("row sums", {"reduction": "sumsq"}, "row_sums"),
+            ("row sums", {"row_sums": "sumsq"}, "row_sums"),
         ]
     ],
     ids=str,
 )
 def test_a_kernel_with_the_wrong_fusion_is_found(monkeypatch, kind, mistake, output):
     trial = next(triton_trials(monkeypatch, kind))
-    plan = replace(trial.plan, config=replace(trial.plan.config, **mistake))
+    problem = trial.plan.problem
+    if "row_sums" in mistake:
+        problem = problem._replace(**mistake)
+    else:
+        problem = problem.with_graph(graph_of(problem.graph.preset._replace(**mistake)))
+    config, _ = REGISTRY["triton"].configure(problem, trial.plan.arch, trial.plan.choice)
+    plan = replace(trial.plan, config=config)
     assert f"of {output} were wrong" in BoundTrial(replace(trial, plan=plan)).run()
 
 

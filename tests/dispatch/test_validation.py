@@ -40,7 +40,7 @@ FAULTS = [
 def test_an_operand_that_tma_cannot_read_is_repacked(a, rule):
     validated = validate(problem(64, 64, 64, a=a), TMA)
     assert [repack.operand for repack in validated.repacks] == ["a"]
-    assert validated.problem.a.row_major == a.row_major
+    assert validated.problem.a.matrix.row_major == a.row_major
     assert not validate(problem(64, 64, 64, a=a), ANY).repacks
 
 
@@ -85,7 +85,7 @@ def test_long_lines_are_padded_to_128_bytes_and_broadcasts_are_not_copied():
 def test_a_repacked_problem_meets_every_rule_of_tma(original):
     repacked, repacks = validate(original, TMA)
     assert len(repacked.batch) <= 2
-    for matrix in repacked.a, repacked.b:
+    for matrix in repacked.a.matrix, repacked.b.matrix:
         unit, pitch = sorted((matrix.row_stride, matrix.col_stride))
         assert (unit, matrix.alignment) == (1, 16)
         assert all(s * matrix.dtype.itemsize % 16 == 0 for s in (pitch, *matrix.batch_strides))

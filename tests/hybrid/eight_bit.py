@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from hybrid.dispatch.runtime.grouped import RAGGED
+from hybrid.dispatch.problem.call import RAGGED
 from tests import groups
 from tests.hybrid.pytorch import expect_ours, small, through
 from tests.support import DEVICE, HAS_GPU, expect_calls

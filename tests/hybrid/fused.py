@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 import hybrid
+from hybrid.dispatch.problem.epilogue.presets import words_for
 from hybrid.dispatch.runtime import gemm
 from tests.fusions import ACTIVATIONS, BF16
 from tests.hybrid.pytorch import doubled, expect_ours, small, through
@@ -96,11 +97,15 @@ def check(procedure, case, dtype, count=None, grad=True):
     assert_all_close(results, procedure(case.reference, *doubled(inputs)), dtype)
 
 
+def words_of(problem):
+    return problem.row_sums or words_for(problem.graph)
+
+
 @contextmanager
 def kernels():
     """The fusion of each plan that runs inside, in words."""
     fusions = []
-    gemm.observe(lambda request, _plan: lambda: fusions.append(str(request.problem.fusion)))
+    gemm.observe(lambda request, _plan: lambda: fusions.append(words_of(request.problem)))
     try:
         yield fusions
     finally:

@@ -10,7 +10,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hybrid
-from hybrid.ops.gemm import gemm_op
+from hybrid.ops.plain.operator import gemm_op
 from tests.hybrid.pytorch import (
     OUR_BACKEND,
     TORCH,

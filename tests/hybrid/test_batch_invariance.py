@@ -7,8 +7,9 @@ import torch
 from torch.nn import functional
 
 import hybrid
-from hybrid.dispatch.problem import ACTIVATIONS
+from hybrid.dispatch.problem.epilogue.activations import ACTIVATIONS
 from tests import support
+from tests.epilogues import block
 from tests.support import BACKENDS, DEVICE, HAS_GPU
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -70,6 +71,11 @@ def reduced(op, a_dtype=BF16, b_dtype=BF16):
     return lambda rows: hybrid.matmul_reduce(a[rows], b, op)
 
 
+def fused(rows):
+    args = normal(N), normal(M, 1)[rows], normal(M, N)[rows]
+    return hybrid.fused_matmul(normal(M, K)[rows] * K**-0.5, normal(K, N), block, *args)
+
+
 def enabled(rows):
     with hybrid.override():
         return functional.linear(normal(M, 2, K)[rows][:, -1:], normal(N, K), normal(N))
@@ -108,6 +114,7 @@ CALLS = {
     "row scales of int8": lambda: scaled("row", "row", torch.int8),
     "block scales": lambda: scaled("1x128", "128x128"),
     "1x128 scales": lambda: scaled("1x128", "1x128"),
+    "fused_matmul": lambda: fused,
     "groups": lambda: grouped,
     "F.linear of the last tokens": lambda: enabled,
 }

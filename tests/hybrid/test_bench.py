@@ -66,10 +66,10 @@ def test_only_right_results_pass(call, fault):
 )
 def test_both_results_of_a_fused_call_are_judged(op, spoil, fault):
     shape = Shape(64, 64, 64, op=op)
-    operands, fusion = samples.operands(shape, "cpu"), shape.work.fusion
+    operands, fusion = samples.operands(shape, "cpu"), shape.work
     out, slopes = (x.bfloat16() for x in fusions.expected(fusion, *operands))
     sums = (operands[0].double() ** (1 + (op == "reduce_sumsq"))).sum(1).float()
-    result = spoil(out, sums if fusion.reduction else slopes)
+    result = spoil(out, sums if fusion.row_sums else slopes)
     found = contest.reference_for(shape, operands).judge(result).fault
     assert fault in found if fault else found is None
 
@@ -82,7 +82,7 @@ def test_each_of_torchs_ways_computes_the_op(op, device):
     """The two forms of GELU differ by up to 5e-4."""
     shape = Shape(64, 64, 64, dtype="float32", op=op)
     operands = samples.operands(shape, device)
-    expected, _ = fusions.expected(shape.work.fusion, *operands)
+    expected, _ = fusions.expected(shape.work, *operands)
     for call in unfused.ways(shape, torch.device(device)):
         torch.testing.assert_close(call(*operands).double(), expected, rtol=0, atol=1e-4)
 
@@ -90,7 +90,7 @@ def test_each_of_torchs_ways_computes_the_op(op, device):
 def test_only_torch_compile_may_round_the_product_before_the_activation():
     shape = Shape(256, 256, 64, op="bias_gelu_tanh")
     operands = samples.operands(shape, "cpu")
-    rounded_once = fusions.expected(shape.work.fusion, *operands)[0].bfloat16()
+    rounded_once = fusions.expected(shape.work, *operands)[0].bfloat16()
     reference, twice = Reference(shape, operands, rounded_once), unfused.expression(shape)
     (compiled,) = peers.PEERS["torch.compile"].contenders(shape)
     assert not contest.verify(compiled._replace(call=twice), operands, reference).failed

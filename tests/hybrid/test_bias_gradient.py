@@ -53,7 +53,7 @@ def refuse(_plan):
 @pytest.mark.parametrize("change", [lambda plan: replace(plan, backend="cute"), refuse])
 def test_a_reduction_never_changes_the_back_end(monkeypatch, change):
     def plan(request, original=Request.plan):
-        return change(original(request)) if request.problem.is_fused else original(request)
+        return change(original(request)) if request.problem.row_sums else original(request)
 
     monkeypatch.setattr(Request, "plan", plan)
     assert reductions_in("linear", LAYER) == 0

@@ -144,8 +144,8 @@ def test_check_passes_on_each_back_end(backends):
 
 @no_gpu
 def test_check_exits_with_1_on_a_mismatch(monkeypatch):
-    gemm = contest.gemm
-    monkeypatch.setattr(contest, "gemm", lambda *args, **kwargs: gemm(*args, **kwargs) * 1.01)
+    run = contest.run
+    monkeypatch.setattr(contest, "run", lambda *args: [x * 1.01 for x in run(*args)])
     monkeypatch.setattr(check, "CASES", [check.Case(SMALL)])
     with interpreted_timing(monkeypatch, check, ()):
         assert "FAILED: its error is" in invoke("check", status=1).stdout

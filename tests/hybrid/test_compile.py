@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.ops.fused.ops import fused_gemm_op, gemm_reduce_op
-from hybrid.ops.gemm import gemm_op
+from hybrid.ops.operators import fused_gemm_op, gemm_reduce_op
+from hybrid.ops.plain.operator import gemm_op
 from tests.hybrid import fused
 from tests.hybrid.pytorch import (
     OUR_BACKEND,

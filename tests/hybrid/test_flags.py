@@ -7,7 +7,7 @@ import torch
 
 import hybrid
 from hybrid.dispatch.problem import flags
-from hybrid.dispatch.runtime import gemm
+from hybrid.ops.plain import bias_gradient
 from tests.dispatch.problems import meta
 from tests.hybrid.pytorch import both_ways, planned, small, through
 from tests.support import DEVICE, allowing_tf32, runs_triton
@@ -135,7 +135,7 @@ def test_k_is_split_only_if_the_flag_of_its_dtype_allows(arch, dtype, work, m, n
 CALLS = {
     "plain": lambda x, w: hybrid.linear(x, w),
     "fused": lambda x, w: hybrid.linear(x, w, activation="relu"),
-    "bias gradient": lambda x, w: gemm.gemm_with_column_sums(x.T, w.T, False, None),
+    "bias gradient": lambda x, w: bias_gradient._compute(x.T, w.T, False, None),
 }
 
 

@@ -11,8 +11,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
-from hybrid.dispatch.problem import ACTIVATIONS
-from hybrid.ops.fused import unfused
 from tests.hybrid.fused import (
     BF16,
     CASES,
@@ -61,10 +59,6 @@ def test_torch_as_the_back_end(route, name):
     with ROUTES[route](), hybrid.options(backend="torch"), expect_calls("torch", 3):
         results = trained(case.ours, *inputs)
     assert_all_close(results, trained(case.reference, *doubled(inputs)), F32)
-
-
-def test_every_activation_has_an_unfused_form():
-    assert tuple(unfused.ACTIVATIONS) == ACTIVATIONS
 
 
 @each_route

@@ -86,8 +86,8 @@ def test_meta_tensors_give_a_shape_and_a_plan():
     assert (result.shape, result.dtype, result.is_meta) == ((M, N), F32, True)
     scales = {"scale_a": scale_a, "scale_b": scale_b}
     plan = hybrid.explain(a, b, **scales, out=result, accumulate=True, arch="sm_80")
-    assert (plan.backend, plan.problem.scales.blocked) == ("triton", True)
-    assert plan.problem.addend == plan.problem.out
+    assert (plan.backend, bool(plan.problem.block_scales)) == ("triton", True)
+    assert plan.problem.epilogue.inputs == (plan.problem.out,)
 
 
 MISTAKES = {

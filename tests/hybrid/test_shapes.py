@@ -12,9 +12,12 @@ from hypothesis import strategies as st
 from hybrid.cli import shapes, spreadsheet
 from hybrid.cli.harness.planning import request_for
 from hybrid.cli.shapes import Shape, SheetError
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.request import Request
-from hybrid.dispatch.problem import ACTIVATIONS, REDUCTIONS, Fusion
-from tests.support import allowing_tf32
+from hybrid.dispatch.problem import ROW_SUMS
+from hybrid.dispatch.problem.epilogue.activations import ACTIVATIONS
+from tests.hybrid.fused import words_of
+from tests.support import allowing_tf32, request_of
 
 CLEAN = "m,n,k,dtype,layout\n4096,1024,64,bfloat16,nt\n16,50257,768,float16,nn\n"
 LISTED = [Shape(4096, 1024, 64, layout="nt"), Shape(16, 50257, 768, dtype="float16")]
@@ -269,10 +272,10 @@ def calls(draw):
     dtype = draw(st.sampled_from([torch.bfloat16, torch.float32]))
 
     activation, gated = draw(st.sampled_from([None, *ACTIVATIONS])), draw(st.booleans())
-    epilogue = Fusion(activation, gated and n % 2 == 0, saves_slopes=draw(st.booleans()))
-    reduction = Fusion(reduction=draw(st.sampled_from(REDUCTIONS)))
-    fusion = draw(st.sampled_from([Fusion(), epilogue, reduction]))
-    a_dtype = draw(st.sampled_from([dtype, torch.bfloat16])) if fusion.reduction else dtype
+    epilogue = Op(False, activation, gated and n % 2 == 0, saves_derivative=draw(st.booleans()))
+    reduction = Op(row_sums=draw(st.sampled_from(ROW_SUMS)))
+    fusion = draw(st.sampled_from([Op(), epilogue, reduction]))
+    a_dtype = draw(st.sampled_from([dtype, torch.bfloat16])) if fusion.row_sums else dtype
 
     def operand(rows, cols, dtype):
         transposed = draw(st.booleans())
@@ -288,7 +291,7 @@ def calls(draw):
     residual = torch.empty(m, 1, dtype=dtype, device="meta") if draw(st.booleans()) else None
     a, b = operand(m, k, a_dtype), operand(k, n, dtype)
     with allowing_tf32(draw(st.booleans())):
-        return Request.of(a, b, bias, out_dtype=out_dtype, residual=residual, fusion=fusion)
+        return request_of(a, b, bias, out_dtype=out_dtype, residual=residual, fusion=fusion)
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -300,7 +303,10 @@ def test_a_recorded_call_is_tuned_under_its_own_shape(tmp_path_factory, request_
     (listed,) = shapes.read(path)
     problem = request_for(listed).problem
     assert Shape.of(problem) == shape
-    assert (problem.fusion, problem.dtype) == (request_.problem.fusion, request_.problem.dtype)
+    assert (words_of(problem), problem.dtype) == (
+        words_of(request_.problem),
+        request_.problem.dtype,
+    )
     assert problem.matrices.keys() == request_.problem.matrices.keys()
 
 

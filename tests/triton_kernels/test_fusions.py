@@ -10,6 +10,7 @@ from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.problem.plan import Choice
 from hybrid.triton_kernels.config import Tiling
 from tests import support
+from tests.epilogues import check_stores
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
 
 pytestmark = support.runs_triton
@@ -79,3 +80,13 @@ def test_reductions_of_other_types(dtypes, k, form):
 def test_a_reduction_in_eight_slices(mode):
     choice = Choice(Tiling(128, 128, 32, 8, 4), False, mode, 8)
     check_reduction(TRITON, choice, (1024, 1024, 8192), "sum")
+
+
+@pytest.mark.parametrize("gated", [False, True], ids=["whole", "gated"])
+@pytest.mark.parametrize(
+    "choice",
+    [Choice(Tiling(16, 32, 32, 4, 2)), Choice(Tiling(64, 128, 64, 4, 2), False, "serial", 2)],
+    ids=str,
+)
+def test_every_kind_of_store(choice, gated):
+    check_stores(REGISTRY["triton"], choice, (70, 83, 136), gated)

@@ -7,18 +7,24 @@ import torch
 
 import hybrid
 from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.planner import make_plan, stand_in
-from hybrid.dispatch.problem import Fusion
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.plan import Choice
-from hybrid.dispatch.runtime.executor import Extras
-from hybrid.dispatch.runtime.grouped import grouped_request
-from hybrid.dispatch.runtime.scaled import scaled_request
 from hybrid.triton_kernels.config import Tiling
 from tests import support
 from tests.dispatch.problems import problem
-from tests.support import DEVICE, embedded, normal, plan_of, plan_with, run_plan
+from tests.support import (
+    DEVICE,
+    embedded,
+    grouped_request,
+    normal,
+    plan_of,
+    plan_with,
+    run_plan,
+    scaled_request,
+)
 from tests.triton_kernels.tensor_cores import truncating_sums
 
 pytestmark = support.runs_triton
@@ -36,14 +42,14 @@ def arch(request):
 
 
 def assert_same_bits(plan, a, b, out, addend=None, alpha=1.0, beta=1.0, **tensors):
-    """`tensors` are the extras, and those that the kernel writes are compared too."""
+    """`tensors` are the other slots, and those that the kernel writes are compared too."""
     general, results = stand_in(plan), []
     assert general.config.general
-    written = [out, *(tensors[name] for name in ("slopes", "row_sums") if name in tensors)]
+    written = [out, *(tensors[name] for name in ("derivative", "row_sums") if name in tensors)]
     for each in plan, general:
         for tensor in written:
             tensor.fill_(torch.nan)
-        run_plan(each, a, b, out, addend, alpha, beta, Extras(**tensors) if tensors else None)
+        run_plan(each, a, b, out, addend, alpha, beta, **tensors)
         results.append([tensor.clone() for tensor in written])
     assert all(map(torch.equal, *results))
 
@@ -86,14 +92,14 @@ def test_parts():
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
 def test_a_fused_epilogue(activation):
     a, b, bias = normal((16, 136), BF16) / 8, normal((136, 48), BF16, "t"), normal((48,), BF16)
-    out, residual, slopes = (
+    out, residual, derivative = (
         embedded((16, 24), FP32),
         normal((16, 24), FP32),
         embedded((16, 48), FP32),
     )
-    fusion = Fusion(activation, gated=True, saves_slopes=True)
+    fusion = Op(activation=activation, gated=True, saves_derivative=True)
     plan = plan_with(TRITON, Choice(NARROW), a, b, out, bias, fusion=fusion, residual=residual)
-    assert_same_bits(plan, a, b, out, bias, residual=residual, slopes=slopes)
+    assert_same_bits(plan, a, b, out, bias, residual=residual, derivative=derivative)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +108,7 @@ def test_a_fused_epilogue(activation):
 def test_row_sums(op, choice):
     a, b = normal((16, 520), FP16), normal((520, 24), FP16)
     out, sums = embedded((16, 24), FP32), embedded((16,), FP32)
-    plan = plan_with(TRITON, choice, a, b, out, fusion=Fusion(reduction=op))
+    plan = plan_with(TRITON, choice, a, b, out, fusion=Op(row_sums=op))
     assert_same_bits(plan, a, b, out, row_sums=sums)
 
 
@@ -123,7 +129,7 @@ def test_groups(b_shape, out_shape):
     a, b = normal((40, 168), FP16), normal(b_shape, FP16)
     offsets = torch.tensor([13, 150], dtype=torch.int32, device=DEVICE)
     plan = plan_of(grouped_request(a, b, offsets, out_dtype=FP32), TRITON, Choice(SQUARE))
-    assert_same_bits(plan, a, b, embedded(out_shape, FP32), offsets=offsets)
+    assert_same_bits(plan, a, b, embedded(out_shape, FP32), offs=offsets)
 
 
 @pytest.mark.parametrize("name", ["sm_80", "sm_90"])

@@ -11,18 +11,16 @@ import torch
 from hybrid.cli.harness.compiling import kernels_of
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner
-from hybrid.dispatch.planning.request import Request
-from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.problem.arch import ARCHS
-from hybrid.dispatch.problem.lowering import Layout, lower
+from hybrid.dispatch.problem.formats import TF32
+from hybrid.dispatch.problem.lowering import Layout
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.plan import Choice
-from hybrid.dispatch.runtime.grouped import grouped_request
-from hybrid.dispatch.runtime.scaled import scaled_request
 from hybrid.triton_kernels.config import Tiling
 from tests.cute_kernels.binaries import loops_of
-from tests.dispatch.problems import fused_problem, meta, problem
-from tests.support import output_of
+from tests.dispatch.problems import fused_problem, lowered, meta, problem
+from tests.support import grouped_request, output_of, request_of, scaled_request
 
 MI300 = replace(
     ARCHS["sm_86"],
@@ -61,8 +59,8 @@ def plans(arch, dtype):
     for (m, n, k), b_is_transposed in itertools.product(SHAPES, [False, True]):
         a, b, out = (Layout.contiguous(DTYPES[dtype], s) for s in ((m, k), (k, n), (m, n)))
         b = b._replace(strides=(1, k)) if b_is_transposed else b
-        lowered = lower(a, b, out, tf32=dtype == "tf32")
-        for candidate in planner.candidates(REGISTRY["triton"], lowered, arch, Options(split_k=1)):
+        made = lowered(a, b, out, tf32=dtype == "tf32")
+        for candidate in planner.candidates(REGISTRY["triton"], made, arch, Options(split_k=1)):
             majors = found.setdefault(candidate.choice.tiling, {})
             majors[b_is_transposed] = planner.realise(candidate, arch)
     tilings = sorted(found, key=lambda tiling: -tiling.smem_bytes(DTYPES[dtype].itemsize))
@@ -104,9 +102,9 @@ def inspect_fused():
     """What each GPU's planner picks for large fused and float32 calls, with their repacks."""
     sizes = 4096, 4096, 4096
     problems = [
-        fused_problem(*sizes, Fusion("gelu", saves_slopes=True), bias=True, residual=True),
-        fused_problem(*sizes, Fusion("silu", gated=True)),
-        fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=torch.float32),
+        fused_problem(*sizes, Op.parse("gelu_slopes"), bias=True, residual=True),
+        fused_problem(*sizes, Op(activation="silu", gated=True)),
+        fused_problem(8192, 24, 28672, Op(row_sums="sumsq"), b_dtype=torch.float32),
         problem(*sizes, "nn", torch.float32),
         problem(*sizes, "tn", torch.float32, tf32=True),
     ]
@@ -139,7 +137,7 @@ def inspect_bytes_and_groups():
     rows = scaled_request(a, b, meta(n, 1), meta(1, n))
     blocks = scaled_request(a, b, meta(n, 32), meta(32, 32))
     odd = scaled_request(a[1:, 1:], b.T[1:, 1:], meta(), meta(), fast_accum=True)
-    integers = Request.of(a.view(int8), b.view(int8), out_dtype=torch.int32)
+    integers = request_of(a.view(int8), b.view(int8), out_dtype=torch.int32)
     ragged_m = grouped_request(experts[0], experts, offs)
     ragged_k = grouped_request(a, b, offs, meta(8 * n), meta(8 * n))
     for arch, request, instruction in [
@@ -198,13 +196,13 @@ def compiled(some, name, tiling):
 def inspect_shared_operands():
     """For Hopper's loops whose threads read A too: how many WGMMAs each step leaves running."""
     for some in [
-        fused_problem(1024, 1024, 8192, Fusion(reduction="sum")),
-        fused_problem(8192, 24, 28672, Fusion(reduction="sumsq"), b_dtype=torch.float32),
+        fused_problem(1024, 1024, 8192, Op(row_sums="sum")),
+        fused_problem(8192, 24, 28672, Op(row_sums="sumsq"), b_dtype=torch.float32),
         problem(256, 256, 4096, "nt", torch.float32, tf32=True),
         problem(256, 256, 4096, "nt", torch.float32),  # its two rare loops too
     ]:
         tiling = Tiling(64, 64, 32, 4, 3, bf16x3=some.dtype == "float32")
-        some = some._replace(tf32=some.tf32 or some.is_mixed)
+        some = some.with_format(TF32) if some.is_mixed else some
         cubin = compiled(some, "sm_90", tiling)["cubin"]
         loops = [loop for loop in loops_of(cubin) if re.search(r"LDSM?\S* R\d", loop)]
         yield [re.findall(r"DEPBAR.LE gsb0, (\w+)", loop)[-1] for loop in loops if "GMMA" in loop]
@@ -249,7 +247,8 @@ def test_no_tmem_is_held_while_waiting_for_another_kernel(tiling):
 
 def test_the_epilogue_leaves_no_contraction_to_the_compiler():
     """ptxas may fuse only a multiplication and an addition that state no rounding."""
-    some = fused_problem(64, 64, 64, Fusion("silu"), bias=True, residual=True)._replace(scaled=True)
+    matrix = Layout.contiguous(torch.bfloat16, (64, 64))
+    some = lowered(*[matrix] * 4, scaled=True, residual=matrix, fusion=Op(activation="silu"))
     ptx = compiled(some, "sm_90", Tiling(16, 64, 64, 4, 2))["ptx"].decode()
     assert "mul.rn.f32" in ptx
     assert not re.search(r"\b(mul|add|sub)\.f32", ptx)

@@ -11,7 +11,6 @@ import torch
 import hybrid
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner
-from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem.validation import normalise
 from tests import support
 from tests.support import (
@@ -22,6 +21,7 @@ from tests.support import (
     integers,
     normal,
     reading_only,
+    request_of,
     run_plan,
 )
 
@@ -100,7 +100,7 @@ CASES = [
 def plan_for(a, b, out, addend=None, scaled=False, split=False):
     """The thin plan for a GPU of 4 SMs, whether or not it would claim the product."""
     with hybrid.options(backend="triton", sm_count=4):
-        request = Request.of(a, b, addend, scaled, out, out.dtype)
+        request = request_of(a, b, addend, scaled, out, out.dtype)
     problem, arch = normalise(request.problem), request.arch()
     found = planner.candidates(REGISTRY["thin"], problem, arch, request.options)
     return planner.realise(found[split], arch)

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hybrid.dispatch.backends.registry import REGISTRY
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.planner import make_plan
-from hybrid.dispatch.problem import Fusion, Matrix
 from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.lowering import Layout
 from hybrid.dispatch.problem.options import Options
 from hybrid.triton_kernels.thin.grid import reciprocal
 from tests.cute_kernels.binaries import cuobjdump, local_memory_bytes, loops_of
@@ -71,9 +72,11 @@ def test_options_that_the_kernels_cannot_honour(options):
     assert make_plan(problem(5000, 1, 7001), HOPPER, options).kernel != "thin"
 
 
-def test_fused_calls_are_not_claimed():
-    fused = fused_problem(5000, 1, 7001, Fusion("relu"))
-    assert make_plan(fused, HOPPER, Options()).kernel != "thin"
+def test_a_fused_call_is_claimed_if_it_has_one_output():
+    fused = fused_problem(5000, 1, 7001, Op(activation="relu"))
+    assert make_plan(fused, HOPPER, Options()).kernel == "thin"
+    training = fused_problem(5000, 1, 7001, Op(activation="relu", saves_derivative=True))
+    assert make_plan(training, HOPPER, Options()).kernel != "thin"
 
 
 def test_a_long_k_is_split_unless_that_is_forbidden():
@@ -123,8 +126,8 @@ def inspect_kernels():
     """Runs in a child, since Triton cannot compile in a process that interprets."""
     for turn, (product, load, store) in enumerate(COMPILED):
         arch, bare = (HOPPER, AMPERE)[turn % 2], problem(*product)
-        bias = Matrix(bare.out.dtype, bare.m, bare.n, 0, 1, (0,) * len(bare.batch))
-        biased = bare._replace(addend=bias) if store == "STG.E.128" else bare
+        bias = Layout.contiguous(bare.out.dtype, (bare.n,))
+        biased = problem(*product, addend=bias) if store == "STG.E.128" else bare
         config = make_plan(biased, arch, Options(split_k=1)).config
         files = REGISTRY["thin"].compile(config, arch)
         by_suffix = {name.rpartition(".")[2]: data for name, data in files.items()}

@@ -7,7 +7,7 @@ import torch
 
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner
-from hybrid.dispatch.problem import Fusion
+from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
 from tests.dispatch.problems import fused_problem, problem
@@ -44,4 +44,4 @@ def test_only_a_kernel_with_one_set_of_sums_has_four_warps_on_a_large_tile():
         return {x.tiling.warps for x in offered(some, "sm_80") if x.tiling.area == 128 * 128}
 
     assert warps(problem(4096, 4096, 4096)) == {4}
-    assert warps(fused_problem(4096, 4096, 4096, Fusion(reduction="sum"))) == {8}
+    assert warps(fused_problem(4096, 4096, 4096, Op(row_sums="sum"))) == {8}

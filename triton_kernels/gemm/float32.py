@@ -1,6 +1,6 @@
 """Full float32 on the tensor cores, with each value split into three bfloat16 parts in registers.
 
-The parts are those that `parts.split` writes to memory. Values are scaled up first, so that even a
+The parts are those that `bf16x3.split` writes to memory. Values are scaled up first, so that even a
 subnormal's parts are normal numbers. A sum that this makes overflow, or that meets an Inf or a
 NaN, is computed again by the program that found it. So no element depends on any other.
 """

@@ -4,40 +4,35 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..epilogue import finish
+from ..epilogue.tile import finish
 from ..runtime import loop
 from .float32 import multiply_float32
 from .mainloop import multiply, multiply_parts
 from .row_sums import total_of
-from .scales import locate_factors, multiply_promoted, scale
+from .scales import locate_scales, multiply_promoted
 from .tiles import columns_of, locate, wrap
 
 
 # fmt: off
 @triton.jit
 def portable_gemm(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, addend: tl.tensor,
-    partials: tl.tensor, flags: tl.tensor, alpha: float, beta: float,
-    residual: tl.tensor | None, slopes: tl.tensor | None, row_sums: tl.tensor | None,
-    scale_a: tl.tensor | None, scale_b: tl.tensor | None, offsets: None,
+    partials: tl.tensor, flags: tl.tensor, addresses: tl.tuple, scalars: tl.tuple,
     m: int, n: int, k: int, inners: int, slices: int, cut_steps: int, run_steps: int | None,
-    a_row: int, a_col: int, a_inner: int, a_outer: int,
-    b_row: int, b_col: int, b_inner: int, b_outer: int,
-    out_row: int, out_col: int, out_inner: int, out_outer: int,
-    addend_row: int, addend_col: int, addend_inner: int, addend_outer: int,
-    residual_row: int, residual_col: int, residual_inner: int, residual_outer: int,
-    scale_a_row: int, scale_a_col: int, scale_a_inner: int, scale_a_outer: int,
-    scale_b_row: int, scale_b_col: int, scale_b_inner: int, scale_b_outer: int,
+    strides: tl.tuple,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, MASK_LAST: tl.constexpr, INDEX: tl.constexpr,
-    SCALED: tl.constexpr, ADDEND: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    REDUCTION: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr,
+    EPILOGUE: tl.constexpr, GATED: tl.constexpr,
+    ROW_SUMS: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr,
     PROMOTED: tl.constexpr, A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
     BF16X3: tl.constexpr, SYMMETRIC: tl.constexpr, TRIANGLE: tl.constexpr,
     FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
-    """`n` counts the output's columns. With GATED, `b` has twice as many."""
+    """`n` counts the output's columns. With GATED, `b` has twice as many.
+
+    `addresses` are A's and B's, their block scales', the epilogue's, and the row sums'. Each has a
+    (row, column, inner batch, outer batch) in `strides`.
+    """
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
@@ -47,23 +42,25 @@ def portable_gemm(
     row, col, inner, outer = locate(tile, m, n, inners, TILE_M, OUT_N, INDEX)
     if TRIANGLE and col - row >= TILE_M:
         return
-    rows, cols = row + tl.arange(0, TILE_M), col + tl.arange(0, OUT_N)
+    rows = row + tl.arange(0, TILE_M)
     k_begin, k_end = _k_range(k_steps, k_slice, slices, cut_steps, SPLIT)
 
+    a, b = addresses[0], addresses[1]
+    a_row, a_col, a_inner, a_outer = strides[0]
+    b_row, b_col, b_inner, b_outer = strides[1]
     a_rows = a + inner * a_inner + outer * a_outer + wrap(rows, m, VECTOR_M)[:, None] * a_row
     of_b, cols_inside = columns_of(col, n, TILE_N, VECTOR_N, GATED)
     b_cols = b + inner * b_inner + outer * b_outer + of_b[None, :] * b_col
 
     # fmt: off
-    if scale_a is not None:
-        of_rows, of_cols = locate_factors(
-            rows, col, inner, outer, m, n, scale_a, scale_a_row, scale_a_inner, scale_a_outer,
-            scale_b, scale_b_col, scale_b_inner, scale_b_outer, TILE_N, A_ROWS, B_COLS,
-        )
     if PROMOTED:
+        scales = locate_scales(
+            addresses, strides, rows, col, inner, outer, m, n,
+            TILE_N, A_ROWS, B_COLS, SCALE_BLOCK, GATED,
+        )
         acc = multiply_promoted(
             a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
-            of_rows, of_cols, scale_a_col, scale_b_row, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, FORM,
+            scales, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, FORM,
         )
     elif BF16X3:
         acc = multiply_float32(
@@ -74,13 +71,13 @@ def portable_gemm(
         acc = multiply_parts(
             a_rows, b_cols, k_begin, k_end, TILE_K, PART_BLOCK, INDEX, SOFT_BFLOAT16
         )
-    elif REDUCTION is not None and col == 0:  # one tile of each row reduces it
+    elif ROW_SUMS is not None and col == 0:  # one tile of each row reduces it
         acc, lanes = multiply(
             a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
-            run_steps, TILE_K, MASK_LAST, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
+            run_steps, TILE_K, MASK_LAST, ROW_SUMS, INDEX, FORM, SOFT_BFLOAT16,
         )
         places = ((outer * inners + inner).to(tl.int64) * m + rows) * slices + k_slice
-        tl.store(row_sums + places, total_of(lanes), rows < m)
+        tl.store(addresses[len(addresses) - 1] + places, total_of(lanes), rows < m)
     else:
         acc, _ = multiply(
             a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
@@ -95,16 +92,10 @@ def portable_gemm(
             running = _partial_tile(partials, tile, TILE_M, TILE_N)
             acc = _chain(acc, running, flags + tile, k_slice, slices)
         if SPLIT is None or k_slice == slices - 1:
-            result = acc
-            if scale_a is not None and SCALE_BLOCK is None:
-                result = scale(acc, of_rows, of_cols)
             # fmt: off
             finish(
-                result, rows, cols, inner, outer, m, n,
-                out, out_row, out_col, out_inner, out_outer,
-                addend, addend_row, addend_col, addend_inner, addend_outer,
-                residual, residual_row, residual_col, residual_inner, residual_outer,
-                slopes, alpha, beta, SCALED, ADDEND, ACTIVATION, GATED, SOFT_BFLOAT16,
+                acc, (row, col, inner, outer), m, n, True, addresses, strides, scalars,
+                EPILOGUE, GATED, SOFT_BFLOAT16,
             )
             # fmt: on
 
@@ -112,18 +103,10 @@ def portable_gemm(
 # fmt: off
 @triton.jit
 def reduce_slices(
-    out: tl.tensor, addend: tl.tensor, partials: tl.tensor, alpha: float, beta: float,
-    residual: tl.tensor | None, slopes: tl.tensor | None, row_sums: None,
-    scale_a: tl.tensor | None, scale_b: tl.tensor | None, offsets: None,
-    m: int, n: int, inners: int, slices: int,
-    out_row: int, out_col: int, out_inner: int, out_outer: int,
-    addend_row: int, addend_col: int, addend_inner: int, addend_outer: int,
-    residual_row: int, residual_col: int, residual_inner: int, residual_outer: int,
-    scale_a_row: int, scale_a_col: int, scale_a_inner: int, scale_a_outer: int,
-    scale_b_row: int, scale_b_col: int, scale_b_inner: int, scale_b_outer: int,
+    partials: tl.tensor, addresses: tl.tuple, scalars: tl.tuple,
+    m: int, n: int, inners: int, slices: int, strides: tl.tuple,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, STRIP: tl.constexpr, INDEX: tl.constexpr,
-    SCALED: tl.constexpr, ADDEND: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr,
-    SCALE_BLOCK: tl.constexpr, TRIANGLE: tl.constexpr,
+    EPILOGUE: tl.constexpr, GATED: tl.constexpr, TRIANGLE: tl.constexpr,
     SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
@@ -139,22 +122,8 @@ def reduce_slices(
     acc = tl.zeros((STRIP, TILE_N), partials.dtype.element_ty)
     for unit in loop(tile * slices, (tile + 1) * slices, loop_unroll_factor=4):
         acc += tl.load(_partial_tile(partials, unit * (TILE_M // STRIP) + strip, STRIP, TILE_N))
-    rows, cols = row + strip * STRIP + tl.arange(0, STRIP), col + tl.arange(0, OUT_N)
-    # fmt: off
-    if scale_a is not None and SCALE_BLOCK is None:
-        of_rows, of_cols = locate_factors(
-            rows, col, inner, outer, m, n, scale_a, scale_a_row, scale_a_inner, scale_a_outer,
-            scale_b, scale_b_col, scale_b_inner, scale_b_outer, TILE_N, 1, 1,
-        )
-        acc = scale(acc, of_rows, of_cols)
-    finish(
-        acc, rows, cols, inner, outer, m, n,
-        out, out_row, out_col, out_inner, out_outer,
-        addend, addend_row, addend_col, addend_inner, addend_outer,
-        residual, residual_row, residual_col, residual_inner, residual_outer,
-        slopes, alpha, beta, SCALED, ADDEND, ACTIVATION, GATED, SOFT_BFLOAT16,
-    )
-    # fmt: on
+    place = row + strip * STRIP, col, inner, outer
+    finish(acc, place, m, n, True, addresses, strides, scalars, EPILOGUE, GATED, SOFT_BFLOAT16)
 
 
 @triton.jit

@@ -13,11 +13,11 @@ from .row_sums import LANES, add_to_lanes
 def multiply(
     a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
     rows_inside: tl.tensor, cols_inside: tl.tensor, k: int, k_begin: int, k_end: int,
-    run_steps: int | None, TILE_K: tl.constexpr, MASK_LAST: tl.constexpr, REDUCTION: tl.constexpr,
+    run_steps: int | None, TILE_K: tl.constexpr, MASK_LAST: tl.constexpr, ROW_SUMS: tl.constexpr,
     INDEX: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
-    """The product, and the lanes of each row's REDUCTION.
+    """The product, and the lanes of each row's ROW_SUMS.
 
     Tensor cores truncate their sums, and int32 ones overflow. So with `run_steps` the sums restart
     after that many steps, and each run is added to a float32 total. A masked step belongs to its
@@ -29,7 +29,7 @@ def multiply(
         # fmt: off
         run, lanes = _whole_steps(
             a_rows, b_cols, a_col, b_row, k_begin, k_stop, lanes,
-            TILE_K, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
+            TILE_K, ROW_SUMS, INDEX, FORM, SOFT_BFLOAT16,
         )
         # fmt: on
     else:
@@ -40,14 +40,14 @@ def multiply(
             # fmt: off
             run, lanes = _whole_steps(
                 a_rows, b_cols, a_col, b_row, start, tl.minimum(start + run_steps, k_stop), lanes,
-                TILE_K, REDUCTION, INDEX, FORM, SOFT_BFLOAT16,
+                TILE_K, ROW_SUMS, INDEX, FORM, SOFT_BFLOAT16,
             )
             # fmt: on
     if MASK_LAST:
         a_tile, b_tile = load_last_step(
             a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, k_stop, TILE_K, INDEX
         )
-        run, lanes = _step(a_tile, b_tile, run, lanes, REDUCTION, FORM, SOFT_BFLOAT16)
+        run, lanes = _step(a_tile, b_tile, run, lanes, ROW_SUMS, FORM, SOFT_BFLOAT16)
     if run_steps is not None:
         run = total + run
     return run, lanes
@@ -60,7 +60,7 @@ def multiply_parts(
     TILE_K: tl.constexpr, BLOCK: tl.constexpr, INDEX: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
-    """For operands from `parts.split`."""
+    """For operands from `bf16x3.split`."""
     acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), tl.float32)
     for step in loop(k_begin, k_end):
         block, within = step // (BLOCK // TILE_K), step % (BLOCK // TILE_K)
@@ -104,7 +104,7 @@ def six_products(
 @triton.jit
 def _whole_steps(
     a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, k_begin: int, k_end: int,
-    lanes: tl.tensor, TILE_K: tl.constexpr, REDUCTION: tl.constexpr,
+    lanes: tl.tensor, TILE_K: tl.constexpr, ROW_SUMS: tl.constexpr,
     INDEX: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
@@ -114,7 +114,7 @@ def _whole_steps(
     if k_begin < k_end:
         for step in loop(k_begin, k_end):
             a_tile, b_tile = load_step(a_rows, b_cols, a_col, b_row, step, TILE_K, INDEX)
-            acc, lanes = _step(a_tile, b_tile, acc, lanes, REDUCTION, FORM, SOFT_BFLOAT16)
+            acc, lanes = _step(a_tile, b_tile, acc, lanes, ROW_SUMS, FORM, SOFT_BFLOAT16)
     return acc, lanes
 
 
@@ -155,15 +155,15 @@ def load_last_step(
 @triton.jit
 def _step(
     a: tl.tensor, b: tl.tensor, acc: tl.tensor, lanes: tl.tensor,
-    REDUCTION: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    ROW_SUMS: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
-    if REDUCTION is not None:
-        lanes = add_to_lanes(lanes, widen(a, SOFT_BFLOAT16), REDUCTION)
+    if ROW_SUMS is not None:
+        lanes = add_to_lanes(lanes, widen(a, SOFT_BFLOAT16), ROW_SUMS)
     if a.dtype != b.dtype and b.dtype == tl.float32:
         a = widen(a, SOFT_BFLOAT16)
     acc = multiply_add(a, b, acc, FORM, SOFT_BFLOAT16)
-    if REDUCTION is not None:
+    if ROW_SUMS is not None:
         acc = _awaited(acc)
     return acc, lanes
 

@@ -11,13 +11,13 @@ LANES = tl.constexpr(32)
 
 
 @triton.jit
-def add_to_lanes(lanes: tl.tensor, values: tl.tensor, REDUCTION: tl.constexpr) -> tl.tensor:
+def add_to_lanes(lanes: tl.tensor, values: tl.tensor, ROW_SUMS: tl.constexpr) -> tl.tensor:
     """`values` is one K step of A, in float32."""
     if values.shape[1] > LANES:
         halves = tl.reshape(values, (values.shape[0], 2, values.shape[1] // 2))
         first, second = tl.split(tl.permute(halves, (0, 2, 1)))
-        lanes = add_to_lanes(add_to_lanes(lanes, first, REDUCTION), second, REDUCTION)
-    elif REDUCTION == "sumsq":
+        lanes = add_to_lanes(add_to_lanes(lanes, first, ROW_SUMS), second, ROW_SUMS)
+    elif ROW_SUMS == "sumsq":
         lanes = tl.fma(values, values, lanes)
     else:
         lanes += values

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from ..config import Access, Strides
+from ..config import Access, EpilogueConfig
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,15 @@ class ThinConfig:
     tiling: Tiling
     a: Access
     b: Access
-    out: Access
-    addend: Access | None = None
-    addend_repeats: str | None = None  # "row" or "col": the stride that is 0, as a bias's is
-    scaled: bool = False
+    epilogue: EpilogueConfig  # of one output
     one_step: bool = False  # the tiling takes all of K at once
     split: bool = False  # slices of K write partial sums, which a second kernel adds
     promotes: bool = False  # the tensor cores' sums restart at every step
     wide_offsets: bool = False
+
+    @property
+    def out(self) -> Access:
+        return self.epilogue.outputs[0]
 
     def __str__(self) -> str:
         traits = (
@@ -79,8 +80,7 @@ class ThinConfig:
             self.out.dtype != self.a.dtype and f"to {self.out.dtype}",
             str(self.tiling),
             f"vectors{self.a.vector}x{self.b.vector}x{self.out.vector}",
-            self.scaled and "scaled",
-            self.addend and "addend",
+            self.epilogue.label,
             self.one_step and "one_step",
             self.promotes and "promoted",
             self.wide_offsets and "int64",
@@ -98,7 +98,4 @@ class Geometry(NamedTuple):
     inners: int  # the sizes of the two batch dimensions
     outers: int
     slices: int
-    a: Strides
-    b: Strides
-    out: Strides
-    addend: Strides
+    strides: tuple[tuple[int, ...], ...]  # of A, B, the epilogue's inputs and the output

@@ -1,10 +1,10 @@
-"""From sums to the output: all in float32, rounded once."""
+"""The epilogue of sums that lie anywhere, each with a place of its own."""
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..numerics import narrow, widen
+from ..epilogue.evaluator import evaluate, store
 from ..runtime import loop
 from .grid import locate, offset
 
@@ -12,26 +12,46 @@ from .grid import locate, offset
 # fmt: off
 @triton.jit
 def finish(
-    sums: tl.tensor, inside: tl.tensor, out: tl.tensor, addend: tl.tensor | None,
-    alpha: float, beta: float, SCALED: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    sums: tl.tensor, place: tl.tuple, inside: tl.tensor,
+    addresses: tl.tuple, strides: tl.tuple, scalars: tl.tuple,
+    EPILOGUE: tl.constexpr, INDEX: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> None:
     # fmt: on
-    """Store alpha * sums + beta * addend. `out` and `addend` hold an address for each sum."""
-    if SCALED:
-        sums *= alpha
-    if addend is not None:
-        sums = tl.fma(widen(tl.load(addend, inside), SOFT_BFLOAT16), beta, sums)
-    tl.store(out, narrow(sums, out.dtype.element_ty, SOFT_BFLOAT16), inside)
+    """`place` holds each sum's row, column, inner batch and outer batch."""
+    tile = places_in(addresses, strides, place, INDEX), inside
+    evaluate((sums,), scalars, tile, _read, _write, EPILOGUE, SOFT_BFLOAT16)
+
+
+@triton.jit
+def places_in(
+    addresses: tl.tuple, strides: tl.tuple, place: tl.tuple, INDEX: tl.constexpr
+) -> tl.tuple:
+    """By slot, the address of `place` in each of the epilogue's matrices."""
+    places: tl.tuple = (0, 0)  # for A and B
+    for slot in tl.static_range(2, len(addresses)):
+        places += (addresses[slot] + offset(place, strides[slot], INDEX),)
+    return places
+
+
+@triton.jit
+def _read(tile: tl.tuple, LOAD: tl.constexpr) -> tl.tensor:
+    return tl.load(tile[0][LOAD[0]], tile[1])
+
+
+@triton.jit
+def _write(
+    tile: tl.tuple, values: tl.tensor, STORE: tl.constexpr, SOFT_BFLOAT16: tl.constexpr
+) -> None:
+    store(tile[0][STORE[0]], values, tile[1], SOFT_BFLOAT16)
 
 
 # fmt: off
 @triton.jit
 def sum_slices(
-    partials: tl.tensor, out: tl.tensor, addend: tl.tensor | None, alpha: float, beta: float,
+    partials: tl.tensor, addresses: tl.tuple, scalars: tl.tuple,
     slices: int, elements: int, n: int, by_n: int, m: int, by_m: int, inners: int, by_inners: int,
-    out_row: int, out_col: int, out_inner: int, out_outer: int,
-    addend_row: int, addend_col: int, addend_inner: int, addend_outer: int,
-    SLICES: tl.constexpr, ELEMENTS: tl.constexpr, SCALED: tl.constexpr, INDEX: tl.constexpr,
+    strides: tl.tuple,
+    SLICES: tl.constexpr, ELEMENTS: tl.constexpr, EPILOGUE: tl.constexpr, INDEX: tl.constexpr,
     SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
@@ -50,8 +70,5 @@ def sum_slices(
         sums += tl.load(places, (k_slice < slices) & inside[None, :], other=0.0)
     grid = elements, n, by_n, m, by_m, inners, by_inners, 1, 0
     row, col, inner, outer, _ = locate(element, grid, False)
-    place = row, col, inner, outer
-    out += offset(place, (out_row, out_col, out_inner, out_outer), INDEX)
-    if addend is not None:
-        addend += offset(place, (addend_row, addend_col, addend_inner, addend_outer), INDEX)
-    finish(tl.sum(sums, 0), inside, out, addend, alpha, beta, SCALED, SOFT_BFLOAT16)
+    place, totals = (row, col, inner, outer), tl.sum(sums, 0)
+    finish(totals, place, inside, addresses, strides, scalars, EPILOGUE, INDEX, SOFT_BFLOAT16)

@@ -12,28 +12,25 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from ..epilogue.evaluator import evaluate, store
 from ..numerics import widen
 from ..runtime import loop
-from .epilogue import finish
+from .epilogue import places_in
 from .grid import locate, offset
 
 
 # fmt: off
 @triton.jit
 def thin_fma(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, addend: tl.tensor | None, alpha: float, beta: float,
+    addresses: tl.tuple, scalars: tl.tuple,
     m: int, n: int, k: int, slices: int, steps: int, tiles: int,
     tiles_n: int, by_tiles_n: int, tiles_m: int, by_tiles_m: int,
-    inners: int, by_inners: int, outers: int, by_outers: int,
-    a_row: int, a_col: int, a_inner: int, a_outer: int,
-    b_row: int, b_col: int, b_inner: int, b_outer: int,
-    out_row: int, out_col: int, out_inner: int, out_outer: int,
-    addend_row: int, addend_col: int, addend_inner: int, addend_outer: int,
+    inners: int, by_inners: int, outers: int, by_outers: int, strides: tl.tuple,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, DEPTH: tl.constexpr, TILES: tl.constexpr,
     LANES: tl.constexpr, LANES_ADJACENT: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, VECTOR_K: tl.constexpr,
     A_VECTORS: tl.constexpr, B_VECTORS: tl.constexpr, OUT_VECTORS: tl.constexpr,
-    ADDEND_VECTORS: tl.constexpr, SPLIT: tl.constexpr, SCALED: tl.constexpr, INDEX: tl.constexpr,
+    SPLIT: tl.constexpr, EPILOGUE: tl.constexpr, INDEX: tl.constexpr,
     SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
@@ -52,8 +49,9 @@ def thin_fma(
     rows = _lines_to_load(row, tiles_m, m, TILE_M, VECTOR_M, A_VECTORS == "m")
     cols = _lines_to_load(col, tiles_n, n, TILE_N, VECTOR_N, B_VECTORS == "n")
     ks = k_slice * (DEPTH * LANES) + lane * VECTOR_K
-    a += offset((rows, ks, inner, outer), (a_row, a_col, a_inner, a_outer), INDEX)
-    b += offset((ks, cols, inner, outer), (b_row, b_col, b_inner, b_outer), INDEX)
+    a = addresses[0] + offset((rows, ks, inner, outer), strides[0], INDEX)
+    b = addresses[1] + offset((ks, cols, inner, outer), strides[1], INDEX)
+    a_col, b_row = strides[0][1], strides[1][0]
     sums = tl.zeros((TILE_M, TILE_N, TILES * LANES), tl.float32)
 
     if PDL:
@@ -85,25 +83,40 @@ def thin_fma(
     first = tl.arange(0, TILE_M * TILE_N // WIDTH)[:, None] * WIDTH
     if OUT_VECTORS == "m":
         sums = tl.permute(sums, (1, 0, 2))
-        i, j, addend_next = first % TILE_M, first // TILE_M, addend_row
+        i, j = first % TILE_M, first // TILE_M
     else:
-        i, j, addend_next = first // TILE_N, first % TILE_N, addend_col
+        i, j = first // TILE_N, first % TILE_N
     sums = tl.permute(tl.reshape(sums, (TILE_M * TILE_N // WIDTH, WIDTH, TILES)), (0, 2, 1))
     tile = first_tile + tl.arange(0, TILES)[None, :]
     row, col, inner, outer, k_slice = locate(tile, grid, SPLIT)
     rows, cols = _line(row, tiles_m, i, VECTOR_M), _line(col, tiles_n, j, VECTOR_N)
     place = rows, cols, inner, k_slice * outers + outer
     inside = _flat_mask((tile < tiles) & (rows < m) & (cols < n), WIDTH)[None, None, :]
-    out += offset(place, (out_row, out_col, out_inner, out_outer), INDEX)
-    if addend is not None:
-        addend += offset(place, (addend_row, addend_col, addend_inner, addend_outer), INDEX)
-        if ADDEND_VECTORS == OUT_VECTORS:
-            addend = _flat_vectors(addend, WIDTH)
-        else:
-            addend = _flat(addend, WIDTH) + tl.arange(0, sums.numel) % WIDTH * addend_next
-        addend = addend[None, None, :]
-    out, sums = _flat_vectors(out, WIDTH)[None, None, :], tl.reshape(sums, inside.shape)
-    finish(sums, inside, out, addend, alpha, beta, SCALED, SOFT_BFLOAT16)
+    results = places_in(addresses, strides, place, INDEX), strides, inside
+    sums = tl.reshape(sums, inside.shape)
+    evaluate((sums,), scalars, results, _read, _write, EPILOGUE, SOFT_BFLOAT16)
+
+
+@triton.jit
+def _read(results: tl.tuple, LOAD: tl.constexpr) -> tl.tensor:
+    """LOAD's form is "vectors" if they are the output's, and otherwise the mode of those."""
+    starts, inside = results[0][LOAD[0]], results[2]
+    WIDTH: tl.constexpr = inside.numel // starts.numel
+    if LOAD[3] == "vectors":
+        places = _flat_vectors(starts, WIDTH)
+    else:
+        stride = results[1][LOAD[0]][0 if LOAD[3] == "m" else 1]
+        places = _flat(starts, WIDTH) + tl.arange(0, inside.numel) % WIDTH * stride
+    return tl.load(places[None, None, :], inside)
+
+
+@triton.jit
+def _write(
+    results: tl.tuple, values: tl.tensor, STORE: tl.constexpr, SOFT_BFLOAT16: tl.constexpr
+) -> None:
+    starts, inside = results[0][STORE[0]], results[2]
+    places = _flat_vectors(starts, inside.numel // starts.numel)
+    store(places[None, None, :], values, inside, SOFT_BFLOAT16)
 
 
 @triton.jit

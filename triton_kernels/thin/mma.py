@@ -13,16 +13,12 @@ from .grid import locate, offset
 # fmt: off
 @triton.jit
 def thin_mma(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, addend: tl.tensor | None, alpha: float, beta: float,
+    addresses: tl.tuple, scalars: tl.tuple,
     m: int, n: int, k: int, slices: int, steps: int, tiles: int,
     tiles_n: int, by_tiles_n: int, tiles_m: int, by_tiles_m: int,
-    inners: int, by_inners: int, outers: int, by_outers: int,
-    a_row: int, a_col: int, a_inner: int, a_outer: int,
-    b_row: int, b_col: int, b_inner: int, b_outer: int,
-    out_row: int, out_col: int, out_inner: int, out_outer: int,
-    addend_row: int, addend_col: int, addend_inner: int, addend_outer: int,
+    inners: int, by_inners: int, outers: int, by_outers: int, strides: tl.tuple,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, TILES: tl.constexpr,
-    PROMOTES: tl.constexpr, SPLIT: tl.constexpr, SCALED: tl.constexpr, INDEX: tl.constexpr,
+    PROMOTES: tl.constexpr, SPLIT: tl.constexpr, EPILOGUE: tl.constexpr, INDEX: tl.constexpr,
     SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
@@ -36,7 +32,6 @@ def thin_mma(
     row, col, inner, outer, k_slice = locate(tile, grid, SPLIT)
     rows = row * TILE_M + tl.arange(0, TILE_M)[:, None]
     cols = col * TILE_N + tl.arange(0, TILE_N)[None, :]
-    a_strides, b_strides = (a_row, a_col, a_inner, a_outer), (b_row, b_col, b_inner, b_outer)
 
     if PDL:
         gdc_wait()
@@ -45,8 +40,8 @@ def thin_mma(
         # Slices take the steps in turn. Addresses kept between steps would take most registers.
         first = (step * slices + k_slice) * TILE_K
         a_ks, b_ks = first + tl.arange(0, TILE_K)[None, :], first + tl.arange(0, TILE_K)[:, None]
-        a_places = a + offset((rows, a_ks, inner, outer), a_strides, INDEX)
-        b_places = b + offset((b_ks, cols, inner, outer), b_strides, INDEX)
+        a_places = addresses[0] + offset((rows, a_ks, inner, outer), strides[0], INDEX)
+        b_places = addresses[1] + offset((b_ks, cols, inner, outer), strides[1], INDEX)
         a_tile = tl.load(a_places, (rows < m) & (a_ks < k), other=0.0)
         b_tile = tl.load(b_places, (b_ks < k) & (cols < n), other=0.0)
         if SOFT_BFLOAT16 and a_tile.dtype == tl.bfloat16:
@@ -58,10 +53,7 @@ def thin_mma(
             sums = tl.dot(a_tile, b_tile, sums, input_precision="ieee")
 
     place = rows, cols, inner, k_slice * outers + outer
-    out += offset(place, (out_row, out_col, out_inner, out_outer), INDEX)
-    if addend is not None:
-        addend += offset(place, (addend_row, addend_col, addend_inner, addend_outer), INDEX)
     inside = (rows < m) & (cols < n)
     if TILES > 1:
         inside &= tile < tiles
-    finish(sums, inside, out, addend, alpha, beta, SCALED, SOFT_BFLOAT16)
+    finish(sums, place, inside, addresses, strides, scalars, EPILOGUE, INDEX, SOFT_BFLOAT16)

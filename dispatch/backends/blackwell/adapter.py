@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ....cute_kernels.sm100.config import TMEM_LANES, Sm100Config, Tiling, widest_tile
 from ....cute_kernels.spec import GemmSpec
 from ... import self_check
-from ...problem import Fusion, Problem
+from ...problem import Problem
 from ...problem.arch import Arch
 from ...problem.options import Options
 from ...problem.plan import Choice, Plan, Split
@@ -18,8 +18,8 @@ from ...problem.validation import (
 )
 from ..accuracy import tcgen05_run
 from ..base import with_tiling
-from ..cute import MAX_EXTENT, CuteBackend, half_depth, usable_splits
-from ..splits import split_choices
+from ..cute import MAX_EXTENT, CuteBackend, half_depth
+from ..splits import split_choices, usable_splits
 from .candidates import estimate_us, tilings
 
 SPLITS: tuple[Split, ...] = "parallel", "serial"
@@ -78,13 +78,13 @@ class BlackwellBackend(CuteBackend):
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
         if problem.ragged:
             raise UnusableError("offs: it has no schedule for groups")
-        if problem.scales and problem.scales.blocked:
+        if problem.block_scales:
             raise UnusableError("scale_a and scale_b: it takes tensor and row scales, not blocks")
         return super().ways(problem, arch, options)
 
-    def menu_for(self, fusion: Fusion) -> tuple[MenuEntry, ...]:
+    def menu_for(self, gated: bool, row_sums: bool, reduces: bool) -> tuple[MenuEntry, ...]:
         """The entries that have the layout of tiles that a fusion needs."""
-        return GATED_MENU if fusion.gated else REDUCING_MENU if fusion.reduction else self.menu
+        return REDUCING_MENU if row_sums else GATED_MENU if gated or reduces else self.menu
 
     def promotion_run(self, problem: Problem) -> int | None:
         return tcgen05_run(problem)
@@ -114,25 +114,25 @@ class BlackwellBackend(CuteBackend):
             k_steps = -(-half_depth(problem) // tiling.worker_tile[2])
             slots = self.slots(tiling, arch)
             for split, slices in split_choices(
-                usable_splits(problem.fusion, modes),
+                usable_splits(problem.graph, modes),
                 options,
                 tiles,
                 tiling.tile_m * tiling.tile_n,
                 k_steps,
                 slots,
-                row_sums=problem.row_sums,
+                row_sums=problem.row_sum_count,
             ):
                 choice = Choice(tiling, swapped, split, slices)
                 steps = -(-tiles * slices // slots) * -(-k_steps // slices)
                 yield estimate_us(problem, arch, choice, steps), choice
 
     def _offered(self, problem: Problem, options: Options) -> list[MenuEntry]:
-        is_promoted, fusion = self.promotion_run(problem) is not None, problem.fusion
-        widest = widest_tile(is_promoted, bool(fusion.reduction))
+        is_promoted, graph = self.promotion_run(problem) is not None, problem.graph
+        widest = widest_tile(is_promoted, bool(problem.row_sums))
         if options.batch_invariant:
             return [MenuEntry(Tiling(TMEM_LANES, min(widest, BATCH_INVARIANT_TILE_N)))]
         # Rows come only in 128s, so a few of them fit better along a tile's columns.
-        may_swap = problem.m <= widest and not (fusion.gated or fusion.reduction)
+        may_swap = problem.m <= widest and not (graph.gated or graph.reduces or problem.row_sums)
         return [
             MenuEntry(tiling, swapped, SPLITS if tiling.tile_n <= WIDEST_SPLIT else ())
             for swapped, columns in [(False, problem.n), (True, problem.m)][: 1 + may_swap]

@@ -22,7 +22,7 @@ from ...problem.validation import (
 )
 from ..accuracy import promotion_run
 from ..base import with_most_slices, with_tiling
-from ..cute import MAX_EXTENT, CuteBackend
+from ..cute import MAX_EXTENT, CuteBackend, may_swap
 from . import candidates
 from .candidates import View
 from .cost import swizzle
@@ -61,7 +61,7 @@ class HopperBackend(CuteBackend):
         ways = super().ways(problem, arch, options)
         if problem.dtype == "tf32" and not problem.ragged:
             # Whichever operand becomes the kernel's A may run either way.
-            across_k = {"a": not problem.a.row_major, "b": problem.b.row_major}
+            across_k = {"a": not problem.a.matrix.row_major, "b": problem.b.matrix.row_major}
             names: list[Any] = [name for name, is_across in across_k.items() if is_across]
             ways = [*(ways[0]._replace(transposes=name) for name in names), *ways]
         if unpacked_scales(problem):
@@ -101,16 +101,16 @@ class HopperBackend(CuteBackend):
         assert plan.choice is not None
         problem, choice = plan.problem, plan.choice
         split: Split | None = None if problem.ragged else "serial"
-        if problem.fusion.reduction and choice.split == "cluster" and choice.slices > 1:
+        if problem.row_sums and choice.split == "cluster" and choice.slices > 1:
             split = "cluster"  # which adds up row sums in an order of its own
-        swapped = problem.tf32 and problem.b.row_major
+        swapped = problem.tf32 and problem.b.matrix.row_major
         return Choice(GENERAL, swapped, split, choice.slices, imitates=choice)
 
     def views(self, problem: Problem) -> tuple[View, ...]:
         views = [self.view(problem)]
         if problem.symmetric:
             views.append(self.view(problem, triangle=True))
-        elif not problem.fusion.reduction:  # the consumers reduce the rows that they multiply
+        elif may_swap(problem):
             views.append(self.view(problem, swapped=True))
         return tuple(view for view in views if view.kernels.crews)
 

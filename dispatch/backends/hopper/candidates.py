@@ -129,13 +129,13 @@ def _cut_tiles(view: View, arch: Arch, options: Options, prunes: bool = False) -
         rows, columns = work.grid(tile_m, widest)
         rows *= work.batch
         *_, (mode, most) = split_choices(
-            ("serial",) if spec.gated else ("parallel", "serial"),
+            ("parallel", "serial") if spec.splits_in_parallel else ("serial",),
             options,
             tiles=rows * columns,
             tile_elements=tile_m * round_up(widest, PARTIALS_PER_LINE),
             k_steps=work.k // kernels.step_k,
             slots=arch.sm_count,
-            row_sums=work.m * work.batch if spec.reduction else 0,
+            row_sums=work.m * work.batch if spec.row_sums else 0,
         )
         if mode is None:
             continue

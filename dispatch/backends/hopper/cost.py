@@ -14,6 +14,7 @@ from .workload import Workload
 
 ELEMENT_BYTES = 2
 INSTRUCTIONS_PER_CYCLE = 64  # of an SM, in an epilogue
+SINGLE_LOADS_PER_CYCLE = 32  # one warp's. Not fitted
 UNSHARED_ADRIFT = 0.45  # as `Rates.unshared`, where tiles fall out of step. Not fitted
 SOFTNESS = 3  # the norm that stands for a maximum: things that overlap never do so perfectly
 GPC_BLOCKS = 16
@@ -160,7 +161,9 @@ def _sm_us(kernel: Kernel, steps: int, waves: int, sums: int, arch: Arch, rates:
         # An activation also takes the registers of some of the results that would be held.
         exposed = rates.exposed_store if kernel.buffers_results else 1
         each = 2 * finish + max(mainloop + store * exposed, store)
-    return mainloop + finish + store + (waves - 1) * each
+    # A thread's own loads hold up the WGMMAs, so nothing hides these.
+    loads = sums * kernel.single_loads / (SINGLE_LOADS_PER_CYCLE * arch.clock_mhz)
+    return mainloop + finish + store + (waves - 1) * each + waves * loads
 
 
 def _rows_read(

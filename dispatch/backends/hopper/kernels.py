@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ....cute_kernels.sm90.config import FEWEST_GOOD_STAGES, Sm90Config
 from ....cute_kernels.sm90.tiling import SMEM_PER_CTA, WGMMA_M, WGMMA_N, Tiling
-from ....cute_kernels.spec import ELEMENT_BYTES, ConfigError, GemmSpec
+from ....cute_kernels.spec import ConfigError, GemmSpec
 from ...problem.plan import Split
 
 STEP_K = 64  # of 16-bit values: one line of the widest swizzle
@@ -24,11 +24,6 @@ DIRECT_STORE_SLOWDOWN = 2.0
 PROMOTION_SLOWDOWN = {64: 2.6, 128: 1.18, 192: 1.07, 256: 1.06}
 STRIDED_SCALES_SLOWDOWN = 1.1
 A_IN_REGISTERS_SLOWDOWN = 1.03
-# A fused epilogue's instructions for each result. These are counted, and not fitted.
-ACTIVATION_INSTRUCTIONS = {None: 0, "relu": 2, "gelu": 16}
-OTHER_ACTIVATION_INSTRUCTIONS = 8
-SLOPE_INSTRUCTIONS = 5
-RESIDUAL_INSTRUCTIONS = 2
 
 
 class Crew(NamedTuple):
@@ -76,6 +71,7 @@ class Kernel:
     store_lines: float  # likewise
     subtiles: int
     instructions: float  # for each sum, before it can be stored or held
+    single_loads: float  # for each sum, of inputs whose values a thread cannot read in pairs
     buffers_results: bool  # so that the next tile's steps hide their stores
     slowdown: float  # of its WGMMAs
     drifts: bool  # tiles take unequal times, so neighbours fall out of step
@@ -84,16 +80,11 @@ class Kernel:
     @staticmethod
     def of(config: Sm90Config) -> "Kernel":
         spec, tiling, out = config.spec, config.tiling, config.out_ring
-        epilogue, is_direct = spec.epilogue, not (spec.tma_store or spec.split == "parallel")
-        outputs = 1 / spec.halves + epilogue.saves_slopes
-        stored = ELEMENT_BYTES[spec.out_dtype] * outputs
-        instructions = (
-            ACTIVATION_INSTRUCTIONS.get(epilogue.activation, OTHER_ACTIVATION_INSTRUCTIONS)
-            + SLOPE_INSTRUCTIONS * epilogue.saves_slopes
-            + RESIDUAL_INSTRUCTIONS * (epilogue.residual is not None)
-        )
+        is_direct = not (spec.tma_store or spec.split == "parallel")
+        staged, direct = (size / spec.halves for size in spec.stored_bytes)
         # Only consumers of one slab have registers in which to hold their results.
         holds = tiling.consumer_rows == WGMMA_M and spec.split != "cluster"
+        singly = sum(not (term.is_vector or term.in_pairs) for term in config.terms)
         return Kernel(
             config,
             tiling,
@@ -103,10 +94,12 @@ class Kernel:
             config.stages_per_step / (len(spec.products) or 1),
             config.stage_bytes,
             load_lines=sum(x.tile_bytes // x.swizzle_bytes for x in (config.a_ring, config.b_ring)),
-            store_bytes=stored * (DIRECT_STORE_SLOWDOWN if is_direct else 1),
-            store_lines=stored / out.swizzle_bytes,
+            store_bytes=staged * (DIRECT_STORE_SLOWDOWN if is_direct else 1)
+            + direct * DIRECT_STORE_SLOWDOWN,
+            store_lines=staged / out.swizzle_bytes,
             subtiles=config.subtiles,
-            instructions=instructions / spec.halves,
+            instructions=spec.epilogue.arithmetic / spec.halves,
+            single_loads=singly / spec.halves,
             buffers_results=(holds and not config.promotes_blocks) or tiling.staging > 2,
             slowdown=_slowdown(config),
             drifts=bool(spec.ragged) or is_direct,
@@ -191,7 +184,7 @@ def _tiling(spec: GemmSpec, crew: Crew, tile_n: int, placement: Placement) -> Ti
     if tile_n >= NARROW_BELOW or pingpong:
         return tiling
     # Steps of two lines make better use of each page of memory, if enough of them fit.
-    deep = replace(tiling, tile_k=2 * STEP_K, streams_a=spec.reduction is not None)
+    deep = replace(tiling, tile_k=2 * STEP_K, streams_a=spec.row_sums is not None)
     try:
         return deep if Sm90Config(spec, deep).stages >= FEWEST_GOOD_STAGES else tiling
     except ConfigError:

@@ -32,12 +32,12 @@ class Workload(NamedTuple):
         k, depth = round_up(half_depth(problem) or 1, STEP_K), round_up(problem.k, STEP_K // 2)
         m_groups, n_groups = min(batch, m) * (ragged == "m"), min(batch, n) * (ragged == "n")
         # An empty group's matrix is not read.
-        a_count = n_groups or problem.a.count(problem.batch)
-        b_count = m_groups or problem.b.count(problem.batch)
+        a_count = n_groups or problem.a.matrix.count(problem.batch)
+        b_count = m_groups or problem.b.matrix.count(problem.batch)
         if ragged:  # on average, a group of K leaves half a step empty
             k, batch = (k // batch + STEP_K // 2, batch) if ragged == "k" else (k, 1)
-        size = problem.a.dtype.itemsize
-        a, b = m * depth * size * a_count, n * depth * size * b_count
+        a = m * depth * problem.a.format.bits // 8 * a_count
+        b = n * depth * problem.b.format.bits // 8 * b_count
         out = m * problem.out.cols * batch * problem.out.dtype.itemsize
         return Workload(m, n, k, batch, a + b + out, max(a, b) / (a + b + out), m_groups, n_groups)
 

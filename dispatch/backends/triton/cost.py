@@ -131,7 +131,7 @@ def _rates(problem: Problem, arch: Arch, demands: Demands) -> Rates:
         share = TF32_RATE if problem.tf32 else HALF_RATE
     from_registers = share * WARP_MMA_SHARE.get(arch.capability, 1.0)
     if problem.tf32 and not problem.rounded:
-        share = TRANSPOSING_RATE if problem.b.row_major else ROUNDING_RATE
+        share = TRANSPOSING_RATE if problem.b.matrix.row_major else ROUNDING_RATE
     return Rates(arch.tensor_flops_per_sm * share, arch.tensor_flops_per_sm * from_registers)
 
 

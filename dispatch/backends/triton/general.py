@@ -6,7 +6,7 @@ general kernel is told the last two at launch. It knows each operand's major, an
 
 from dataclasses import replace
 
-from ....triton_kernels.config import ELEMENT_BYTES, Access, GemmConfig, Tiling
+from ....triton_kernels.config import ELEMENT_BYTES, Access, EpilogueConfig, GemmConfig, Tiling
 from ...problem.arch import Arch
 
 TILING = Tiling(64, 64, 32, 4, 2)
@@ -41,10 +41,7 @@ def generalised(config: GemmConfig) -> GemmConfig:
         config,
         a=a,
         b=b,
-        out=Access(config.out.dtype),
-        addend=config.addend and Access(config.addend.dtype),
-        addend_is_row=False,
-        residual=config.residual and Access(config.residual.dtype),
+        epilogue=_generalised_epilogue(config.epilogue),
         masks_last_step=True,
         wide_offsets=True,
         split=None if config.ragged else "serial",
@@ -52,6 +49,13 @@ def generalised(config: GemmConfig) -> GemmConfig:
         general=True,
     )
     return replace(general, promote_every=None) if general.has_any_run else general
+
+
+def _generalised_epilogue(epilogue: EpilogueConfig) -> EpilogueConfig:
+    scales = {index for index, _, is_scale in epilogue.loads if is_scale}
+    inputs = (x if i in scales else Access(x.dtype) for i, x in enumerate(epilogue.inputs))
+    outputs = (Access(x.dtype) for x in epilogue.outputs)
+    return replace(epilogue, inputs=tuple(inputs), outputs=tuple(outputs))
 
 
 def _follows_layout(config: GemmConfig) -> bool:

@@ -7,26 +7,18 @@ from typing import Literal, cast
 from ....triton_kernels.config import (
     ELEMENT_BYTES,
     Access,
+    BlockScales,
     GemmConfig,
     Geometry,
-    Scaling,
-    Strides,
     Tiling,
+    holds_runs,
 )
 from ....triton_kernels.target import KernelConfig
 from ...compiler.cache import Files
 from ...compiler.triton import compiled, load, target_of
-from ...problem import (
-    SCALE_BLOCK,
-    VECTOR_BYTES,
-    Matrix,
-    Problem,
-    bf16x3,
-    dtype_name,
-    kernel_strides,
-    two_level,
-)
+from ...problem import VECTOR_BYTES, Problem, bf16x3, two_level
 from ...problem.arch import Arch
+from ...problem.formats import FLOAT32
 from ...problem.options import Options
 from ...problem.plan import Choice, Plan, Split
 from ...problem.validation import (
@@ -34,15 +26,20 @@ from ...problem.validation import (
     FP8_DTYPES,
     Requirements,
     UnusableError,
-    needs_wide_offsets,
-    vector_width,
-    whole_vector_width,
 )
 from ...problem.workspace import Workspace, row_sums_of
 from ..base import Backend, Kernel, likely_tiles, with_operands_swapped, with_tiling
-from ..splits import require_cuttable, split_choices
+from ..splits import require_cuttable, split_choices, usable_splits
 from .cost import Estimator
 from .general import SPLIT_TILING, general_tiling, generalised
+from .matrices import (
+    access,
+    by_elements,
+    epilogue_config,
+    has_wide_offsets,
+    slot_strides,
+    whole_access,
+)
 from .tilings import (
     SQUARE_AREA,
     Demands,
@@ -65,9 +62,18 @@ MANY_WAVES, TIGHT_COVER = 4, 1.1
 FALLBACK_CTAS_PER_SM = 2
 
 
-class TritonBackend(Backend):
-    name = "triton"
+class TritonLanguage(Backend):
+    """What the backends that are written in Triton share."""
+
     language = "triton"
+
+    def compile(self, config: KernelConfig, arch: Arch) -> Files:
+        kernels = compiled(config, target_of(arch))
+        return {name: data for files in kernels for name, data in files.items()}
+
+
+class TritonBackend(TritonLanguage):
+    name = "triton"
     requirements = (
         Requirements(DTYPES, "any"),
         Requirements(DTYPES, "vector"),
@@ -121,31 +127,26 @@ class TritonBackend(Backend):
     def configure(
         self, problem: Problem, arch: Arch, choice: Choice
     ) -> tuple[GemmConfig, Workspace]:
-        problem = _oriented(problem)
-        tiling, addend, fusion = choice.tiling, problem.addend, problem.fusion
+        epilogue = epilogue_config(problem, swapped=problem.ragged == "n")
+        problem, tiling = _oriented(problem), choice.tiling
         require_cuttable(choice, k_steps=-(-depth(problem) // tiling.tile_k))
         (a, b), run = _operands(problem, tiling.bf16x3), run_on(problem, arch)
         has_tf32 = problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code
-        matrices = filter(None, (*problem.matrices.values(), problem.slopes, *_factors(problem)))
         config = GemmConfig(
             tiling,
             a,
             b,
-            access(problem.out),
-            addend and _addend(addend, problem),
-            addend_is_row=addend is not None and addend.row_stride == 0,
-            scaled=problem.scaled,
-            residual=problem.residual and access(problem.residual),
-            **fusion._asdict(),
+            epilogue,
+            problem.row_sums,
             tf32=("rounded" if problem.rounded else "round") if has_tf32 else None,
             part_block=bf16x3.BLOCK if problem.is_bf16x3 else None,
             masks_last_step=problem.k % tiling.tile_k != 0
             or problem.ragged == "k"
             or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
-            wide_offsets=needs_wide_offsets(problem.batch, *matrices),
+            wide_offsets=has_wide_offsets(problem),
             split=cast("Literal['serial', 'parallel'] | None", choice.split),
             promote_every=run,
-            scaling=_scaling(problem),
+            block_scales=_block_scales(problem),
             decodes=decodes(problem, arch),
             ragged=cast("Literal['m', 'k'] | None", problem.ragged),
             triangle=choice.triangle,
@@ -167,10 +168,6 @@ class TritonBackend(Backend):
         fits = _workspace(plan.problem, choice).fits
         return choice if fits else choice._replace(tiling=own.tiling)
 
-    def compile(self, config: KernelConfig, arch: Arch) -> Files:
-        kernels = compiled(config, target_of(arch))
-        return {name: data for files in kernels for name, data in files.items()}
-
     def bind(self, plan: Plan, device: int) -> Kernel:
         from ....triton_kernels.launch import bind_fallback, bind_gemm
 
@@ -180,15 +177,14 @@ class TritonBackend(Backend):
         cut = (plan.choice.imitates or plan.choice).tiling.tile_k
         geometry = Geometry(
             problem.m,
-            problem.out.cols,
+            problem.n // problem.graph.halves,
             depth(problem),
             two_level(problem.batch, 1)[0],
             plan.choice.slices,
             cut // tiling.tile_k,
             -(-(run_on(problem, plan.arch) or problem.k) // tiling.tile_k),
             problem.most_tiles(tiling.tile_m, tiling.tile_n),
-            *map(strides, (problem.a, problem.b, problem.out, problem.addend, problem.residual)),
-            *map(strides, _factors(problem)),
+            slot_strides(plan.problem, swapped=plan.problem.ragged == "n"),
         )
         kernels = load(plan.config, target_of(plan.arch), device)
         if plan.config.fallback:
@@ -201,9 +197,11 @@ class TritonBackend(Backend):
 def fallback_plan(whole: Problem, arch: Arch) -> Plan:
     """What follows a product in parts. It is a general kernel, since it so seldom has work."""
     backend, choice = TritonBackend(), Choice(SPLIT_TILING)
-    bare = whole._replace(tf32=False, fusion=whole.fusion._replace(reduction=None))
+    whole = whole._replace(row_sums=None)
     config = replace(
-        generalised(backend.configure(bare, arch, choice)[0]), split=None, fallback=True
+        generalised(backend.configure(whole.with_format(FLOAT32), arch, choice)[0]),
+        split=None,
+        fallback=True,
     )
     return Plan(backend.language, backend.name, backend.describe(arch), whole, arch, choice, config)
 
@@ -232,12 +230,13 @@ def _choices(
     """Each of some tilings, largest first, with the splits that suit it."""
     narrowest = min(x.vector * ELEMENT_BYTES[x.dtype] for x in _operands(problem))
     costs = Estimator(problem, arch, demands, narrowest / VECTOR_BYTES)
-    modes, k, row_sums = () if problem.ragged else SPLITS, depth(problem), problem.row_sums
+    graph, k, row_sums = problem.graph, depth(problem), problem.row_sum_count
+    modes = () if problem.ragged else usable_splits(graph, SPLITS, pairs=True)
     elements, sm_count = problem.m * problem.n * problem.batch_count, arch.sm_count
     for tiling in tilings:
         every, step = _likely_tiles(problem, tiling), costs.step_of(tiling)
         tiles = _lower_tiles(problem, tiling) if triangle else every
-        if triangle and tiles == every:
+        if (triangle and tiles == every) or (graph.reduces and not holds_runs(tiling, graph.gated)):
             continue
         # The workspace has room for every tile, which a forced split's limit must allow for.
         cuts = modes, options, every if options.split_k else tiles, step.area, -(-k // step.tile_k)
@@ -251,13 +250,6 @@ def _choices(
         is_tight = not problem.ragged and every * step.area < TIGHT_COVER * elements
         if is_tight and tiles > MANY_WAVES * sm_count and step.area <= SQUARE_AREA:
             return
-
-
-def access(matrix: Matrix) -> Access:
-    """What a kernel may assume about a matrix."""
-    vector, line = vector_width(matrix), matrix.cols if matrix.row_major else matrix.rows
-    whole_vectors = vector > 1 and line % vector == 0
-    return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, whole_vectors)
 
 
 def _workspace(problem: Problem, choice: Choice) -> Workspace:
@@ -274,39 +266,22 @@ def _oriented(problem: Problem) -> Problem:
     return problem.T if problem.ragged == "n" else problem
 
 
-def _scaling(problem: Problem) -> Scaling | None:
-    if (scales := problem.scales) is None:
+def _block_scales(problem: Problem) -> BlockScales | None:
+    if not problem.block_scales:
         return None
-    return Scaling(SCALE_BLOCK if scales.blocked else None, scales.a_rows, scales.b_cols)
-
-
-def _factors(problem: Problem) -> tuple[Matrix | None, Matrix | None]:
-    return (problem.scales.a, problem.scales.b) if problem.scales else (None, None)
+    of_a, of_b = problem.block_scales
+    assert of_a.block is not None
+    return BlockScales(of_a.block, of_a.lines, of_b.lines)
 
 
 def _operands(problem: Problem, whole_vectors: bool = False) -> tuple[Access, Access]:
     """With `whole_vectors`, no vector reaches past a line's end, and only K needs a mask."""
-    describe = _whole_access if whole_vectors else access
-    a, b = describe(problem.a), problem.b
+    describe = whole_access if whole_vectors else access
+    a, b = describe(problem.a.matrix), problem.b.matrix
     if problem.ragged == "m" and a.unit_stride == "row":  # a group may start inside a vector
         a = Access(a.dtype, "row")
     # Gate and up columns are loaded in turn, so no vector can run along them.
-    is_interleaved = problem.fusion.gated and b.row_major
-    return a, Access(dtype_name(b.dtype)) if is_interleaved else describe(b)
-
-
-def _whole_access(matrix: Matrix) -> Access:
-    vector = whole_vector_width(matrix)
-    return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, vector > 1)
-
-
-def _addend(addend: Matrix, problem: Problem) -> Access:
-    """The kernel counts a gated addend's columns by halves."""
-    return access(addend._replace(cols=problem.out.cols))
-
-
-def strides(matrix: Matrix | None) -> Strides:
-    return Strides(*kernel_strides(matrix))
+    return a, by_elements(b) if problem.graph.gated and b.row_major else describe(b)
 
 
 def _lower_tiles(problem: Problem, tiling: Tiling) -> int:

@@ -1,26 +1,25 @@
 """The adapter of the Triton kernels for vectors, short extents and batches of tiny matrices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from ....triton_kernels.config import Access
 from ....triton_kernels.thin.config import FmaTiling, Geometry, MmaTiling, ThinConfig
-from ...compiler.cache import Files
-from ...compiler.triton import compiled, load, target_of
-from ...problem import Matrix, Problem, dtype_name, two_level
+from ...compiler.triton import load, target_of
+from ...problem import Matrix, Problem, two_level
 from ...problem.arch import Arch
 from ...problem.options import Options
 from ...problem.plan import Choice, Plan
 from ...problem.validation import (
     Requirements,
     UnusableError,
-    needs_wide_offsets,
     tma_fault,
-    whole_vector_width,
 )
 from ...problem.workspace import Workspace
-from ..base import Backend, Kernel, with_operands_swapped
-from .portable import strides
+from ..base import Kernel, with_operands_swapped
+from .matrices import by_elements, epilogue_config, has_wide_offsets, slot_strides, whole_access
+from .portable import TritonLanguage
 from .thin_tilings import LONG_K, ONE_RESULT_EACH, SHORT, TINY, slicings, tiling_for
 
 NARROW = 64  # the widest tile
@@ -31,9 +30,8 @@ MOST_RESULTS = 2**31 - 2**16  # tiles are numbered in 32 bits
 LONGEST = 2**30
 
 
-class ThinBackend(Backend):
+class ThinBackend(TritonLanguage):
     name = "thin"
-    language = "triton"
     requirements = (
         Requirements(frozenset({"float16", "bfloat16", "float32", "tf32"}), "any", LONGEST),
     )
@@ -42,16 +40,16 @@ class ThinBackend(Backend):
         return "a kernel for thin products, which are bound by memory"
 
     def claims(self, problem: Problem, arch: Arch, options: Options) -> bool:
-        m, n, k = problem.a.rows, problem.b.cols, problem.a.cols
+        m, n, k = problem.m, problem.n, problem.k
         if (k >= SHORT and m > NARROW and n > NARROW) or _fault(problem, options):
             return False
-        long, short, large = (m, n, problem.a) if m >= n else (n, m, problem.b.T)
+        long, short, large = (m, n, problem.a.matrix) if m >= n else (n, m, problem.b.matrix.T)
         if long <= TINY and k <= NARROW and problem.batch_count >= MANY_MATRICES:
             return True
         is_thin, is_aligned = min(short, k) < SHORT, tma_fault(large) is None
         # The other kernels stream such an operand through the tensor cores as fast as it comes.
         streams = is_aligned and min(long, k) >= NARROW
-        if large.dtype.itemsize == 4:
+        if problem.b.format.kind == "single":
             most = (4 if problem.tf32 else 8) if streams and large.row_major else SHORT
             return is_thin and (short <= most or k < SHORT)
         if streams:
@@ -82,30 +80,30 @@ class ThinBackend(Backend):
     def configure(
         self, problem: Problem, arch: Arch, choice: Choice
     ) -> tuple[ThinConfig, Workspace]:
-        problem, tiling, split = _oriented(problem, choice), choice.tiling, choice.slices > 1
-        a, b, out, addend = problem.a, problem.b, problem.out, problem.addend
+        tiling, split, swapped = choice.tiling, choice.slices > 1, choice.swapped
+        a, b = (operand.matrix for operand in _oriented(problem, choice)[1:3])
+        describe: Callable[[Matrix], Access] = whole_access
+        of_a, of_b = describe(a), describe(b)
         if isinstance(tiling, FmaTiling):
             m, n, k = tiling.vector_m, tiling.vector_n, tiling.vector_k
-            of_a, of_b = _in_vectors(a, m, k), _in_vectors(b, k, n)
-            of_out, of_addend = _in_vectors(out, m, n), addend and _in_vectors(addend, m, n)
-        else:
-            of_a, of_b, of_out, of_addend = *map(_widest, (a, b, out)), addend and _widest(addend)
-        if split:  # the result is small
-            of_out, of_addend = _by_elements(out), addend and _by_elements(addend)
+            of_a, of_b, describe = (
+                _in_vectors(m, k, a),
+                _in_vectors(k, n, b),
+                partial(_in_vectors, m, n),
+            )
         # With lanes, K may be the length of a sequence, and is worth no further kernel.
         has_lanes = isinstance(tiling, FmaTiling) and tiling.lanes > 1
         config = ThinConfig(
             tiling,
             of_a,
             of_b,
-            of_out,
-            of_addend,
-            addend_repeats=addend and _repeats(addend),
-            scaled=problem.scaled,
+            epilogue_config(
+                problem, swapped, by_elements if split else describe
+            ),  # then it is small
             one_step=problem.k <= tiling.tile_k and not has_lanes,
             split=split,
             promotes=isinstance(tiling, MmaTiling) and problem.k > LONG_K,
-            wide_offsets=needs_wide_offsets(problem.batch, *problem.matrices.values()),
+            wide_offsets=has_wide_offsets(problem),
         )
         results = problem.batch_count * problem.m * problem.n
         return config, Workspace(partials=results * choice.slices if split else 0)
@@ -115,10 +113,6 @@ class ThinBackend(Backend):
         tiling = plan.choice.tiling
         is_in_order = isinstance(tiling, FmaTiling) and tiling.lanes == plan.choice.slices == 1
         return plan.choice._replace(tiling=ONE_RESULT_EACH) if is_in_order else None
-
-    def compile(self, config: ThinConfig, arch: Arch) -> Files:
-        kernels = compiled(config, target_of(arch))
-        return {name: data for files in kernels for name, data in files.items()}
 
     def bind(self, plan: Plan, device: int) -> Kernel:
         from ....triton_kernels.thin.launch import bind
@@ -132,7 +126,7 @@ class ThinBackend(Backend):
             problem.k,
             *two_level(problem.batch, 1),
             plan.choice.slices,
-            *map(strides, (problem.a, problem.b, problem.out, problem.addend)),
+            slot_strides(plan.problem, plan.choice.swapped),
         )
         kernel = bind(plan.config, geometry, load(plan.config, target_of(plan.arch), device))
         return with_operands_swapped(kernel, problem) if plan.choice.swapped else kernel
@@ -140,8 +134,10 @@ class ThinBackend(Backend):
 
 def _fault(problem: Problem, options: Options) -> str | None:
     """Why the kernels cannot run a call, whatever its shape."""
-    if problem.has_extras or problem.is_quantised or problem.is_mixed:
-        return "it computes only alpha * a @ b + beta * addend, for a and b of one float type"
+    if problem.is_quantised or problem.is_mixed or problem.ragged or problem.row_sums:
+        return "it takes a and b of one float type, without groups or row sums"
+    if problem.graph.gated or problem.graph.reduces or len(problem.graph.results) > 1:
+        return "its epilogue makes one matrix, and has no gate"
     if options.batch_invariant:
         return "the order of its sums depends on M"
     if options.split_k_mode or (options.split_k or 1) > 1:
@@ -155,23 +151,10 @@ def _oriented(problem: Problem, choice: Choice) -> Problem:
     return problem.T if choice.swapped else problem
 
 
-def _widest(matrix: Matrix) -> Access:
-    vector = whole_vector_width(matrix)
-    return Access(dtype_name(matrix.dtype), matrix.unit_stride, vector, vector > 1)
-
-
-def _by_elements(matrix: Matrix) -> Access:
-    return Access(dtype_name(matrix.dtype))
-
-
-def _in_vectors(matrix: Matrix, along_rows: int, along_cols: int) -> Access:
+def _in_vectors(along_rows: int, along_cols: int, matrix: Matrix) -> Access:
     """For a thread that holds this many neighbouring rows and columns of the matrix."""
-    widest, held = _widest(matrix), along_cols if matrix.row_major else along_rows
+    widest, held = whole_access(matrix), along_cols if matrix.row_major else along_rows
     if widest.vector < held:
         # Told that these neighbours are contiguous, Triton would deal them out to other threads.
-        return _by_elements(matrix)
+        return by_elements(matrix)
     return replace(widest, vector=held, whole_vectors=held > 1)
-
-
-def _repeats(addend: Matrix) -> str | None:
-    return "row" if addend.row_stride == 0 else "col" if addend.col_stride == 0 else None

@@ -31,12 +31,12 @@ MOST_SLICES = 512
 
 
 def tiling_for(problem: Problem, arch: Arch) -> Tiling:
-    m, n, k, size = problem.m, problem.n, problem.k, problem.a.dtype.itemsize
+    m, n, k, size = problem.m, problem.n, problem.k, problem.a.matrix.dtype.itemsize
     is_intense = m * n * k > FMA_INTENSITY * size * (m * k + k * n + m * n)
     if size == 2 and is_intense and arch.has_tensor_core_code:
         return _on_tensor_cores(problem)
     if k >= SHORT > n:
-        return _along_k(problem) if problem.a.row_major else _across_k(problem)
+        return _along_k(problem) if problem.a.matrix.row_major else _across_k(problem)
     if problem.batch_count * m * n <= FEW_RESULTS * arch.sm_count:
         return ONE_RESULT_EACH
     return _by_results(problem)
@@ -44,7 +44,14 @@ def tiling_for(problem: Problem, arch: Arch) -> Tiling:
 
 def _by_results(problem: Problem) -> FmaTiling:
     """For a short K or tiny matrices, whose stores matter as much as their loads."""
-    a, b, out, m, n, k = problem.a, problem.b, problem.out, problem.m, problem.n, problem.k
+    a, b, out, m, n, k = (
+        problem.a.matrix,
+        problem.b.matrix,
+        problem.out,
+        problem.m,
+        problem.n,
+        problem.k,
+    )
     # Neighbouring threads store neighbouring columns. The fewer they are, the more sectors are
     # written in pieces, and only a longer K makes up for that.
     widest = 4 if n >= 2 * SHORT or k >= SHORT else 2 if k > 4 else 1
@@ -60,7 +67,7 @@ def _by_results(problem: Problem) -> FmaTiling:
 
 def _along_k(problem: Problem) -> FmaTiling:
     """For an `a` that runs along K: neighbouring threads share its rows, and add up by shuffles."""
-    a, b, m, n, k = problem.a, problem.b, problem.m, problem.n, problem.k
+    a, b, m, n, k = problem.a.matrix, problem.b.matrix, problem.m, problem.n, problem.k
     size, vector_k, tile_n = a.dtype.itemsize, _vector(a, along_k=True), _tile(n, 8)
     # A taller tile spreads the loads of `b`, and a shorter one makes more threads.
     tile_m = _tile(m, MOST_SUMS // tile_n if n > 4 else max(tile_n, 2))
@@ -76,7 +83,7 @@ def _along_k(problem: Problem) -> FmaTiling:
 
 def _across_k(problem: Problem) -> FmaTiling:
     """For an `a` that runs along M: neighbouring threads take its rows, and layers of them K."""
-    a, b, m, n, k = problem.a, problem.b, problem.m, problem.n, problem.k
+    a, b, m, n, k = problem.a.matrix, problem.b.matrix, problem.m, problem.n, problem.k
     vector_m = _vector(a, along_k=False)
     tile_m = max(vector_m, _tile(m, 4 if n > 2 else 2))
     tile_n = _tile(n, min(MOST_SUMS // tile_m, 8))
@@ -96,7 +103,7 @@ def _on_tensor_cores(problem: Problem) -> MmaTiling:
     tile_k = SHORT if k < 64 and -k % 32 >= SHORT else 32
     if m <= 32 and k <= LONG_K:
         # Narrow loads take a register or more each, so twice the threads share them.
-        is_narrow = min(map(whole_vector_width, (problem.a, problem.b))) < 4
+        is_narrow = min(map(whole_vector_width, (problem.a.matrix, problem.b.matrix))) < 4
         threads = 256 if is_narrow and m > SHORT else 128
         return MmaTiling(max(_power_of_two(m), SHORT), tile_n, tile_k, 4, threads, 2)
     if m <= 64 or k > LONG_K:

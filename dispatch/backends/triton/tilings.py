@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from ....triton_kernels.config import Tiling
-from ...problem import SCALE_BLOCK, Problem, bf16x3
+from ...problem import Problem, bf16x3
 from ...problem.arch import Arch
+from ...problem.formats import SCALE_BLOCK
 from ...problem.validation import whole_vector_width
 from ..accuracy import promotion_run
 
@@ -48,11 +49,11 @@ def methods_for(problem: Problem, arch: Arch) -> tuple[Method, ...]:
         return ("parts",)
     if not arch.has_tensor_core_code:
         return ("fma",)
-    if problem.b.dtype.itemsize < 4:
+    if problem.b.format.kind != "single":
         return ("converted",) if decodes(problem, arch) else ("plain",)
     if problem.tf32 and arch.platform != "hip":
         return ("plain",) if problem.rounded else ("converted",)
-    is_bare = not (problem.is_mixed or problem.fusion.reduction or _has_head(problem))
+    is_bare = not (problem.is_mixed or problem.row_sums or _has_head(problem))
     if not (is_bare and arch.known and arch.platform == "cuda" and problem.k >= bf16x3.SHORTEST_K):
         return ("fma",)
     split_rate = arch.tensor_flops_per_sm * BF16X3_SHARE / len(bf16x3.PRODUCTS)
@@ -60,12 +61,12 @@ def methods_for(problem: Problem, arch: Arch) -> tuple[Method, ...]:
 
 
 def demands_of(problem: Problem, arch: Arch, method: Method, is_symmetric: bool = False) -> Demands:
-    fusion = problem.fusion
+    has_more_results = sum(not result.reduction for result in problem.graph.results) > 1
     if method == "bf16x3":  # it has two sets of sums anyway, and its symmetric form a third
-        is_narrow = 1 in map(whole_vector_width, (problem.a, problem.b))
-        return Demands(method, 4, is_symmetric or fusion.saves_slopes, is_symmetric, is_narrow)
-    is_doubled = run_on(problem, arch) or fusion.reduction or fusion.saves_slopes
-    size = problem.b.dtype.itemsize * (bf16x3.PARTS if method == "parts" else 1)
+        is_narrow = 1 in map(whole_vector_width, (problem.a.matrix, problem.b.matrix))
+        return Demands(method, 4, is_symmetric or has_more_results, is_symmetric, is_narrow)
+    is_doubled = run_on(problem, arch) or problem.row_sums or has_more_results
+    size = problem.b.format.bits // 8 * (bf16x3.PARTS if method == "parts" else 1)
     return Demands(method, size, bool(is_doubled) or _has_head(problem))
 
 
@@ -89,8 +90,7 @@ def decodes(problem: Problem, arch: Arch) -> bool:
 
 def run_on(problem: Problem, arch: Arch) -> int | None:
     """`promotion_run`, less what only the short FP8 accumulators of some GPUs need."""
-    scales = problem.scales
-    is_plain_fp8 = scales is not None and not scales.blocked and problem.is_fp8
+    is_plain_fp8 = problem.is_fp8 and not problem.block_scales
     return None if is_plain_fp8 and (arch.has_tmem or not arch.has_fp8) else promotion_run(problem)
 
 
@@ -101,7 +101,7 @@ def depth(problem: Problem) -> int:
 
 def fma_rate(problem: Problem, arch: Arch) -> float:
     """FLOP per microsecond, on one SM."""
-    return arch.fma_flops_per_sm * (FMA_SHARE if problem.b.row_major else K_MAJOR_FMA_SHARE)
+    return arch.fma_flops_per_sm * (FMA_SHARE if problem.b.matrix.row_major else K_MAJOR_FMA_SHARE)
 
 
 def reads_smem(tiling: Tiling, arch: Arch) -> bool:

@@ -12,12 +12,10 @@ from ...dispatch.health import summary
 from ...dispatch.planning.shape import Shape
 from ...dispatch.problem.options import Options, using
 from ...dispatch.problem.validation import UnusableError
-from ...dispatch.runtime.gemm import fused_gemm, gemm
-from ...dispatch.runtime.grouped import grouped_gemm
-from ...dispatch.runtime.scaled import scaled_gemm
+from ...dispatch.runtime.gemm import run
 from . import samples, timing
 from .equivalents import AS_GIVEN, Equivalent, equivalents
-from .planning import plans_for, precision_of
+from .planning import call_of, plans_for, precision_of
 from .public import public_call
 from .reference import Reference, tensors_in
 from .samples import Arguments, Operands
@@ -199,17 +197,10 @@ def _waiting(options: Options) -> Options:
 
 
 def _dispatch(shape: Shape, given: Arguments) -> tuple[Tensor | None, Tensor | None]:
-    """The result, and the slopes or row sums."""
-    a, b, bias, residual, scale_a, scale_b, offs = given
-    work, dtype, fast = shape.work, shape.result_type, shape.fast_accum
-    if shape.is_grouped:
-        return grouped_gemm(a, b, offs, scale_a, scale_b, dtype, fast), None
-    if work.scaling:
-        scaled = a, b, scale_a, scale_b, bias, dtype
-        return scaled_gemm(*scaled, residual, work.accumulate, fast), None
-    if work.is_fused:
-        return fused_gemm(a, b, work.fusion, bias, residual, dtype) or (None, None)
-    return gemm(a, b, bias, out_dtype=dtype), None
+    """The result, and the derivative or the row sums."""
+    call, tensors, out = call_of(shape, given)
+    result, extra, *_ = *(run(call, tensors, (), out) or ()), None, None
+    return result, extra
 
 
 def _spoil(result: Result) -> None:

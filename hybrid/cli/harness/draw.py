@@ -9,7 +9,7 @@ from random import Random
 from typing import NamedTuple
 
 from ...dispatch.planning.shape import Shape
-from ...dispatch.problem import SCALE_BLOCK
+from ...dispatch.problem.formats import SCALE_BLOCK
 from .architectures import MIXTURES, WEIGHTS, Weight
 from .equivalents import SCALES_IN_A_VECTOR
 

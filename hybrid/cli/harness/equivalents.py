@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 from ...dispatch.internals import grouped_mm, int_mm, scaled_grouped_mm, scaled_mm
 from ...dispatch.planning.op_names import ROW, SQUARE, TENSOR
 from ...dispatch.planning.shape import Shape
-from ...dispatch.problem import SCALE_BLOCK, VECTOR_BYTES, round_up
+from ...dispatch.problem import VECTOR_BYTES, round_up
+from ...dispatch.problem.formats import SCALE_BLOCK
 from . import unfused
 from .samples import Arguments, group_sizes
 from .timing import Call

@@ -5,14 +5,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ...dispatch.planning.request import Request
 from ...dispatch.planning.shape import Shape
+from ...dispatch.problem.call import Call
+from ...dispatch.problem.epilogue.presets import graph_of
 from ...dispatch.problem.options import Options, using
 from ...dispatch.problem.plan import Plan
 from ...dispatch.problem.validation import UnusableError
-from ...dispatch.runtime.grouped import grouped_request
-from ...dispatch.runtime.scaled import scaled_request
+from ...dispatch.runtime.executor import Tensors
+from ...ops import calls
 from . import samples
 from .samples import Arguments
 
@@ -30,18 +33,24 @@ def precision_of(shape: Shape) -> Iterator[None]:
         flags.fp32_precision = before
 
 
+def call_of(shape: Shape, given: Arguments) -> tuple[Call, Tensors, Tensor | None]:
+    """A shape's call as the dispatcher takes it, and the tensor that it adds into, if any."""
+    a, b, bias, residual, scale_a, scale_b, offs = given
+    work, dtype, fast = shape.work, shape.result_type, shape.fast_accum
+    if shape.is_grouped:
+        return *calls.grouped(a, b, offs, scale_a, scale_b, dtype, fast), None
+    if work.scaling:
+        scaled = a, b, scale_a, scale_b, bias, dtype
+        return *calls.scaled(*scaled, residual, work.accumulate, fast), residual
+    tensors = tuple(x for x in (a, b, bias, residual) if x is not None)
+    return Call(graph_of(work.preset), dtype, row_sums=work.row_sums), tensors, None
+
+
 def request_for(shape: Shape, device: torch.device = META) -> Request:
     """Under the current options. On the meta device their `arch` says which GPU is meant."""
-    a, b, bias, residual, scale_a, scale_b, offs = Arguments(*samples.operands(shape, META))
-    work, dtype, fast = shape.work, shape.result_type, shape.fast_accum
+    call, tensors, out = call_of(shape, Arguments(*samples.operands(shape, META)))
     with precision_of(shape):
-        if shape.is_grouped:
-            request = grouped_request(a, b, offs, scale_a, scale_b, dtype, fast)
-        elif work.scaling:
-            scaled = a, b, scale_a, scale_b, bias, dtype
-            request = scaled_request(*scaled, residual, work.accumulate, fast)
-        else:
-            request = Request.of(a, b, bias, out_dtype=dtype, residual=residual, fusion=work.fusion)
+        request = Request.of(*tensors, call=call, out=out)
     return replace(request, device=device)
 
 

@@ -34,23 +34,23 @@ def public_call(shape: Shape) -> PublicCall | None:
 
 
 def _fused(shape: Shape) -> PublicCall | None:
-    work, fusion = shape.work, shape.work.fusion
-    if fusion.reduction:
-        if work.bias or work.residual or fusion.activation or fusion.gated:
+    work = shape.work
+    if work.row_sums:
+        if work.bias or work.residual or work.activation or work.gated:
             return None
         dtype = shape.result_type if shape.out_dtype else None
         reduce = functools.partial(functional.matmul_reduce, out_dtype=dtype)
-        return PublicCall(reduce, lambda given: (given.a, given.b, fusion.reduction))
-    if fusion.saves_slopes or shape.batch > 1 or shape.out_dtype:
+        return PublicCall(reduce, lambda given: (given.a, given.b, work.row_sums))
+    if work.saves_derivative or shape.batch > 1 or shape.out_dtype:
         return None
-    if fusion.gated:
-        if work.residual or not fusion.activation:
+    if work.gated:
+        if work.residual or not work.activation:
             return None
-        gated = functools.partial(functional.gated_linear, activation=fusion.activation)
+        gated = functools.partial(functional.gated_linear, activation=work.activation)
         return PublicCall(gated, lambda given: (given.a, given.b.mT, given.bias))
 
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> Result:
-        return functional.linear(x, weight, bias, activation=fusion.activation, residual=residual)
+        return functional.linear(x, weight, bias, activation=work.activation, residual=residual)
 
     return PublicCall(linear, lambda given: (given.a, given.b.mT, given.bias, given.residual))
 

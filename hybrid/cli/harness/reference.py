@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...dispatch.planning.op_names import Op
 from ...dispatch.planning.shape import Shape
-from ...dispatch.problem import SCALE_BLOCK, Fusion
+from ...dispatch.problem.formats import SCALE_BLOCK
 from ...dispatch.problem.validation import FP8_DTYPES
 from . import unfused
 from .equivalents import by_groups
@@ -36,25 +37,25 @@ class Reference:
 
     def __init__(self, shape: Shape, operands: Operands, torchs: Result | None) -> None:
         """Where torch has no such call, the exact result rounded once stands in for its result."""
-        given, fusion = Arguments(*operands), shape.work.fusion
+        given, work = Arguments(*operands), shape.work
         a, product = given.a, _product(shape, given)
-        exact = _finished(fusion, product, given)
+        exact = _finished(work, product, given)
         out, *extra = tensors_in(exact.to(shape.result_type) if torchs is None else torchs)
         # A gated result has the errors of two products, and each is scaled by the other product.
-        factors = 1 + fusion.gated
+        factors = 1 + work.gated
         least = _least_error(shape, torchs is not None and a.is_cuda) * math.sqrt(factors)
         if shape.dtype == "tf32" and shape.k <= SHORT_K:  # so few roundings may not average out
             rounded = given._replace(a=_in_tf32(a), b=_in_tf32(given.b))
-            difference = _finished(fusion, _product(shape, rounded), given) - exact
+            difference = _finished(work, _product(shape, rounded), given) - exact
             least = max(least, float(difference.norm()) / (float(exact.norm()) or 1.0))
         leeway = _Leeway(shape.k, least, OUTLIER * factors)
         self._standards = {"result": _Standard(exact, out, leeway)}
-        if fusion.saves_slopes:
-            slopes = _slopes(fusion, product), _slopes(fusion, extra[0])
-            unsure = _near_a_jump(fusion, product)
+        if work.saves_derivative:
+            slopes = _slopes(work, product), _slopes(work, extra[0])
+            unsure = _near_a_jump(work, product)
             self._standards["slopes"] = _Standard(*slopes, leeway, unsure)
-        elif fusion.reduction:
-            exact = unfused.row_sums(fusion, a, torch.float64)
+        elif work.row_sums:
+            exact = unfused.row_sums(work, a, torch.float64)
             self._standards["row sums"] = _Standard(exact, extra[0], _Leeway(shape.k))
         self.torchs_error = self._standards["result"].torchs_error
 
@@ -132,8 +133,8 @@ def _product(shape: Shape, given: Arguments) -> Tensor:
     return a @ b if given.bias is None else (a @ b).add_(given.bias)
 
 
-def _finished(fusion: Fusion, product: Tensor, given: Arguments) -> Tensor:
-    activated = unfused.activate(fusion, product)
+def _finished(work: Op, product: Tensor, given: Arguments) -> Tensor:
+    activated = unfused.activate(work, product)
     return activated if given.residual is None else activated + given.residual
 
 
@@ -150,11 +151,11 @@ def _least_error(shape: Shape, torch_used_a_gpu: bool) -> float:
     return FP8_ERROR if shape.dtype in FP8_DTYPES and not torch_used_a_gpu else 0
 
 
-def _slopes(fusion: Fusion, product: Tensor) -> Tensor:
+def _slopes(work: Op, product: Tensor) -> Tensor:
     product = product.detach().requires_grad_()
     with torch.enable_grad():
-        return torch.autograd.grad(unfused.activate(fusion, product).sum(), product)[0]
+        return torch.autograd.grad(unfused.activate(work, product).sum(), product)[0]
 
 
-def _near_a_jump(fusion: Fusion, product: Tensor) -> Tensor | None:
-    return product.abs() < RELU_MARGIN if fusion.activation == "relu" else None
+def _near_a_jump(work: Op, product: Tensor) -> Tensor | None:
+    return product.abs() < RELU_MARGIN if work.activation == "relu" else None

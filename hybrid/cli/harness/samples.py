@@ -13,7 +13,8 @@ from torch.nn.functional import pad
 
 from ...dispatch.planning.op_names import ROW, SQUARE, STRIP, TENSOR
 from ...dispatch.planning.shape import Shape
-from ...dispatch.problem import SCALE_BLOCK, VECTOR_BYTES, round_up
+from ...dispatch.problem import VECTOR_BYTES, round_up
+from ...dispatch.problem.formats import SCALE_BLOCK
 
 Device = torch.device | str
 Operands = tuple[Any, ...]  # the fields of `Arguments`: the first three, and any more that are used
@@ -88,9 +89,8 @@ def _fill(shape: Shape, made: Arguments) -> None:
             _quantise(shape, *side)
     else:
         # Products near 1 are where activations bend, and two of them cannot overflow float16.
-        fusion = shape.work.fusion
         made.a.normal_()
-        made.b.normal_(std=shape.k**-0.5 if fusion.activation or fusion.gated else 1.0)
+        made.b.normal_(std=shape.k**-0.5 if shape.work.activation or shape.work.gated else 1.0)
     for term in made.bias, made.residual:
         if term is not None:
             term.normal_()

@@ -15,14 +15,12 @@ from ...dispatch.problem.arch import require_runnable
 from ...dispatch.problem.plan import Plan
 from ...dispatch.problem.validation import UnusableError
 from ...dispatch.runtime import executor
-from ...dispatch.runtime.binding import with_extras
 from ...dispatch.runtime.gemm import forget_plans
-from ...dispatch.runtime.scaled import addend_and_residual
 from .contest import Contender, Outcome, compare, repack_for
 from .equivalents import AS_GIVEN
-from .planning import request_for
+from .planning import call_of, request_for
 from .samples import Arguments
-from .timing import Call, Result
+from .timing import Result
 
 CANDIDATES = 24
 
@@ -66,19 +64,11 @@ def contender(plan: Plan, shape: Shape, request: Request) -> Contender:
     def bound() -> executor.Execute:
         if not REGISTRY[plan.kernel].admit(plan, request.device.index):
             raise UnusableError("it did not pass its self-check")
-        return executor.bind(plan, request.result, request.device)
+        return executor.bind(plan, request.outputs, request.device)
 
-    rows = request.result.shape[:-1]
-    run = with_extras(lambda *given: bound()(*given), request.problem, (*rows, shape.n), rows)
+    def call(*operands: Tensor) -> Result:
+        _, tensors, out = call_of(shape, Arguments(*operands))
+        first, *extra = bound()(tensors, (), None if out is None else (out,))
+        return (first, extra[0]) if extra else first
 
-    def call(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Result:
-        out, extra = run(a, b, bias, residual)
-        return out if extra is None else (out, extra)
-
-    def scaled_or_grouped(*operands: Tensor) -> Result:
-        a, b, bias, out, *further = Arguments(*operands)
-        addend, residual = addend_and_residual(bias, out, accumulate=out is not None)
-        return bound()(a, b, addend, 1.0, 1.0, out, executor.Extras(residual, None, None, *further))
-
-    chosen: Call = scaled_or_grouped if shape.work.scaling or shape.work.ragged else call
-    return Contender(plan.backend, plan.label, chosen, repack_for(shape))
+    return Contender(plan.backend, plan.label, call, repack_for(shape))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...dispatch.internals import addmm_activation
+from ...dispatch.planning.op_names import Op
 from ...dispatch.planning.shape import Shape
-from ...dispatch.problem import NO_FUSION, Fusion
-from ...ops.fused.unfused import ACTIVATIONS
+from ...ops.reference import unfused
 from .timing import Call, Result
 
 
@@ -16,7 +16,7 @@ def ways(shape: Shape, device: torch.device) -> list[Call]:
     """The sequences of which one is torch's fastest. The first is the most accurate."""
     if not shape.work.is_fused:
         return [_multiplier(shape)]
-    if shape.work.residual and shape.work.fusion == NO_FUSION and not shape.bias:
+    if shape.work == Op(residual=True):
         # One call, but it may first copy the residual, so it is not always the faster.
         multiply = _multiplier(shape)
         return [lambda a, b, _, residual: multiply(a, b, residual), expression(shape)]
@@ -24,9 +24,9 @@ def ways(shape: Shape, device: torch.device) -> list[Call]:
 
 
 def expression(shape: Shape, with_epilogue: bool = False) -> Call:
-    """In place of slopes it returns the product, which is what torch keeps for a backward pass."""
-    multiply, fusion = _multiplier(shape), shape.work.fusion
-    use_gelu = fusion.activation == "gelu_tanh"
+    """In place of a derivative it returns the product, which torch keeps for a backward pass."""
+    multiply, work = _multiplier(shape), shape.work
+    use_gelu = work.activation == "gelu_tanh"
 
     def call(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None = None) -> Result:
         if with_epilogue:
@@ -34,25 +34,22 @@ def expression(shape: Shape, with_epilogue: bool = False) -> Call:
             out = product = addmm_activation(bias, a, b, use_gelu=use_gelu)
         else:
             product = multiply(a.to(b.dtype), b, bias)
-            out = activate(fusion, product)
+            out = activate(work, product)
         if residual is not None:
             out = out + residual
-        if fusion.saves_slopes:
+        if work.saves_derivative:
             return out, product
-        return (out, row_sums(fusion, a, torch.float32)) if fusion.reduction else out
+        return (out, row_sums(work, a, torch.float32)) if work.row_sums else out
 
     return call
 
 
-def activate(fusion: Fusion, product: Tensor) -> Tensor:
-    gate, up = product.chunk(2, -1) if fusion.gated else (product, None)
-    if fusion.activation:
-        gate = ACTIVATIONS[fusion.activation].function(gate)
-    return gate if up is None else gate * up
+def activate(work: Op, product: Tensor) -> Tensor:
+    return unfused(product, None, work.activation, work.gated)
 
 
-def row_sums(fusion: Fusion, a: Tensor, dtype: torch.dtype) -> Tensor:
-    if fusion.reduction == "sum":
+def row_sums(work: Op, a: Tensor, dtype: torch.dtype) -> Tensor:
+    if work.row_sums == "sum":
         return a.sum(-1, dtype=dtype)
     # One pass over `a`, where squaring it first would take three.
     norms: Tensor = torch.linalg.vector_norm(a, dim=-1, dtype=dtype)
@@ -76,5 +73,5 @@ def _multiplier(shape: Shape) -> Callable[[Tensor, Tensor, Tensor | None], Tenso
 def _has_epilogue(shape: Shape, device: torch.device) -> bool:
     """Whether `torch._addmm_activation` fits. Its GELU is the tanh form on a GPU alone."""
     gelu = "gelu_tanh" if device.type == "cuda" else None
-    fusions = [Fusion(activation) for activation in ("relu", gelu) if activation]
-    return shape.bias and shape.batch == 1 and not shape.out_dtype and shape.work.fusion in fusions
+    ops = [Op(True, activation) for activation in ("relu", gelu) if activation]
+    return shape.batch == 1 and not shape.out_dtype and shape.work._replace(residual=False) in ops

@@ -26,7 +26,7 @@ def to_float32(slots, target, source, *, kind):
     return lanewise(slots, function, target, [source], [kind])
 
 
-@decodes(r"cvt.(?P<rounding>r[nzmp]i).(?P<to>[suf]32).f32")
+@decodes(r"cvt.(?P<rounding>r[nzmp]i).(?P<to>[suf]32|[su]16).f32")
 def to_whole_number(slots, target, source, *, rounding, to):
     def function(values):
         whole = TO_INTEGER[rounding](values.astype(float))

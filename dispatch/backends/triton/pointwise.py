@@ -1,0 +1,47 @@
+"""The adapter of the Triton kernel that runs an epilogue without a product."""
+
+from collections.abc import Iterator
+
+from ....triton_kernels.config import REDUCED_RUN, Geometry, PointwiseConfig, Tiling
+from ...compiler.triton import load, target_of
+from ...problem import Problem, two_level
+from ...problem.arch import Arch
+from ...problem.options import Options
+from ...problem.plan import Choice, Plan
+from ...problem.validation import Requirements
+from ...problem.workspace import Workspace
+from ..base import Kernel
+from .matrices import epilogue_config, has_wide_offsets, slot_strides
+from .portable import DTYPES, TritonLanguage
+
+# One warp holds whole runs each way, so its reductions need no shared memory.
+TILING = Tiling(REDUCED_RUN, 64, tile_k=16, warps=1, stages=1)
+
+
+class PointwiseBackend(TritonLanguage):
+    name = "pointwise"
+    requirements = (Requirements(DTYPES, "any"),)
+
+    def describe(self, arch: Arch) -> str:
+        return "there is only an epilogue"
+
+    def estimates(
+        self, problem: Problem, arch: Arch, options: Options
+    ) -> Iterator[tuple[float, Choice]]:
+        yield problem.traffic_bytes / arch.memory_bandwidth, Choice(TILING)
+
+    def configure(
+        self, problem: Problem, arch: Arch, choice: Choice
+    ) -> tuple[PointwiseConfig, Workspace]:
+        config = PointwiseConfig(choice.tiling, epilogue_config(problem), has_wide_offsets(problem))
+        return config, Workspace()
+
+    def bind(self, plan: Plan, device: int) -> Kernel:
+        from ....triton_kernels.launch import bind_pointwise
+
+        assert plan.arch is not None
+        problem, halves = plan.problem, plan.problem.graph.halves
+        tiles = problem.most_tiles(TILING.tile_m, TILING.tile_n * halves)
+        sizes = problem.m, problem.n // halves, 0, two_level(problem.batch, 1)[0]
+        geometry = Geometry(*sizes, 1, 1, 1, tiles, slot_strides(problem))
+        return bind_pointwise(geometry, *load(plan.config, target_of(plan.arch), device))

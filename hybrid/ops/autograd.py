@@ -1,0 +1,240 @@
+"""The autograd node of every call but the plain product.
+
+Its backward pass has two steps: through the epilogue, and then through the product. A scaled
+product's derivatives are those of its dequantised operands. A grouped product's are further grouped
+products with the same offsets: transposing an operand moves the ragged mode.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..dispatch.internals import in_dual_level, set_forward_mode
+from ..dispatch.problem.call import Arguments, Call
+from ..dispatch.problem.epilogue.derivatives import backward_reads
+from ..dispatch.problem.options import pin_options
+from ..dispatch.runtime.executor import Scalars, Tensors
+from . import autocast, backward, reference
+from .backward import Gradients, Like, Maybe
+from .eager import is_transforming
+from .plain import derivatives as plain
+from .scales import dequantize, factors
+from .straight_through import source_of, stand_in_for
+
+
+class Products(NamedTuple):
+    """The bare products that a backward pass is made of. Each is itself differentiable."""
+
+    plain: plain.Multiply
+    grouped: Callable[[Tensor, Tensor, Tensor | None, str | None], Tensor]
+
+
+def record(
+    call: Call,
+    tensors: Tensors,
+    scalars: Scalars,
+    compute: Callable[[], Sequence[Tensor]],
+    products: Products,
+) -> Tensors:
+    """The results of `compute()`, made differentiable. It runs `backward.saving(call)`."""
+    given = call.unpack(tensors)
+    operands = (_stand_in(given, 0), _stand_in(given, 1)) if call.scaled else given[:2]
+    results: Tensors = Fused.apply(
+        (call, given, scalars, compute, products), *operands, *given.inputs
+    )
+    for result in results:
+        if result.requires_grad:  # they share one node
+            pin_options(result)
+            break
+    return results
+
+
+class Fused(plain.Node):
+    """With scales, `left` and `right` stand in for the operands, so only 8-bit ones are saved."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, state: tuple[Any, ...], left: Tensor | None, right: Tensor | None, *inputs: Tensor
+    ) -> Tensors:
+        call, (a, b, scales, _, offs), ctx.scalars, compute, products = state
+        (_, of_a, of_b, *of_inputs), graph, preset = (
+            ctx.needs_input_grad,
+            call.graph,
+            call.graph.preset,
+        )
+        results, count = compute(), len(graph.results) + bool(call.row_sums)
+        saved = results[count] if len(results) > count else None
+        # A second derivative needs all that the first depends on.
+        keeps_all = saved is not None and (preset is None or backward.is_curved(preset))
+        if (
+            preset
+            and preset.activation
+            and saved is None
+            and (of_a or of_b or any(of_inputs[: preset.addend]))
+        ):
+            saved = results[0]
+        kept: Maybe = [None] * len(inputs)
+        if keeps_all or preset is None:
+            kept = [
+                x if read else None for x, read in zip(inputs, backward_reads(graph), strict=False)
+            ]
+        if call.scaled:
+            ctx.save_for_backward(
+                a.detach(),
+                b.detach(),
+                offs,
+                saved,
+                *kept,
+                left,
+                right,
+                *(x.detach() for x in scales),
+            )
+        else:
+            keeps_a = keeps_all or of_b or call.row_sums == "sumsq"
+            ctx.save_for_backward(
+                a if keeps_a else None, b if keeps_all or of_a else None, offs, saved, *kept
+            )
+        addend = inputs[0] if preset and preset.addend else None
+        settings = products.plain, 1.0, 1.0, None, call.backend
+        ctx.call, ctx.grouped, ctx.product = (
+            call,
+            products.grouped,
+            plain.describe(a, b, addend, settings),
+        )
+        ctx.inputs = [(x.shape, x.dtype) for x in inputs]
+        if keeps_all or preset is None:
+            ctx.like = call.product_shape(a, b, offs), call.dtype(a, b) if call.scaled else b.dtype
+        ctx.set_materialize_grads(False)  # an unused result costs nothing
+        if in_dual_level():
+            ctx.save_for_forward(a, b, offs)
+        if call.row_sums and not of_a:
+            ctx.mark_non_differentiable(results[1])
+        return tuple(results[:count])
+
+    @staticmethod
+    @autocast.ignored
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, count, (_, of_a, of_b, *_) = ctx.call, len(ctx.inputs), ctx.needs_input_grad
+        a, b, offs, saved, *rest = ctx.saved_tensors
+        kept, of_scales = rest[:count], rest[count:]
+        grads, grad_sums = (grads[:1], grads[1]) if call.row_sums else (grads, None)
+        grad_a = grad_b = None
+        of_inputs: Gradients = [None] * count
+
+        def operand(side: int, dtype: torch.dtype) -> Tensor:
+            if not call.scaled:
+                return (a, b)[side].to(dtype)  # type: ignore[no-any-return]
+            factor = factors(a, b, of_scales[2], of_scales[3], offs)[side]
+            return _restored((a, b)[side], factor, of_scales[side], dtype)
+
+        def product(dtype: torch.dtype) -> Tensor:
+            return _times(ctx, offs)(operand(0, dtype), operand(1, dtype))
+
+        if any(grad is not None for grad in grads):
+            (*of_inputs, grad), owes_addend = _through_epilogue(ctx, grads, saved, kept, product)
+            if grad is not None:
+                dtype = grad.dtype if call.scaled else ctx.product[1]
+                operands = operand(0, dtype) if of_b else None, operand(1, dtype) if of_a else None
+                grad_a, grad_b, grad_addend = _through_product(
+                    ctx, grad, *operands, offs, owes_addend
+                )
+                of_inputs[:owes_addend] = [grad_addend][:owes_addend]
+        if grad_sums is not None and of_a:
+            column = grad_sums.unsqueeze(-1)
+            term = a * (2 * column) if call.row_sums == "sumsq" else column.expand(ctx.product[2])
+            grad_a = term if grad_a is None else grad_a + term
+        return None, grad_a, grad_b, *of_inputs
+
+    @staticmethod
+    def jvp(
+        ctx: Any, _state: None, of_a: Tensor | None, of_b: Tensor | None, *_rest: Any
+    ) -> Tensors:
+        """Only a bare grouped product gets here. Calls with an epilogue are composed instead."""
+        if ctx.call.scaled:
+            raise NotImplementedError("a scaled product has no forward-mode derivative")
+        a, b, offs = ctx.saved_tensors
+        # As in `Product.jvp`, an outer level needs forward mode on, and this one's duals gone.
+        pairs = (of_a, plain.primal(b)), (plain.primal(a), of_b)
+        with set_forward_mode(True):
+            present = [(x, y) for x, y in pairs if x is not None and y is not None]
+            first, *others = (_times(ctx, offs)(x, y) for x, y in present)
+            return (sum(others, first),)
+
+
+def _through_epilogue(
+    ctx: Any, grads: Maybe, saved: Tensor | None, kept: Maybe, product: Callable[..., Tensor]
+) -> tuple[Gradients, bool]:
+    """Also says whether the addend's gradient is left to be summed from the product's."""
+    call, preset, (_, of_a, of_b, *needs) = ctx.call, ctx.call.graph.preset, ctx.needs_input_grad
+    is_nested = saved is not None and torch.is_grad_enabled()
+    if preset and not (is_nested and backward.is_curved(preset)):
+        (grad,), gradients = grads, [None] * len(needs)
+        assert grad is not None
+        of_residual = [grad.sum_to_size(ctx.inputs[-1][0])] if preset.residual and needs[-1] else []
+        of_product = backward.by_derivative(preset, grad, saved)
+        return [
+            *gradients[: len(needs) - len(of_residual)],
+            *of_residual,
+            of_product,
+        ], preset.addend
+    likes = [
+        *(Like(x[0], x[1], need) for x, need in zip(ctx.inputs, needs, strict=True)),
+        Like(ctx.like[0], ctx.like[1], of_a or of_b),
+    ]
+    # What was saved is a constant to autograd, though it depends on the operands.
+    values = *kept, product(reference.widest(likes[-1].dtype)) if is_nested else saved
+    found = backward.by_kernel(call, values, likes, ctx.scalars, grads)
+    return found or backward.by_autograd(call.graph, values, likes, ctx.scalars, grads), False
+
+
+def _through_product(
+    ctx: Any, grad: Tensor, a: Tensor | None, b: Tensor | None, offs: Tensor | None, of_addend: bool
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Of a, b and, if it is asked for, the addend. An operand asks for the other's."""
+    settings, dtype, a_shape, a_strides, b_shape, b_strides, addend_shape = ctx.product
+    addend_shape = addend_shape if of_addend else None
+    if not (ctx.call.scaled or ctx.call.grouped):
+        grad = grad if grad.dtype == dtype else grad.to(dtype)
+        described = settings, dtype, a_shape, a_strides, b_shape, b_strides, addend_shape
+        return plain.gradients(described, grad, a, b)
+    times = _times(ctx, offs)
+    grad = grad if ctx.call.scaled else grad.to(dtype)
+    grad_a = None if b is None else plain.laid_out(times, grad, b.mT, a_strides)
+    grad_b = None if a is None else plain.laid_out(times, a.mT, grad, b_strides)
+    return grad_a, grad_b, None if addend_shape is None else grad.float().sum_to_size(addend_shape)
+
+
+def _times(ctx: Any, offs: Tensor | None) -> plain.Times:
+    multiply, backend = ctx.product[0][0], ctx.call.backend
+    if ctx.call.grouped:
+        return lambda x, y: ctx.grouped(x, y, offs, backend)
+    return lambda x, y: multiply(x, y, 1.0, None, backend)
+
+
+def _stand_in(given: Arguments, side: int) -> Tensor | None:
+    values, scale = (given.a, given.b)[side], given.scales[side]
+    if not (values.requires_grad or scale.requires_grad or is_transforming()):
+        return None
+    if (source := source_of(values, scale)) is not None:
+        return source
+    if values.requires_grad:
+        warnings.warn(
+            f"{'ab'[side]} requires a gradient, which autograd rounds to {values.dtype}. Operands "
+            "from hybrid.quantize pass theirs on unrounded.",
+            stacklevel=2,
+        )
+    return stand_in_for(
+        dequantize(
+            values, factors(given.a, given.b, given.scales[0], given.scales[1], given.offs)[side]
+        )
+    )
+
+
+def _restored(values: Tensor, factors: Tensor, wide: Tensor | None, dtype: torch.dtype) -> Tensor:
+    restored = dequantize(values, factors)
+    if wide is not None and torch.is_grad_enabled():
+        restored = restored + wide  # zeros, which lead a second derivative to the operand
+    return restored.to(dtype)

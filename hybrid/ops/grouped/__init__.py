@@ -1,1 +1,0 @@
-"""The PyTorch side of `grouped_mm`, but for its scales."""

@@ -1,0 +1,132 @@
+"""Every call in torch's operators, for when no kernel takes it."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..dispatch.internals import scaled_mm
+from ..dispatch.problem import VECTOR_BYTES
+from ..dispatch.problem.call import Call
+from ..dispatch.problem.epilogue.activations import ACTIVATIONS
+from ..dispatch.problem.epilogue.graph import Graph
+from ..dispatch.problem.epilogue.presets import BARE
+from ..dispatch.problem.epilogue.reference import evaluate
+from ..dispatch.runtime.executor import Tensors
+from .plain.forms import suits_cublas
+from .scales import dequantize, factors, group_ends
+
+Plain = Callable[..., Tensor]  # as `hybrid::gemm`
+Other = Callable[[Call, Tensors], Sequence[Tensor]]  # a bare product with scales or groups
+
+
+def composed(
+    call: Call, tensors: Tensors, scalars: Sequence[Any], plain: Plain, other: Other
+) -> list[Tensor]:
+    """As a plainer product, which may be a kernel's, and further steps that autograd can see."""
+    (a, b, scales, inputs, offs), graph = call.unpack(tensors), call.graph
+    if call.row_sums:
+        product = plain(a.to(b.dtype), b, None, 1.0, 1.0, call.out_dtype, call.backend)
+        return [product, row_sums(a, call.row_sums)]
+    if (preset := graph.preset) and not preset.saves_derivative:  # torch's own steps, in 16 bits
+        addend = inputs[0] if preset.addend else None
+        product = plain(a, b, addend, 1.0, 1.0, None, call.backend)
+        residual = inputs[-1] if preset.residual else None
+        return [unfused(product, residual, preset.activation, preset.gated)]
+    wide = widest(a.dtype)
+    if call.scaled or call.grouped:
+        operands = a, b, *scales, *([] if offs is None else [offs])
+        (product,) = other(call._replace(graph=BARE, out_dtype=wide), operands)
+    else:
+        product = plain(a, b, None, 1.0, 1.0, None if wide == a.dtype else wide, call.backend)
+    return results_of(graph, product, inputs, scalars, call.dtype(a, b))
+
+
+def results_of(
+    graph: Graph, product: Tensor, inputs: Sequence[Tensor], scalars: Any, dtype: torch.dtype
+) -> list[Tensor]:
+    """Computed in the product's dtype, and rounded once."""
+    values = evaluate(graph, product, [x.to(product.dtype) for x in inputs], scalars)
+    pairs = zip(values, graph.results, strict=True)
+    return [x if kind.reduction else x.to(kind.dtype or dtype) for x, kind in pairs]
+
+
+def widest(dtype: torch.dtype) -> torch.dtype:
+    """That in which the epilogue of such operands is computed."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def unfused(
+    product: Tensor, residual: Tensor | None, activation: str | None, gated: bool
+) -> Tensor:
+    """What a layer does after its product and its bias."""
+    result, up = product.chunk(2, -1) if gated else (product, None)
+    result = result if activation is None else ACTIVATIONS[activation].by_torch(result)
+    result = result if up is None else result * up
+    return result if residual is None else result + residual
+
+
+def row_sums(a: Tensor, op: str) -> Tensor:
+    dtype = widest(a.dtype)
+    return (a.to(dtype).square() if op == "sumsq" else a).sum(-1, dtype=dtype).float()
+
+
+def scaled_or_grouped(call: Call, tensors: Tensors, out: Tensor | None) -> Tensor:
+    """With nothing after the product but additions."""
+    a, b, scales, inputs, offs = call.unpack(tensors)
+    dtype, shape = call.dtype(a, b), call.product_shape(a, b, offs)
+    if not call.grouped and _suits_torchs_kernel(a, b, scales[0], scales[1], inputs, dtype):
+        result = scaled_mm(
+            a, b, *scales, inputs[0] if inputs else None, None, dtype, call.fast_accum
+        )
+    else:
+        if scales:
+            a, b = map(dequantize, (a, b), factors(a, b, scales[0], scales[1], offs))
+        elif dtype != a.dtype:
+            a, b = a.to(dtype), b.to(dtype)
+        result = a @ b if offs is None else _by_groups(a, b, offs, a.new_zeros(shape))
+        for term in inputs:
+            result = result.add_(term)
+    return result.to(dtype).contiguous() if out is None else out.copy_(result)
+
+
+def _by_groups(a: Tensor, b: Tensor, offs: Tensor, out: Tensor) -> Tensor:
+    """One product for each group, which needs the offsets on the host."""
+    if a.is_meta:
+        return out
+    total = a.shape[0] if b.ndim == 3 else b.shape[1] if a.ndim == 3 else a.shape[1]
+    for group, (start, end) in enumerate(pairwise([0, *group_ends(offs, total).tolist()])):
+        if b.ndim == 3:
+            out[start:end] = a[start:end] @ b[group]
+        elif a.ndim == 3:
+            out[:, start:end] = a[group] @ b[:, start:end]
+        else:
+            out[group] = a[:, start:end] @ b[start:end]
+    return out
+
+
+def _suits_torchs_kernel(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    inputs: Sequence[Tensor],
+    out_dtype: torch.dtype,
+) -> bool:
+    """The calls that `torch._scaled_mm` takes on every GPU with FP8 units."""
+    others = scale_a, scale_b, *inputs
+    if not suits_cublas(a, b):
+        return False
+    if not all(x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0 for x in others):
+        return False
+    (m, _), (_, n) = a.shape, b.shape
+    by_rows = (scale_a.shape, scale_b.shape, out_dtype) == ((m, 1), (1, n), torch.bfloat16)
+    by_tensor = scale_a.numel() == scale_b.numel() == 1 and max(scale_a.ndim, scale_b.ndim) <= 2
+    return (
+        torch.cuda.get_device_capability(a.device) >= (8, 9)
+        and a.dtype == b.dtype == torch.float8_e4m3fn
+        and (by_tensor or by_rows)
+        and all(x.shape == (n,) and x.dtype == out_dtype != torch.float32 for x in inputs)
+    )

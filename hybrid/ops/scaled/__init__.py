@@ -1,1 +1,0 @@
-"""The PyTorch side of products of 8-bit operands: `scaled_mm`, its grouped form and `quantize`."""

@@ -1,0 +1,1 @@
+"""From accumulators to outputs, for every Triton kernel."""

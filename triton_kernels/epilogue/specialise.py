@@ -1,0 +1,58 @@
+"""Telling a kernel about its epilogue."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import triton.language as tl
+
+from ..config import Access, EpilogueConfig
+from ..runtime import Specialisation
+from ..target import Target
+
+Slot = tuple[Access, str] | None  # a matrix, and the parameters that hold its two extents
+OPERANDS = 3  # of a primitive. One that has fewer repeats its first
+
+
+def add_epilogue(
+    kernel: Specialisation,
+    epilogue: EpilogueConfig,
+    others: tuple[Sequence[Slot], Sequence[Slot], Sequence[Slot]],
+    wide_offsets: bool,
+    target: Target,
+    form_of: Callable[[Access], str] = lambda access: access.along,
+) -> None:
+    """`others` are the slots before the inputs, before the outputs, and after those.
+
+    `form_of` says what the kernel's `read` has to know of an input.
+    """
+    inputs, outputs = ([(x, "mn") for x in xs] for xs in (epilogue.inputs, epilogue.outputs))
+    first_input, first_output = len(others[0]), len(others[0]) + len(inputs) + len(others[1])
+    kernel.add_slots([*others[0], *inputs, *others[1], *outputs, *others[2]], wide_offsets)
+    kernel.lengths["scalars"] = (epilogue.scalars,)
+    kernel.types |= {("scalars", index): "fp32" for index in range(epilogue.scalars)}
+
+    def operands(op: str, first: int, *rest: int) -> Any:
+        if op == "load":
+            index, half, is_scale = epilogue.loads[first]
+            return first_input + index, half, is_scale, form_of(epilogue.inputs[index])
+        if op in ("acc", "scalar", "constant"):
+            return first
+        return (first, *rest, *[first] * OPERANDS)[:OPERANDS]
+
+    def stores(step: int) -> tuple[Any, ...]:
+        return tuple(
+            (first_output + output, half, reduction or "", axis or "")
+            for output, half, stored, reduction, axis in epilogue.stores
+            if stored == step
+        )
+
+    kernel.constants |= {
+        "EPILOGUE": tuple((x[0], operands(*x), stores(i)) for i, x in enumerate(epilogue.steps)),
+        "SOFT_BFLOAT16": not target.has_bfloat16,
+        **common_constants(wide_offsets, target),
+    }
+
+
+def common_constants(wide_offsets: bool, target: Target) -> dict[Any, Any]:
+    """Those that nearly every kernel has."""
+    return {"INDEX": tl.int64 if wide_offsets else tl.int32, "PDL": target.has_dependent_launch}
