@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ..dispatch.internals import in_dual_level, set_forward_mode
 from ..dispatch.problem.call import Arguments, Call
-from ..dispatch.problem.epilogue.derivatives import backward_reads
 from ..dispatch.problem.options import pin_options
 from ..dispatch.runtime.executor import Scalars, Tensors
 from . import autocast, backward, reference
@@ -42,9 +41,8 @@ def record(
     """The results of `compute()`, made differentiable. It runs `backward.saving(call)`."""
     given = call.unpack(tensors)
     operands = (_stand_in(given, 0), _stand_in(given, 1)) if call.scaled else given[:2]
-    results: Tensors = Fused.apply(
-        (call, given, scalars, compute, products), *operands, *given.inputs
-    )
+    state = call, given, scalars, compute, products
+    results: Tensors = Fused.apply(state, *operands, *given.inputs)
     for result in results:
         if result.requires_grad:  # they share one node
             pin_options(result)
@@ -60,59 +58,27 @@ class Fused(plain.Node):
         ctx: Any, state: tuple[Any, ...], left: Tensor | None, right: Tensor | None, *inputs: Tensor
     ) -> Tensors:
         call, (a, b, scales, _, offs), ctx.scalars, compute, products = state
-        (_, of_a, of_b, *of_inputs), graph, preset = (
-            ctx.needs_input_grad,
-            call.graph,
-            call.graph.preset,
-        )
-        results, count = compute(), len(graph.results) + bool(call.row_sums)
-        saved = results[count] if len(results) > count else None
-        # A second derivative needs all that the first depends on.
-        keeps_all = saved is not None and (preset is None or backward.is_curved(preset))
-        if (
-            preset
-            and preset.activation
-            and saved is None
-            and (of_a or of_b or any(of_inputs[: preset.addend]))
-        ):
-            saved = results[0]
-        kept: Maybe = [None] * len(inputs)
-        if keeps_all or preset is None:
-            kept = [
-                x if read else None for x, read in zip(inputs, backward_reads(graph), strict=False)
-            ]
+        results = compute()
+        keeps = backward.keeps(call, ctx.needs_input_grad[1:], len(results))
+        saved = None if keeps.result is None else results[keeps.result]
+        kept = [x if is_read else None for x, is_read in zip(inputs, keeps.inputs, strict=True)]
         if call.scaled:
-            ctx.save_for_backward(
-                a.detach(),
-                b.detach(),
-                offs,
-                saved,
-                *kept,
-                left,
-                right,
-                *(x.detach() for x in scales),
-            )
+            of_scales = left, right, *[x.detach() for x in scales]
+            ctx.save_for_backward(a.detach(), b.detach(), offs, saved, *kept, *of_scales)
         else:
-            keeps_a = keeps_all or of_b or call.row_sums == "sumsq"
-            ctx.save_for_backward(
-                a if keeps_a else None, b if keeps_all or of_a else None, offs, saved, *kept
-            )
-        addend = inputs[0] if preset and preset.addend else None
+            operands = a if keeps.a else None, b if keeps.b else None
+            ctx.save_for_backward(*operands, offs, saved, *kept)
         settings = products.plain, 1.0, 1.0, None, call.backend
-        ctx.call, ctx.grouped, ctx.product = (
-            call,
-            products.grouped,
-            plain.describe(a, b, addend, settings),
-        )
+        ctx.product = plain.describe(a, b, inputs[0] if keeps.has_addend else None, settings)
+        ctx.call, ctx.grouped = call, products.grouped
         ctx.inputs = [(x.shape, x.dtype) for x in inputs]
-        if keeps_all or preset is None:
-            ctx.like = call.product_shape(a, b, offs), call.dtype(a, b) if call.scaled else b.dtype
+        ctx.like = _like_product(call, a, b, offs) if keeps.product_shape else None
         ctx.set_materialize_grads(False)  # an unused result costs nothing
         if in_dual_level():
             ctx.save_for_forward(a, b, offs)
-        if call.row_sums and not of_a:
+        if call.row_sums and not ctx.needs_input_grad[1]:
             ctx.mark_non_differentiable(results[1])
-        return tuple(results[:count])
+        return tuple(results[: keeps.returned])
 
     @staticmethod
     @autocast.ignored
@@ -133,15 +99,17 @@ class Fused(plain.Node):
         def product(dtype: torch.dtype) -> Tensor:
             return _times(ctx, offs)(operand(0, dtype), operand(1, dtype))
 
+        def like() -> Any:
+            return ctx.like or _like_product(call, a, b, offs)
+
         if any(grad is not None for grad in grads):
-            (*of_inputs, grad), owes_addend = _through_epilogue(ctx, grads, saved, kept, product)
+            (*of_inputs, grad), is_owed = _through_epilogue(ctx, grads, saved, kept, product, like)
             if grad is not None:
                 dtype = grad.dtype if call.scaled else ctx.product[1]
                 operands = operand(0, dtype) if of_b else None, operand(1, dtype) if of_a else None
-                grad_a, grad_b, grad_addend = _through_product(
-                    ctx, grad, *operands, offs, owes_addend
-                )
-                of_inputs[:owes_addend] = [grad_addend][:owes_addend]
+                grad_a, grad_b, of_addend = _through_product(ctx, grad, *operands, offs, is_owed)
+                if is_owed:
+                    of_inputs[0] = of_addend
         if grad_sums is not None and of_a:
             column = grad_sums.unsqueeze(-1)
             term = a * (2 * column) if call.row_sums == "sumsq" else column.expand(ctx.product[2])
@@ -164,26 +132,31 @@ class Fused(plain.Node):
             return (sum(others, first),)
 
 
+def _like_product(call: Call, a: Tensor, b: Tensor, offs: Tensor | None) -> Any:
+    """The shape of a @ b, and the dtype of its gradient."""
+    return call.product_shape(a, b, offs), call.dtype(a, b) if call.scaled else b.dtype
+
+
 def _through_epilogue(
-    ctx: Any, grads: Maybe, saved: Tensor | None, kept: Maybe, product: Callable[..., Tensor]
+    ctx: Any,
+    grads: Maybe,
+    saved: Tensor | None,
+    kept: Maybe,
+    product: Callable[..., Tensor],
+    like: Callable[[], Any],
 ) -> tuple[Gradients, bool]:
     """Also says whether the addend's gradient is left to be summed from the product's."""
     call, preset, (_, of_a, of_b, *needs) = ctx.call, ctx.call.graph.preset, ctx.needs_input_grad
     is_nested = saved is not None and torch.is_grad_enabled()
     if preset and not (is_nested and backward.is_curved(preset)):
-        (grad,), gradients = grads, [None] * len(needs)
+        (grad,) = grads
         assert grad is not None
-        of_residual = [grad.sum_to_size(ctx.inputs[-1][0])] if preset.residual and needs[-1] else []
-        of_product = backward.by_derivative(preset, grad, saved)
-        return [
-            *gradients[: len(needs) - len(of_residual)],
-            *of_residual,
-            of_product,
-        ], preset.addend
-    likes = [
-        *(Like(x[0], x[1], need) for x, need in zip(ctx.inputs, needs, strict=True)),
-        Like(ctx.like[0], ctx.like[1], of_a or of_b),
-    ]
+        of_inputs: Gradients = [None] * len(needs)
+        if preset.residual and needs[-1]:
+            of_inputs[-1] = grad.sum_to_size(ctx.inputs[-1][0])
+        return [*of_inputs, backward.by_derivative(preset, grad, saved)], preset.addend
+    pairs = zip((*ctx.inputs, like()), (*needs, of_a or of_b), strict=True)
+    likes = [Like(shape, dtype, need) for (shape, dtype), need in pairs]
     # What was saved is a constant to autograd, though it depends on the operands.
     values = *kept, product(reference.widest(likes[-1].dtype)) if is_nested else saved
     found = backward.by_kernel(call, values, likes, ctx.scalars, grads)
@@ -226,11 +199,8 @@ def _stand_in(given: Arguments, side: int) -> Tensor | None:
             "from hybrid.quantize pass theirs on unrounded.",
             stacklevel=2,
         )
-    return stand_in_for(
-        dequantize(
-            values, factors(given.a, given.b, given.scales[0], given.scales[1], given.offs)[side]
-        )
-    )
+    a, b, (scale_a, scale_b), _, offs = given
+    return stand_in_for(dequantize(values, factors(a, b, scale_a, scale_b, offs)[side]))
 
 
 def _restored(values: Tensor, factors: Tensor, wide: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -35,18 +35,55 @@ class Like(NamedTuple):
     needs_grad: bool
 
 
+class Keeps(NamedTuple):
+    """What a forward pass keeps for the backward pass, and how many results the caller gets."""
+
+    a: bool
+    b: bool
+    inputs: tuple[bool, ...]
+    result: int | None
+    product_shape: bool  # if it will be needed, and the operands will not tell
+    has_addend: bool
+    returned: int
+
+
 def saving(call: Call, tensors: Tensors) -> Call:
     """The call that also writes what its backward pass will read."""
-    graph, dtype = call.graph, tensors[0].dtype
+    preset = call.graph.preset
+    if preset and preset.residual and not any_requires_grad(*tensors[:-1]):
+        return call
+    return _saving(call, tensors[0].dtype)
+
+
+@functools.lru_cache(1024)
+def _saving(call: Call, dtype: torch.dtype) -> Call:
+    graph = call.graph
     if (preset := graph.preset) is not None:
-        saves = _saves_derivative(preset) and any_requires_grad(*tensors[: 2 + preset.addend])
-        return Call(_with_derivative(preset), *call[1:]) if saves else call
+        saving = graph_of(preset._replace(saves_derivative=True))
+        return call._replace(graph=saving) if _saves_derivative(preset) else call
     if not derivatives.backward_reads(graph)[-1]:
         return call
     # float16 could overflow where the results do not.
     is_narrow = (call.scaled or dtype == torch.bfloat16) and derivatives.is_tame(graph)
     kept = torch.bfloat16 if is_narrow else reference.widest(dtype)
-    return Call(derivatives.with_product(graph, kept), *call[1:])
+    return call._replace(graph=derivatives.with_product(graph, kept))
+
+
+@functools.lru_cache(1024)
+def keeps(call: Call, needs_grad: tuple[bool, ...], results: int) -> Keeps:
+    """`needs_grad` is for a, b and the inputs. `results` counts those of `saving(call)`."""
+    (of_a, of_b, *of_inputs), graph, preset = needs_grad, call.graph, call.graph.preset
+    returned = len(graph.results) + bool(call.row_sums)
+    result = returned if results > returned else None
+    # A second derivative needs all that the first depends on.
+    keeps_all = result is not None and (preset is None or is_curved(preset))
+    if preset and preset.activation and (of_a or of_b or any(of_inputs[: preset.addend])):
+        result = result or 0
+    by_graph = keeps_all or preset is None
+    inputs = derivatives.backward_reads(graph)[:-1] if by_graph else [False] * len(of_inputs)
+    a, b = keeps_all or of_b or call.row_sums == "sumsq", keeps_all or of_a
+    shape, has_addend = by_graph and not (a and b), bool(preset and preset.addend)
+    return Keeps(a, b, tuple(inputs), result, shape, has_addend, returned)
 
 
 def is_curved(preset: Preset) -> bool:
@@ -57,11 +94,6 @@ def is_curved(preset: Preset) -> bool:
 def _saves_derivative(preset: Preset) -> bool:
     """A bare relu's result has the signs of its derivative, and so will do."""
     return is_curved(preset) or (preset.activation is not None and preset.residual)
-
-
-@functools.cache
-def _with_derivative(preset: Preset) -> Graph:
-    return graph_of(preset._replace(saves_derivative=True))
 
 
 def by_derivative(preset: Preset, grad: Tensor, saved: Tensor | None) -> Tensor:
