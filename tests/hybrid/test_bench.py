@@ -9,7 +9,7 @@ import pytest
 import torch
 import typer
 
-from bench import cases, chart, host_time, measuring, peers, report, run, yardsticks
+from bench import cases, chart, epilogues, host_time, measuring, peers, report, run, yardsticks
 from bench.limits import DATA_SHEETS
 from bench.results import RESULTS_FILE, CaseResult, Results
 from hybrid.cli.harness import contest, samples, timing, unfused
@@ -21,6 +21,8 @@ from hybrid.cli.shapes import Shape
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options, using
 from tests import fusions
+from tests.epilogues import assert_close
+from tests.hybrid.pytorch import expect_ours, through
 from tests.stopwatch import interpreted_timing
 from tests.support import DEVICE, HAS_GPU, expect_calls, output_of, runs_triton
 
@@ -431,3 +433,11 @@ def test_a_run_saves_each_variants_time(cases_file, tmp_path):
     timed = [outcome["name"] for outcome in saved["cases"][0]["outcomes"] if outcome["us"]]
     assert timed == ["torch", "hybrid", "triton", "invariant"]
     assert saved["card"] == torch.cuda.get_device_name()
+
+
+def test_the_epilogue_benchmark_compares_equal_work():
+    tensors = epilogues.operands(16, 32, 24, torch.device(DEVICE))
+    for trains in False, True:
+        with through("direct"), expect_ours():
+            ours = epilogues.step(epilogues.fused, trains, *tensors)
+        assert_close(ours, epilogues.step(epilogues.unfused, trains, *tensors), torch.bfloat16)
