@@ -119,7 +119,7 @@ class Call:
         geometry = self.geometry
         shape = (*self._shape[:3], geometry.sizes.outer * geometry.partition.slices)
         address, row_major = self.workspace_address, self.spec.out_n_major
-        return _aligned(address, self.spec.acc_dtype, shape, geometry.partials, row_major)
+        return _aligned(address, self.spec.sum_dtype, shape, geometry.partials, row_major)
 
     @property
     def _shape(self) -> cute.Shape:

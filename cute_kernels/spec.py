@@ -202,9 +202,14 @@ class GemmSpec:
         return "int32" if self.dtype == "int8" else "float32"
 
     @property
+    def sum_dtype(self) -> str:
+        """Of a tile's finished sums. Promotion adds its runs in float32."""
+        return "float32" if self.promote_every else self.acc_dtype
+
+    @property
     def stored_dtype(self) -> str:
         """What the main kernel stores: a parallel split stores its accumulators as they are."""
-        return self.acc_dtype if self.split == "parallel" else self.out_dtype
+        return self.sum_dtype if self.split == "parallel" else self.out_dtype
 
     @property
     def has_ragged_output(self) -> bool:

@@ -27,3 +27,15 @@ def store_if(condition: Boolean, pointer: cute.Pointer, value: cutlass.Numeric) 
         read_only_args=[pointer.toint(), bits],
         predicate=condition,
     )
+
+
+def copy_word_if(
+    condition: Boolean, target: cute.Pointer, source: cute.Pointer, predicate: Boolean | None = None
+) -> None:
+    """Start a `cp.async` of 4 bytes to shared memory. They are zeros unless `condition` holds."""
+    size = Int32(cutlass.select_(condition, Int32(4), Int32(0)))
+    cute.arch.inline_ptx(
+        "cp.async.ca.shared.global [{$r0}], [{$r1}], 4, {$r2};",
+        read_only_args=[Int32(target.toint()), source.toint(), size],
+        predicate=predicate,
+    )

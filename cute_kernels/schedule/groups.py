@@ -18,7 +18,7 @@ from ..call import VECTOR_BYTES, Call
 from ..fragments import fill, to_registers
 from ..load.predicated import load_if
 from ..spec import ELEMENT_BYTES, WARP_THREADS, GemmSpec
-from .scheduler import Span, Work, count_of, divide, select
+from .scheduler import Schedule, Span, Work, Worklist, count_of, divide, select
 
 LAST_LANE = WARP_THREADS - 1
 
@@ -147,10 +147,28 @@ class GroupWorklist:
         return Group(*(self.window[i] for i in range(len(Group._fields))))
 
 
+AnyWorklist = Worklist | GroupWorklist
+
+
 def k_origin(spec: GemmSpec, start: Int32) -> Int32:
     """Where the steps of a ragged K begin. TMA starts a line only on a multiple of 16 bytes."""
     runs_along_k = spec.a_k_major or spec.b_k_major
     return start & -(VECTOR_BYTES // ELEMENT_BYTES[spec.dtype]) if runs_along_k else start
+
+
+def group_origin(spec: GemmSpec, work: Work) -> list[Int32 | int]:
+    """The element along M, N and K from which a tile's place and its steps are counted."""
+    origin: list[Int32 | int] = [0, 0, 0]
+    if spec.ragged and work.span:
+        start = k_origin(spec, work.span.start) if spec.ragged == "k" else work.span.start
+        origin["mnk".index(spec.ragged)] = start
+    return origin
+
+
+def make_schedule(call: Call, tile: tuple[int, int, int]) -> Schedule | GroupSchedule:
+    if call.spec.ragged:
+        return GroupSchedule.create(call, tile)
+    return Schedule.create(call.spec, call.geometry.sizes, call.geometry.partition, tile)
 
 
 def _scan(combine: Callable[[Int32, Int32], Int32], value: Int32) -> Int32:

@@ -49,7 +49,7 @@ class SerialSplitK:
     def create(call: Call) -> "SerialSplitK | None":
         if call.spec.split != "serial":
             return None
-        sums = global_pointer(call.workspace_address, DTYPES[call.spec.acc_dtype], VECTOR_BYTES)
+        sums = global_pointer(call.workspace_address, DTYPES[call.spec.sum_dtype], VECTOR_BYTES)
         return SerialSplitK(sums, global_pointer(call.flags_address, Int32, 4))
 
     def semaphore(self, work: Work, warp: Int32, warps: int, values: int) -> "Semaphore":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from ..spec import (
     ELEMENT_BYTES,
@@ -20,6 +20,7 @@ TMEM_LANES = 128  # one for each row of a CTA's tile
 TMEM_MIN_COLUMNS = 32
 TMEM_ADDRESS_BYTES = 4
 ACC_STAGES = 2
+SCALE_STAGES = 8  # of float32 block scales. Not fitted: enough steps to cover a load's latency
 K_STEP_BYTES = 128  # one row of the widest swizzle
 SUBTILE_COLS = 32
 STAGING_BYTES = 32 * 1024
@@ -32,7 +33,8 @@ SMEM_LIMIT = 225 * 1024
 EPILOGUE_WARPS = TMEM_LANES // WARP_THREADS
 MMA_WARP = EPILOGUE_WARPS
 TMA_WARP = MMA_WARP + 1
-FIRST_REDUCER_WARP = TMA_WARP + 1  # only a kernel with row sums has these
+FIRST_EXTRA_WARP = TMA_WARP + 1  # the reducers of row sums, or the loader of block scales
+LEADER, PEER = 0, 1  # the CTAs of a pair
 
 
 def widest_tile(promotes: bool, reduces: bool) -> int:
@@ -40,6 +42,14 @@ def widest_tile(promotes: bool, reduces: bool) -> int:
     if not promotes:
         return 256
     return 96 if reduces else 128  # the reducer's warps leave a thread 168 registers, not 255
+
+
+class ScaleRing(NamedTuple):
+    """What a CTA stages of one operand's float32 block scales for one step."""
+
+    sharing: int  # the rows that share a scale in global memory
+    rows_each: int  # and in the stage
+    values: int
 
 
 @dataclass(frozen=True)
@@ -110,7 +120,7 @@ class Sm100Config:
 
     @property
     def threads(self) -> int:
-        return (FIRST_REDUCER_WARP + self.reducer_warps) * WARP_THREADS
+        return (FIRST_EXTRA_WARP + self.reducer_warps + bool(self.scale_rings)) * WARP_THREADS
 
     # Tensor memory
 
@@ -153,9 +163,22 @@ class Sm100Config:
         """The rows and columns that one CTA stores per tile."""
         return TMEM_LANES, self.out_subtiles * SUBTILE_COLS
 
+    @property
+    def scale_rings(self) -> tuple[ScaleRing, ...]:
+        """A's and B's, or none. A group or an up may start within a block of rows."""
+        spec, rings = self.spec, []
+        extents, shared = (TMEM_LANES, self.tiling.tile_n), spec.block_scales
+        for mode, rows, sharing in zip("mn", extents, shared[:2] if shared else (), strict=False):
+            each = 1 if sharing == 1 or mode in (spec.ragged, spec.gated) else SUBTILE_COLS
+            rings.append(ScaleRing(sharing, each, rows // each))
+        return tuple(rings)
+
     def _smem_bytes(self, stages: int) -> int:
-        barriers = 2 * (stages + ACC_STAGES) * MBARRIER_BYTES
-        return stages * self.tiling.cta_stage_bytes + STAGING_BYTES + barriers + TMEM_ADDRESS_BYTES
+        scale_stages = SCALE_STAGES if self.scale_rings else 0
+        scales = sum(ring.values for ring in self.scale_rings) * ELEMENT_BYTES["float32"]
+        rings = stages * self.tiling.cta_stage_bytes + scale_stages * scales + STAGING_BYTES
+        barriers = 2 * (stages + ACC_STAGES + scale_stages) + self.has_handshake
+        return rings + barriers * MBARRIER_BYTES + TMEM_ADDRESS_BYTES
 
     @property
     def smem_bytes(self) -> int:
@@ -185,14 +208,21 @@ class Sm100Config:
         """Arrivals that free an accumulator: one from each epilogue warp of each CTA."""
         return self.ctas * EPILOGUE_WARPS
 
+    @property
+    def has_handshake(self) -> bool:
+        """See `group_edges`."""
+        return self.spec.ragged == "k" and self.ctas > 1
+
     def _check_operands(self) -> None:
         spec = self.spec
         require(
-            spec.dtype in (*FP8_TYPES, "float16", "bfloat16", "tfloat32"),
-            f"the operands must be FP8, float16, bfloat16 or tfloat32, not {spec.dtype}",
+            spec.dtype in (*FP8_TYPES, "int8", "float16", "bfloat16", "tfloat32"),
+            f"the operands must be 8-bit, float16, bfloat16 or tfloat32, not {spec.dtype}",
         )
-        require(not spec.block_scales, "scales are applied in the epilogue, so not block by block")
-        require(not spec.ragged, f"there is no schedule for groups along {spec.ragged}")
+        require(
+            not spec.block_scales or spec.dtype in FP8_TYPES,
+            f"a block of scales is one step of FP8, and not of {spec.dtype}",
+        )
 
     def _check_shape(self) -> None:
         tiling, spec = self.tiling, self.spec
@@ -224,6 +254,7 @@ class Sm100Config:
             not spec.row_sums or self.ctas == 1,
             "row sums need a tile of one CTA, as only a pair's leader learns that a stage is full",
         )
+        require(not (spec.row_sums and spec.ragged), "the reducers have no schedule for groups")
         widest = widest_tile(bool(spec.promote_every), bool(spec.row_sums))
         require(
             tiling.tile_n <= widest,

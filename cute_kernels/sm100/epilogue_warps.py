@@ -7,9 +7,11 @@ from cutlass import Float32, Int32, cute
 from cutlass.pipeline import PipelineState, PipelineUmmaAsync
 
 from ..epilogue.output import Subtile, SubtileWriter
+from ..schedule.groups import AnyWorklist, group_origin
 from ..schedule.scheduler import Work, Worklist
 from ..schedule.split_k import Semaphore, SerialSplitK
-from .config import ACC_STAGES, EPILOGUE_WARPS, Sm100Config
+from .block_scales import StagedScales, StepScales
+from .config import ACC_STAGES, EPILOGUE_WARPS, SCALE_STAGES, Sm100Config
 from .pipeline import consumer_start
 from .readout import Readout
 from .tmem import fence_after_sync, fence_before_sync
@@ -37,6 +39,10 @@ class Accumulator:
         return sums
 
 
+def _factors(scales: StepScales | None, index: Int32) -> list[Float32] | None:
+    return scales.of_subtile(index) if scales else None
+
+
 @dataclass(frozen=True)
 class Totals:
     """Promoted sums in registers, whose additions round properly."""
@@ -50,18 +56,19 @@ class Totals:
         return Totals(values)
 
     @cute.jit
-    def add(self, run: Accumulator) -> None:
+    def add(self, run: Accumulator, scales: StepScales | None = None) -> None:
         # Unrolled, ptxas would load several subtiles before adding one, and spill.
         for index in cutlass.range(run.subtiles, unroll=1):
-            sums = run.take(index)
+            factors, sums = _factors(scales, index), run.take(index)
             for i in cutlass.range_constexpr(run.subtiles):
                 if index == i:
-                    self._add_to(i, sums)
+                    self._add_to(i, sums, factors)
 
-    def _add_to(self, index: int, sums: cute.Tensor) -> None:
+    def _add_to(self, index: int, sums: cute.Tensor, factors: list[Float32] | None) -> None:
         total = self.take(index)
         for i in range(cute.size(total)):
-            total[i] += sums[i]
+            value = sums[i].to(Float32)
+            total[i] = cute.math.fma(value, factors[i], total[i]) if factors else total[i] + value
 
     def take(self, index: Int32 | int) -> cute.Tensor:
         subtile = self.values[None, index]
@@ -78,23 +85,33 @@ class EpilogueWarps:
     readout: Readout
     writer: SubtileWriter
     serial: SerialSplitK | None
+    scales: StagedScales | None
 
     @cute.jit
-    def run(self, worklist: Worklist) -> None:
-        config, acc = self.config, consumer_start(ACC_STAGES)
+    def run(self, worklist: AnyWorklist) -> None:
+        config, acc, scale = self.config, consumer_start(ACC_STAGES), consumer_start(SCALE_STAGES)
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
             self.writer.prefetch(self.place(worklist, work, 0), *config.out_block)
             if cutlass.const_expr(config.spec.promote_every):
                 totals = Totals.zeros(self.writer.fragment_shape, config.subtiles)
                 for _ in cutlass.range(work.k_begin, work.k_end, config.run_steps, unroll=1):
-                    totals.add(self.wait_for(acc))
+                    self.promote(totals, acc, scale)
                     acc.advance()
+                    scale.advance()
                 self.finish(worklist, work, totals)
             else:
                 self.finish(worklist, work, self.wait_for(acc))
                 acc.advance()
         self.writer.close()
+
+    def promote(self, totals: Totals, acc: PipelineState, scale: PipelineState) -> None:
+        if self.scales is None:
+            totals.add(self.wait_for(acc))
+        else:
+            of_step = self.scales.wait_for(scale, self.writer.offsets)
+            totals.add(self.wait_for(acc), of_step)
+            self.scales.release(scale)
 
     def wait_for(self, acc: PipelineState) -> Accumulator:
         self.accs.consumer_wait(acc)
@@ -102,7 +119,7 @@ class EpilogueWarps:
         return Accumulator(self.config.subtiles, self.accs, self.readout, acc)
 
     @cute.jit
-    def finish(self, worklist: Worklist, work: Work, tile: Accumulator | Totals) -> None:
+    def finish(self, worklist: AnyWorklist, work: Work, tile: Accumulator | Totals) -> None:
         if cutlass.const_expr(self.serial is None):
             for index in cutlass.range(self.config.out_subtiles, unroll=self.unroll):
                 self.writer.write(self.take(tile, index), self.place(worklist, work, index))
@@ -147,12 +164,14 @@ class EpilogueWarps:
         """The subtiles of sums that make one of the output: its own, or the gate's and the up's."""
         return [index, index + self.config.out_subtiles] if self.config.spec.gated else [index]
 
-    def place(self, worklist: Worklist, work: Work, index: Int32 | int) -> Subtile:
+    def place(self, worklist: AnyWorklist, work: Work, index: Int32 | int) -> Subtile:
+        down, across, _ = group_origin(self.config.spec, work)
         return Subtile(
-            row=(work.row * self.config.ctas + self.rank) * self.config.out_ring.rows,
-            col=(work.col * self.config.out_subtiles + index) * self.config.out_ring.cols,
+            row=down + (work.row * self.config.ctas + self.rank) * self.config.out_ring.rows,
+            col=across + (work.col * self.config.out_subtiles + index) * self.config.out_ring.cols,
             inner=work.inner,
             outer=self.writer.output.outer_batch(worklist, work),
+            span=work.span,
         )
 
     @property

@@ -2,6 +2,7 @@
 
     TMA warp --> ring of stages --MMA warp--> two accumulators in TMEM --epilogue warps--> output
                         `--reducer--> row sums, if they are asked for
+    scale warp --> ring of float32 block scales, if there are any --> epilogue warps
 
 While the epilogue empties one accumulator, the next MMAs fill the other. A worker is one CTA or a
 pair. Each CTA of a pair loads its 128 rows of A and half of B, and keeps its 128 rows of the
@@ -19,11 +20,14 @@ from ..epilogue.output import Output
 from ..epilogue.slices import launch_reduction
 from ..load.tma import TmaMatrix, allocate_ring
 from ..row_sums import RowSums
+from ..schedule.groups import GroupSchedule, make_schedule
 from ..schedule.scheduler import Schedule
 from ..schedule.split_k import SerialSplitK
 from ..spec import WARP_THREADS
-from .config import FIRST_REDUCER_WARP, MMA_WARP, TMA_WARP, Sm100Config
+from .block_scales import ScaleSources, StagedScales
+from .config import FIRST_EXTRA_WARP, LEADER, MMA_WARP, TMA_WARP, Sm100Config
 from .epilogue_warps import EpilogueWarps
+from .group_edges import GroupEdges
 from .mma import TensorCore, accumulators, cta_group
 from .mma_warp import MmaWarp
 from .pipeline import acc_pipeline, stage_pipeline
@@ -33,22 +37,21 @@ from .tma_warp import TmaWarp
 from .tmem import tensor_memory
 
 STAGING_BARRIER = 1  # number 0 is `sync_threads`
-LEADER = 0
 
 
 def launch(config: Sm100Config, call: Call, stream: CUstream) -> None:
     """Host side: build the descriptors and the schedule, and start the kernel."""
-    split, sizes, partition = config.spec.split, call.geometry.sizes, call.geometry.partition
     blackwell_gemm(
         config,
         TmaMatrix.for_load(call.a, config.a_ring, cta_group=cta_group(config)),
         TmaMatrix.for_load(call.b, config.b_ring, cta_group=cta_group(config)),
         Output.create(call, config.out_ring),
-        Schedule.create(config.spec, sizes, partition, config.worker_tile),
+        make_schedule(call, config.worker_tile),
         SerialSplitK.create(call),
         call.row_sums,
+        ScaleSources.create(call),
     ).launch(
-        grid=(partition.workers * config.ctas, 1, 1),
+        grid=(call.geometry.partition.workers * config.ctas, 1, 1),
         cluster=(config.ctas, 1, 1),
         block=(config.threads, 1, 1),
         smem=config.smem_bytes,
@@ -57,7 +60,7 @@ def launch(config: Sm100Config, call: Call, stream: CUstream) -> None:
         stream=stream,
         use_pdl=True,
     )
-    if split == "parallel":
+    if config.spec.split == "parallel":
         launch_reduction(call, stream)
 
 
@@ -67,13 +70,14 @@ def blackwell_gemm(
     a: TmaMatrix,
     b: TmaMatrix,
     output: Output,
-    schedule: Schedule,
+    schedule: Schedule | GroupSchedule,
     serial: SerialSplitK | None,
     sums_target: cute.Tensor | None,
+    scale_sources: ScaleSources | None,
 ) -> None:
     thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
-    worklist, rank = schedule.worklist(block // config.ctas), block % config.ctas
+    worker, rank = block // config.ctas, block % config.ctas
 
     if warp == TMA_WARP:
         a.prefetch_descriptor()
@@ -82,8 +86,11 @@ def blackwell_gemm(
     smem_a = allocate_ring(smem, config.a_ring)
     smem_b = allocate_ring(smem, config.b_ring)
     staging = allocate_ring(smem, config.out_ring)
+    scales = StagedScales.allocate(smem, config, scale_sources)
     stages, accs = stage_pipeline(smem, config), acc_pipeline(smem, config)
+    edges = GroupEdges.create(smem, config, smem_a, smem_b)
     cute.arch.mbarrier_init_fence()
+    worklist = schedule.worklist(worker)
     # Before TMEM is taken: the kernel that this one waits for may have yet to allocate its own.
     cute.arch.griddepcontrol_wait()
 
@@ -94,13 +101,19 @@ def blackwell_gemm(
         elif warp == MMA_WARP:
             if rank == LEADER:
                 tensor_core = TensorCore.create(config, smem_a, smem_b, acc)
-                MmaWarp(config, stages, accs, tensor_core).run(worklist)
-        elif config.reducer_warps > 0 and warp >= FIRST_REDUCER_WARP:
+                MmaWarp(config, stages, accs, tensor_core, edges).run(worklist)
+            elif cutlass.const_expr(config.has_handshake):
+                assert edges is not None
+                edges.follow(worklist)
+        elif warp >= FIRST_EXTRA_WARP:
             if cutlass.const_expr(sums_target is not None):
-                reducer_thread = thread - FIRST_REDUCER_WARP * WARP_THREADS
+                reducer_thread = thread - FIRST_EXTRA_WARP * WARP_THREADS
                 row_sums = RowSums.create(config.spec, smem_a, sums_target, reducer_thread)
                 Reducer(config, stages, row_sums).run(worklist)
+            elif cutlass.const_expr(scales is not None):
+                assert scales is not None
+                scales.load_all(worklist, rank)
         else:
             readout = Readout.create(config, acc, thread)
             writer = output.writer(staging, readout.to_shared, thread, STAGING_BARRIER)
-            EpilogueWarps(config, rank, accs, readout, writer, serial).run(worklist)
+            EpilogueWarps(config, rank, accs, readout, writer, serial, scales).run(worklist)

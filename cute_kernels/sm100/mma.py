@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 from cutlass.utils import blackwell_helpers
 
@@ -25,7 +25,7 @@ def make_mma(config: Sm100Config) -> cute.TiledMma:
         for k_major in (spec.a_k_major, spec.b_k_major)
     )
     return blackwell_helpers.make_trivial_tiled_mma(
-        a, b, a_major, b_major, Float32, cta_group(config), config.worker_tile[:2]
+        a, b, a_major, b_major, DTYPES[spec.acc_dtype], cta_group(config), config.worker_tile[:2]
     )
 
 
@@ -33,7 +33,8 @@ def accumulators(config: Sm100Config, tmem_base: cute.Pointer) -> cute.Tensor:
     """This CTA's accumulators, as ((row, column), 1, 1, slot)."""
     mma = make_mma(config)
     shape = cute.append(mma.partition_shape_C(config.worker_tile[:2]), ACC_STAGES)
-    return cute.make_tensor(tmem_base, mma.make_fragment_C(shape).layout)
+    first = cute.recast_ptr(tmem_base, dtype=DTYPES[config.spec.acc_dtype])
+    return cute.make_tensor(first, mma.make_fragment_C(shape).layout)
 
 
 def by_instruction(config: Sm100Config, ring: cute.Tensor) -> cute.Tensor:

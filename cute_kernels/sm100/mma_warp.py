@@ -6,8 +6,10 @@ import cutlass
 from cutlass import Int32, cute
 from cutlass.pipeline import PipelineState, PipelineTmaUmma, PipelineUmmaAsync
 
-from ..schedule.scheduler import Worklist
+from ..schedule.groups import AnyWorklist
+from ..schedule.scheduler import Work
 from .config import ACC_STAGES, Sm100Config
+from .group_edges import GroupEdges
 from .mma import TensorCore
 from .pipeline import consumer_start, producer_start
 from .tmem import fence_after_sync
@@ -21,27 +23,31 @@ class MmaWarp:
     stages: PipelineTmaUmma
     accs: PipelineUmmaAsync
     tensor_core: TensorCore
+    edges: GroupEdges | None
 
     @cute.jit
-    def run(self, worklist: Worklist) -> None:
+    def run(self, worklist: AnyWorklist) -> None:
         stage, acc = consumer_start(self.config.stages), producer_start(ACC_STAGES)
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
             if cutlass.const_expr(self.config.spec.promote_every):
                 for k in cutlass.range(work.k_begin, work.k_end, self.config.run_steps, unroll=1):
                     run_end = cutlass.min(k + self.config.run_steps, work.k_end)
-                    stage, acc = self.fill(stage, acc, k, run_end)
+                    stage, acc = self.fill(stage, acc, work, k, run_end)
             else:
-                stage, acc = self.fill(stage, acc, work.k_begin, work.k_end)
+                stage, acc = self.fill(stage, acc, work, work.k_begin, work.k_end)
 
     @cute.jit
     def fill(
-        self, stage: PipelineState, acc: PipelineState, k_begin: Int32, k_end: Int32
+        self, stage: PipelineState, acc: PipelineState, work: Work, k_begin: Int32, k_end: Int32
     ) -> tuple[PipelineState, PipelineState]:
         """Sum some K steps in the next accumulator, and hand it to the epilogue warps."""
         self.accs.producer_acquire(acc)
         for k in cutlass.range(k_begin, k_end, unroll=1):
             self.stages.consumer_wait(stage)
+            if cutlass.const_expr(self.edges is not None):
+                assert self.edges is not None
+                self.edges.lead(work, k, stage.index)
             fence_after_sync()
             self.tensor_core.multiply(stage.index, acc.index, accumulate=k > k_begin)
             self.stages.consumer_release(stage)

@@ -1,4 +1,4 @@
-"""The two rings of barriers between the warp roles. Their counts come from the config.
+"""The rings of barriers between the warp roles. Their counts come from the config.
 
 In a pair, the leader CTA's MMA warp works for both. So the loads and the epilogues of both CTAs
 report to the leader's barriers, and its commits are multicast to both.
@@ -6,10 +6,16 @@ report to the leader's barriers, and its commits are multicast to both.
 
 import cutlass
 from cutlass import Int64, cute, pipeline
-from cutlass.pipeline import PipelineState, PipelineTmaUmma, PipelineUmmaAsync, PipelineUserType
+from cutlass.pipeline import (
+    PipelineCpAsync,
+    PipelineState,
+    PipelineTmaUmma,
+    PipelineUmmaAsync,
+    PipelineUserType,
+)
 
-from ..spec import require
-from .config import ACC_STAGES, Sm100Config
+from ..spec import WARP_THREADS, require
+from .config import ACC_STAGES, EPILOGUE_WARPS, SCALE_STAGES, Sm100Config
 
 
 def stage_pipeline(smem: cutlass.memory.SmemAllocator, config: Sm100Config) -> PipelineTmaUmma:
@@ -38,6 +44,17 @@ def acc_pipeline(smem: cutlass.memory.SmemAllocator, config: Sm100Config) -> Pip
         producer_group=_arrivals(1),
         consumer_group=_arrivals(config.acc_releases),
         cta_layout_vmnk=_cluster_layout(config),
+        defer_sync=True,
+    )
+
+
+def scale_pipeline(smem: cutlass.memory.SmemAllocator) -> PipelineCpAsync:
+    """Within one CTA: full when every lane's copies have landed, and empty when they are read."""
+    return PipelineCpAsync.create(
+        barrier_storage=smem.allocate_array(Int64, 2 * SCALE_STAGES),
+        num_stages=SCALE_STAGES,
+        producer_group=_arrivals(WARP_THREADS),
+        consumer_group=_arrivals(EPILOGUE_WARPS),
         defer_sync=True,
     )
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import tcgen05
 from cutlass.tensor_utils import LayoutEnum
 from cutlass.utils import blackwell_helpers
@@ -30,17 +30,17 @@ class Readout:
         major = LayoutEnum.ROW_MAJOR if ring.row_major else LayoutEnum.COL_MAJOR
         cta_tile = ring.rows, *config.worker_tile[1:]
         load = blackwell_helpers.get_tmem_load_op(
-            cta_tile, major, dtype, Float32, subtile, config.ctas > 1
+            cta_tile, major, dtype, acc.element_type, subtile, config.ctas > 1
         )
         if config.spec.promote_every:
             # A thread then has 8 columns and not 32, so a bias and scales fit beside its sums.
             fragments = tcgen05.Ld16x256bOp(tcgen05.Repetition(ring.cols // FRAGMENT_COLS))
-            load = cute.make_copy_atom(fragments, Float32)
+            load = cute.make_copy_atom(fragments, acc.element_type)
         subtiles = cute.flat_divide(acc[(None, None), 0, 0, None], subtile)[
             None, None, 0, None, None
         ]
         from_tmem = tcgen05.make_tmem_copy(load, subtiles[None, None, 0, 0])
-        store = blackwell_helpers.get_smem_store_op(major, dtype, Float32, from_tmem)
+        store = blackwell_helpers.get_smem_store_op(major, dtype, acc.element_type, from_tmem)
         view = from_tmem.get_slice(thread)
         return Readout(
             from_tmem,
@@ -51,7 +51,7 @@ class Readout:
 
     def load(self, slot: Int32, index: Int32) -> cute.Tensor:
         """This thread's part of a subtile, in registers and in the order that `to_shared` takes."""
-        sums = cute.make_rmem_tensor(self.places.shape, Float32)
+        sums = cute.make_rmem_tensor(self.places.shape, self.mine.element_type)
         cute.copy(self.from_tmem, self.mine[None, None, None, index, slot], sums)
         cute.arch.fence_view_async_tmem_load()  # tcgen05.wait::ld
         return self.to_shared.retile(sums)

@@ -7,7 +7,8 @@ from cutlass import Int32, cute
 from cutlass.pipeline import PipelineTmaUmma
 
 from ..load.tma import TileRow, TmaChannel
-from ..schedule.scheduler import Work, Worklist
+from ..schedule.groups import AnyWorklist, group_origin
+from ..schedule.scheduler import Work
 from .config import Sm100Config
 from .pipeline import producer_start
 
@@ -23,7 +24,7 @@ class TmaWarp:
     b: TmaChannel
 
     @cute.jit
-    def run(self, worklist: Worklist) -> None:
+    def run(self, worklist: AnyWorklist) -> None:
         stage = producer_start(self.config.stages)
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
@@ -38,10 +39,11 @@ class TmaWarp:
         self.stages.producer_tail(stage)  # the last commits must still find these barriers
 
     def operands(self, work: Work) -> tuple[TileRow, TileRow]:
-        ctas = self.config.ctas
-        a_tiles = self.a.tile_row(work.row * ctas + self.rank, work.inner, work.outer)
+        ctas, (m, n, k) = self.config.ctas, group_origin(self.config.spec, work)
+        a, b = self.a.shifted(m, k), self.b.shifted(n, k)
+        a_tiles = a.tile_row(work.row * ctas + self.rank, work.inner, work.outer)
         if self.config.spec.gated:
             # A lone CTA's ring takes both halves. A pair takes one each, as B's inner batch.
             batch = (self.rank, work.inner) if ctas > 1 else (work.inner, work.outer)
-            return a_tiles, self.b.tile_row(work.col, *batch)
-        return a_tiles, self.b.tile_row(work.col * ctas + self.rank, work.inner, work.outer)
+            return a_tiles, b.tile_row(work.col, *batch)
+        return a_tiles, b.tile_row(work.col * ctas + self.rank, work.inner, work.outer)

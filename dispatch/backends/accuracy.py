@@ -59,6 +59,6 @@ def _eps(dtype: torch.dtype) -> float:
 
 def tcgen05_run(problem: Problem) -> int | None:
     """The same for Blackwell's tensor cores, which sum FP8 as finely as they do 16-bit values."""
-    if not problem.is_fp8:
+    if not problem.is_fp8 or problem.block_scales:
         return promotion_run(problem)
     return None if problem.fast_accum else _float_run(problem)

@@ -25,7 +25,8 @@ def check_device(device: int) -> dict[str, str | None]:
     arch = arch_of_device(device)
     if arch.unproven_backend is None:
         return {}
-    return {kind: verdicts_of(arch).earn(kind, device, afresh=True) for kind in KINDS}
+    names = (name for name, kind in KINDS.items() if kind.exists_on(arch))
+    return {name: verdicts_of(arch).earn(name, device, afresh=True) for name in names}
 
 
 def admit(plan: Plan, device: int) -> bool:

@@ -13,7 +13,8 @@ from ..backends.registry import REGISTRY
 from ..problem.arch import arch_of_device
 from .kinds import KINDS
 from .neighbour import Neighbour
-from .suite import menu_of, trials
+from .sample import sample_for
+from .suite import trials
 from .supervisor import STARTED, Outcome
 from .trial import BoundTrial
 
@@ -41,8 +42,8 @@ def prepare(
     assert isinstance(backend, CuteBackend)
     if arch.device_name != model:
         raise RuntimeError(f"a new process finds {arch.device_name} as device {index}")
-    menu = menu_of(backend, KINDS[kind])
-    planned = trials(backend, menu, KINDS[kind], arch, torch.device("cuda", index))
+    sample = sample_for(KINDS[kind])
+    planned = trials(backend, sample, KINDS[kind], arch, torch.device("cuda", index))
     bound = [BoundTrial(trial) for trial in planned]
     if not bound:
         raise RuntimeError(f"{backend_name} has no {kind} kernels")

@@ -1,21 +1,44 @@
 """The kinds of kernel that each earn a verdict. A new kernel feature adds a row to `KINDS`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from ..backends.accuracy import tcgen05_run
+from ..backends.blackwell.candidates import has_int8
 from ..backends.cute import stores_by_tma
-from ..problem import ROW_SUMS, Problem
+from ..problem import ROW_SUMS, Problem, Ragged
+from ..problem.arch import Arch
 from ..problem.epilogue.graph import Expr, Graph, Preset, Result
 from ..problem.epilogue.presets import BARE, graph_of
+from ..problem.formats import SCALE_BLOCK
 from ..problem.plan import Choice, Split
 
 # For a feature that a split handles with code of its own.
 EVERY_SPLIT: tuple[Split | None, ...] = None, "parallel", "serial"
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 AFFINE = graph_of(Preset(addend=True, has_scalars=True))
+
+
+class Scaling(NamedTuple):
+    """How many rows of `a`, columns of `b` and values along K share a scale. None is all."""
+
+    rows: int | None = None
+    cols: int | None = None
+    block: int | None = None
+
+    @property
+    def of_a(self) -> tuple[int | None, int | None]:
+        return self.rows, self.block
+
+    @property
+    def of_b(self) -> tuple[int | None, int | None]:
+        return self.block, self.cols
+
+
+WHOLE_LINES = Scaling(1, 1), Scaling(), Scaling(rows=1)
+BLOCKS = Scaling(1, SCALE_BLOCK, SCALE_BLOCK), Scaling(1, 1, SCALE_BLOCK)
 
 
 class Kind(NamedTuple):
@@ -28,13 +51,15 @@ class Kind(NamedTuple):
     dtypes: tuple[torch.dtype, ...] = torch.bfloat16, torch.float16
     b_dtypes: tuple[torch.dtype, ...] = ()  # where they are not a's
     out_dtype: torch.dtype | None = None
-    scales: bool = False
+    scalings: tuple[Scaling, ...] = ()  # of 8-bit operands. Each serves two trials
+    ragged: tuple[Ragged | None, ...] = (None,)
     is_bf16x3: bool = False  # otherwise float32 operands stand for TF32
     long_k: bool = False
     odd_out_pitch: bool = False
     graphs: tuple[Graph, ...] = (BARE,)  # relu is the one activation that is exact
     row_sums: tuple[str | None, ...] = (None,)
     splits: tuple[Split | None, ...] = (None,)
+    exists_on: Callable[[Arch], bool] = lambda _: True
 
 
 def _split_kind(split: Split) -> Kind:
@@ -62,6 +87,21 @@ def _stores_from_registers(problem: Problem) -> bool:
     return problem.graph.reduces or len(dtypes) > 1 or torch.bool in dtypes
 
 
+def _block_kind(covers: Callable[[Problem], object], **traits: Any) -> Kind:
+    """A float32 result is rounded only once, however large the scales make it."""
+    return Kind(
+        lambda problem, _: bool(problem.block_scales and covers(problem)),
+        dtypes=(E4M3,),
+        b_dtypes=(E4M3, E5M2, E4M3),
+        out_dtype=torch.float32,
+        scalings=BLOCKS,
+        long_k=True,
+        **traits,
+    )
+
+
+GATES = _relus(Preset(addend=True, gated=True, has_scalars=True))
+
 # Every plan needs the first, so if the kernel is wholly broken, one check and one warning say so.
 KINDS = {
     "plain": Kind(lambda _problem, _choice: True),
@@ -84,7 +124,7 @@ KINDS = {
     "gated": Kind(
         lambda problem, _: problem.graph.gated,
         dtypes=(torch.bfloat16,),  # a gate times its up would overflow float16
-        graphs=_relus(Preset(addend=True, gated=True, has_scalars=True)),
+        graphs=GATES,
         splits=EVERY_SPLIT,
     ),
     "stores from registers": Kind(
@@ -114,10 +154,46 @@ KINDS = {
         dtypes=(E4M3, E5M2),
         b_dtypes=(E4M3, E5M2, E5M2, E4M3),
         out_dtype=torch.bfloat16,
-        scales=True,
+        scalings=WHOLE_LINES,
         long_k=True,  # a step takes twice as much of it
         graphs=(AFFINE,),
         splits=EVERY_SPLIT,
+    ),
+    "int8": Kind(
+        lambda problem, _: problem.dtype == "int8",
+        dtypes=(torch.int8,),
+        out_dtype=torch.int32,
+        long_k=True,
+        splits=EVERY_SPLIT,
+        exists_on=has_int8,
+    ),
+    "scaled int8": Kind(
+        lambda problem, _: problem.dtype == "int8" and problem.a.scales is not None,
+        dtypes=(torch.int8,),
+        out_dtype=torch.bfloat16,
+        scalings=WHOLE_LINES,
+        long_k=True,
+        graphs=(AFFINE,),
+        splits=EVERY_SPLIT,
+        exists_on=has_int8,
+    ),
+    "groups": Kind(
+        lambda problem, _: problem.ragged in ("m", "n"),
+        ragged=("m", "n", "m"),
+        graphs=(BARE, AFFINE),
+    ),
+    "groups along K": Kind(
+        lambda problem, _: problem.ragged == "k",
+        dtypes=(torch.bfloat16, torch.bfloat16, E4M3),
+        out_dtype=torch.bfloat16,
+        scalings=(Scaling(),),
+        ragged=("k",),
+        long_k=True,
+    ),
+    "block scales": _block_kind(lambda _: True, graphs=(BARE, AFFINE), splits=EVERY_SPLIT),
+    "block scales in groups": _block_kind(lambda problem: problem.ragged, ragged=("m", "n", "m")),
+    "gated block scales": _block_kind(
+        lambda problem: problem.graph.gated, graphs=GATES, splits=(None, "serial")
     ),
 }
 

@@ -11,19 +11,19 @@ from torch import Tensor
 
 from ...cute_kernels.spec import ConfigError
 from ..backends.base import Backend
-from ..backends.blackwell.adapter import BlackwellBackend, MenuEntry
+from ..backends.blackwell.candidates import Candidate
 from ..backends.splits import usable_splits
 from ..planning import planner
-from ..problem import VECTOR_BYTES, Problem, round_up
+from ..problem import VECTOR_BYTES, Problem, Ragged, round_up
 from ..problem.arch import Arch
 from ..problem.epilogue.graph import Graph
-from ..problem.formats import TF32
-from ..problem.lowering import Layout, input_shape, lower, output_shape
+from ..problem.formats import TF32, format_of
+from ..problem.lowering import Layout, input_shape, lower, lower_groups, output_shape, spread
 from ..problem.options import Options
 from ..problem.plan import Choice, Plan
 from ..problem.scaling import lower_scales
 from ..problem.validation import normalise, validate
-from .kinds import Kind
+from .kinds import Kind, Scaling
 from .trial import Guarded, Trial
 
 T = TypeVar("T")
@@ -32,6 +32,7 @@ T = TypeVar("T")
 # accumulators, and take the deepest ring of stages round more than once.
 SM_COUNT = 4
 BATCH = 2
+GROUPS = 4
 WHOLE_TILES = 2
 EDGE = 24
 K = 1096
@@ -42,27 +43,17 @@ GUARD = 8  # lines and columns of NaN around an output
 # Whether a, b and the output are transposed. Successive trials take them in turn.
 LAYOUTS = (False, True, False), (True, False, True), (False, False, False), (True, True, False)
 
-# Whether a and b have a scale for each line, and not one for the tensor. Each serves two trials.
-SCALINGS = (True, True), (False, False), (True, False)
-
 # Factors of a and b, in turn along K. Three parts by one, and two by two, need all six products.
 PART_FACTORS = (2**17 + 2**9 + 1, 1), (1, 2**17 + 2**9 + 1), (2**8 + 1, 2**8 + 1)
 PART_SPACING = 16  # between the terms of a sum, of which under 128 keep it exact
 
 
-def menu_of(backend: Backend, kind: Kind) -> tuple[MenuEntry, ...]:
-    assert isinstance(backend, BlackwellBackend)
-    return backend.menu_for(
-        kind.graphs[0].gated, kind.row_sums[0] is not None, kind.graphs[0].reduces
-    )
-
-
 def trials(
-    backend: Backend, menu: Sequence[MenuEntry], kind: Kind, arch: Arch, device: torch.device
+    backend: Backend, sample: Sequence[Candidate], kind: Kind, arch: Arch, device: torch.device
 ) -> Iterator[Trial]:
-    """One for each entry of the menu that has kernels of this kind."""
+    """One for each candidate that has kernels of this kind."""
     arch, turn = replace(arch, sm_count=SM_COUNT), 0
-    for tiling, swapped, modes in menu:
+    for tiling, swapped, modes in sample:
         offered = None, *usable_splits(kind.graphs[0], modes)
         if splits := [split for split in kind.splits if split in offered]:
             split = _in_turn(splits, turn)
@@ -85,38 +76,57 @@ def _trial(
     k, width = LONG_K if kind.long_k else K, n * graph.halves
     a_transposed, b_transposed, out_transposed = _in_turn(LAYOUTS, turn)
 
-    def integers(dtype: torch.dtype, rows: int, cols: int, transposed: bool = False) -> Tensor:
-        if transposed:
-            return integers(dtype, cols, rows).mT
-        pitch = round_up(cols, VECTOR_BYTES // dtype.itemsize)
-        return torch.randint(-3, 4, (BATCH, rows, pitch)).to(dtype).to(device)[..., :cols]
+    ragged = _in_turn(kind.ragged, turn)
+    # The operand that groups cut into rows or columns is shared by them, and runs along K.
+    stack = (GROUPS if ragged else BATCH,)
+    a_stack = () if ragged in ("m", "k") else stack
+    b_stack = () if ragged in ("n", "k") or graph.gated else stack
+    out_stack = () if ragged in ("m", "n") else stack
 
-    a = integers(dtype, m, k, a_transposed)
-    b = integers(b_dtype, k, width, b_transposed or graph.gated)
-    b = b[0] if graph.gated else b
+    a = _integers((*a_stack, m, k), dtype, device, a_transposed and ragged != "m")
+    b_transposed = b_transposed or ragged == "n" or graph.gated
+    b = _integers((*b_stack, k, width), b_dtype, device, b_transposed)
     if kind.is_bf16x3:
         _give_parts(a, b)
-    scales = _scales(m, n, _in_turn(SCALINGS, turn // 2), device) if kind.scales else ()
+    is_scaled = kind.scalings and format_of(dtype).is_quantised
+    scaling = _in_turn(kind.scalings, turn // 2) if is_scaled else None
+    scales = _scales(a, b, scaling) if scaling else ()
     inputs = []
     for index, name in enumerate(graph.inputs):
         rows, cols = input_shape(index, graph, (m, width))
         is_bias = name == "addend" and turn % 2
-        inputs.append(integers(out_dtype, 1 if is_bias else rows, cols))
-    outputs = _outputs(
-        graph, (BATCH, m, width), out_dtype, device, out_transposed, kind.odd_out_pitch
-    )
+        inputs.append(_integers((*out_stack, 1 if is_bias else rows, cols), out_dtype, device))
+    product = *out_stack, m, width
+    outputs = _outputs(graph, product, out_dtype, device, out_transposed, kind.odd_out_pitch)
 
-    layouts = (Layout.of(x) for x in (a, b, *(output.view for output in outputs)))
-    problem = lower(*layouts, graph=graph, inputs=[Layout.of(x) for x in inputs])
+    problem = _lower(a, b, graph, inputs, [output.view for output in outputs], product, ragged)
     if dtype == torch.float32 and not kind.is_bf16x3:
         problem = problem.with_format(TF32)
     if scales:
-        problem = problem.with_scales(*lower_scales(a, b, *scales, problem.batch))
+        problem = problem.with_scales(*lower_scales(a, b, *scales, problem.batch, ragged))
     if row_sums:
         problem = problem._replace(row_sums=row_sums)
         outputs.append(_guarded_vectors((BATCH, m), device))
     plan = _plan(backend, normalise(problem), choice, kind, arch)
-    return Trial(plan, graph, a, b, scales, tuple(inputs), tuple(outputs))
+    offsets = _offsets({"m": m, "n": n, "k": k}[ragged], device) if ragged else None
+    return Trial(plan, graph, a, b, scaling, scales, tuple(inputs), offsets, tuple(outputs))
+
+
+def _lower(
+    a: Tensor,
+    b: Tensor,
+    graph: Graph,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    product: tuple[int, ...],
+    ragged: Ragged | None,
+) -> Problem:
+    left, right, *of_inputs = map(Layout.of, (a, b, *inputs))
+    of_outputs = [Layout.of(x) for x in outputs]
+    if ragged is None:
+        return lower(left, right, *of_outputs, graph=graph, inputs=of_inputs)
+    others = spread(graph, product, of_inputs, of_outputs)
+    return lower_groups(GROUPS, left, right, others, graph)._replace(ragged=ragged)
 
 
 def _plan(backend: Backend, problem: Problem, choice: Choice, kind: Kind, arch: Arch) -> Plan:
@@ -128,6 +138,21 @@ def _plan(backend: Backend, problem: Problem, choice: Choice, kind: Kind, arch: 
     )
 
 
+def _integers(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, transposed: bool = False
+) -> Tensor:
+    *stack, rows, cols = shape
+    if transposed:
+        return _integers((*stack, cols, rows), dtype, device).mT
+    pitch = round_up(cols, VECTOR_BYTES // dtype.itemsize)
+    return torch.randint(-3, 4, (*stack, rows, pitch)).to(dtype).to(device)[..., :cols]
+
+
+def _offsets(total: int, device: torch.device) -> Tensor:
+    """A tiny group, an empty one, two that start at odd places, and a rest that is in none."""
+    return torch.tensor([3, 3, total // 2 + 9, total - 11], dtype=torch.int32, device=device)
+
+
 def _give_parts(a: Tensor, b: Tensor) -> None:
     rows, ks = (torch.arange(size) for size in a.shape[-2:])
     a_factors, b_factors = torch.tensor(PART_FACTORS)[ks % len(PART_FACTORS)].unbind(-1)
@@ -136,22 +161,29 @@ def _give_parts(a: Tensor, b: Tensor) -> None:
     b.sign_().mul_(b_factors[:, None].to(b))
 
 
-def _scales(
-    m: int, n: int, per_line: tuple[bool, bool], device: torch.device
-) -> tuple[Tensor, Tensor]:
+def _scales(a: Tensor, b: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
     """Small integers, which keep the results exact. None is 1, which a kernel could leave out."""
-    shapes = (BATCH, m, 1) if per_line[0] else (), (BATCH, 1, n) if per_line[1] else ()
-    of_a, of_b = (torch.randint(2, 6, shape).float().to(device) for shape in shapes)
-    return of_a, of_b
+
+    def of(x: Tensor, sharing: tuple[int | None, int | None]) -> Tensor:
+        counts = (-(-size // (n or size)) for size, n in zip(x.shape[-2:], sharing, strict=True))
+        shape = (*x.shape[:-2], *counts) if any(sharing) else ()
+        return torch.randint(2, 6, shape).float().to(x.device)
+
+    return of(a, scaling.of_a), of(b, scaling.of_b)
 
 
 def _guarded(
-    m: int, n: int, dtype: torch.dtype, device: torch.device, transposed: bool, odd_pitch: bool
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    transposed: bool,
+    odd_pitch: bool,
 ) -> Guarded:
+    *stack, m, n = shape
     lines, length = (n, m) if transposed else (m, n)
-    shape = BATCH, lines + 2 * GUARD, length + 2 * GUARD + odd_pitch
-    buffer = torch.empty(shape, dtype=dtype, device=device)
-    view = buffer.narrow(1, GUARD, lines).narrow(2, GUARD, length)
+    padded = *stack, lines + 2 * GUARD, length + 2 * GUARD + odd_pitch
+    buffer = torch.empty(padded, dtype=dtype, device=device)
+    view = buffer.narrow(-2, GUARD, lines).narrow(-1, GUARD, length)
     return Guarded(view.mT if transposed else view, buffer)
 
 
@@ -162,7 +194,7 @@ def _outputs(
     return [
         _guarded_vectors(shape, device)
         if result.axis
-        else _guarded(shape[1], shape[2], result.dtype or dtype, device, *layout)
+        else _guarded(shape, result.dtype or dtype, device, *layout)
         for result, shape in zip(graph.results, shapes, strict=True)
     ]
 

@@ -1,5 +1,6 @@
 """One GEMM of the self-check: integers, so that every element has one right value."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,19 +13,24 @@ from ..problem.epilogue.reference import evaluate
 from ..problem.lowering import Layout
 from ..problem.plan import Plan
 from ..runtime import executor
+from .kinds import Scaling
 
 SCALARS = 2.0, -3.0  # alpha and beta
 
 
 class Guarded(NamedTuple):
-    """An output, inside a buffer of NaN that shows a stray write."""
+    """An output, inside a buffer of blanks that shows a stray write."""
 
     view: Tensor
     buffer: Tensor
 
+    @property
+    def blank(self) -> float:
+        return math.nan if self.buffer.is_floating_point() else torch.iinfo(self.buffer.dtype).min
+
     def holding(self, values: Tensor) -> Tensor:
         """On the CPU, what the buffer is once the output has these values, rounded once."""
-        buffer = torch.full_like(self.buffer, math.nan, device="cpu")
+        buffer = torch.full_like(self.buffer, self.blank, device="cpu")
         place = self.view.shape, self.view.stride(), self.view.storage_offset()
         buffer.as_strided(*place).copy_(values)
         return buffer
@@ -36,24 +42,55 @@ class Trial:
     graph: Graph  # as it was before any repack
     a: Tensor
     b: Tensor
-    scales: tuple[Tensor, ...]  # a's and b's, which broadcast to the product, or none
+    scaling: Scaling | None
+    scales: tuple[Tensor, ...]  # a's and b's, or none
     inputs: tuple[Tensor, ...]
+    offsets: Tensor | None
     outputs: tuple[Guarded, ...]  # the graph's, and then any row sums
 
     @property
     def scalars(self) -> tuple[float, ...]:
         return SCALARS[: self.graph.scalars]
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """In the order of a launch."""
+        offsets = () if self.offsets is None else (self.offsets,)
+        return self.a, self.b, *self.scales, *self.inputs, *offsets
+
     def expected(self) -> list[Tensor]:
         """What each output's buffer must hold afterwards, from float64 on the CPU."""
         a, b, *inputs = (x.cpu().double() for x in (self.a, self.b, *self.inputs))
-        product = a @ b
-        for scale in self.scales:
-            product *= scale.cpu()
-        results = evaluate(self.graph, product, inputs, self.scalars)
+        if self.scaling:
+            a = a * _repeated(self.scales[0], self.scaling.of_a, a.shape)
+            b = b * _repeated(self.scales[1], self.scaling.of_b, b.shape)
+        results = evaluate(self.graph, self._product(a, b), inputs, self.scalars)
         if op := self.plan.problem.row_sums:
             results.append((a * a if op == "sumsq" else a).sum(-1))
         return [output.holding(x) for output, x in zip(self.outputs, results, strict=True)]
+
+    def _product(self, a: Tensor, b: Tensor) -> Tensor:
+        if self.offsets is None:
+            return a @ b
+        groups = list(itertools.starmap(slice, itertools.pairwise([0, *self.offsets.tolist()])))
+        if self.plan.problem.ragged == "k":
+            return torch.stack([a[:, ks] @ b[ks] for ks in groups])
+        product = a.new_zeros(a.shape[-2], b.shape[-1])
+        for number, lines in enumerate(groups):
+            if self.plan.problem.ragged == "m":
+                product[lines] = a[lines] @ b[number]
+            else:
+                product[:, lines] = a[number] @ b[:, lines]
+        return product
+
+
+def _repeated(scales: Tensor, sharing: tuple[int | None, int | None], shape: torch.Size) -> Tensor:
+    """On the CPU, scales that broadcast to their operand's shape."""
+    scales = scales.cpu()
+    for dim, count in zip((-2, -1), sharing, strict=True):
+        if count:
+            scales = scales.repeat_interleave(count, dim).narrow(dim, 0, shape[dim])
+    return scales
 
 
 class BoundTrial:
@@ -72,11 +109,11 @@ class BoundTrial:
         """What is wrong with the results, if anything."""
         trial = self._trial
         for output in trial.outputs:
-            output.buffer.fill_(math.nan)
-        self._execute((trial.a, trial.b, *trial.scales, *trial.inputs), trial.scalars, self._views)
+            output.buffer.fill_(output.blank)
+        self._execute(trial.tensors, trial.scalars, self._views)
         names = *trial.graph.output_names, "row_sums"
         for name, output, expected in zip(names, trial.outputs, self._expected, strict=False):
             found = output.buffer.cpu()
-            if wrong := int((~found.isclose(expected, rtol=0, atol=0, equal_nan=True)).sum()):
+            if wrong := int(((found != expected) & ~(found.isnan() & expected.isnan())).sum()):
                 return f"{wrong} elements of {name} were wrong"
         return None

@@ -12,16 +12,16 @@ from tests.quantised import E4M3, E5M2, FP32, INT8, Case, name_of
 
 pytestmark = support.needs_cute
 
-on_hopper = pytest.mark.skipif(BACKEND.name != "sm90", reason="Triton takes these elsewhere")
+on_hopper = pytest.mark.skipif(BACKEND.name != "sm90", reason="these tilings are Hopper's")
 FEW_SMS = 4  # so that each worker takes several tiles
 SIZES = 536, 392, 1424  # several tiles each way, and more steps than any ring has stages
 MANY_GROUPS = tuple(itertools.accumulate((i * i) % 9 for i in range(100)))  # four windows of them
 
 
-def choices(menu, suits=lambda tiling: True):
+def choices(entries, suits=lambda tiling: True):
     return [
         Choice(tiling, swapped, split, 3 if split else 1)
-        for tiling, swapped, splits in menu
+        for tiling, swapped, splits in entries
         for split in (*splits[:1], None)
         if suits(tiling)
     ]
@@ -46,8 +46,8 @@ def ids(value):
     ids=ids,
 )
 def test_the_planners_choice(case):
-    if BACKEND.name != "sm90" and (case.scaling in ("block", "line") or INT8 in case.dtypes):
-        pytest.skip("Triton takes these elsewhere")
+    if INT8 in case.dtypes and support.ARCH.name == "sm_103":
+        pytest.skip("its tensor cores have no int8")
     quantised.check(BACKEND, case)
 
 
@@ -120,7 +120,6 @@ def test_every_unpromoted_tiling(choice, case):
     quantised.check(BACKEND, case, choice, sm_count=FEW_SMS)
 
 
-@on_hopper
 @pytest.mark.parametrize("case", groups.PLAIN + groups.UNALIGNED + groups.SCALED, ids=ids)
 def test_the_planners_choice_for_groups(case):
     for offsets in groups.OFFSETS.values():
@@ -144,13 +143,11 @@ def test_every_grouped_tiling(case, choice):
         groups.check(BACKEND, case, offsets, choice, sm_count=FEW_SMS)
 
 
-@on_hopper
 @pytest.mark.parametrize("case", groups.PLAIN, ids=ids)
 def test_groups_keep_their_nans_to_themselves(case):
     groups.check_isolation(BACKEND, case)
 
 
-@on_hopper
 @pytest.mark.parametrize("case", [groups.SCALED[i] for i in (0, 1, 5)], ids=ids)
 def test_the_scales_of_what_is_in_no_group_are_not_used(case):
     groups.check_unused_scales(BACKEND, case)

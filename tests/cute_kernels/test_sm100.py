@@ -19,6 +19,7 @@ from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.bf16x3 import PRODUCTS
 from hybrid.dispatch.problem.lowering import Layout
 from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.self_check.sample import SAMPLE
 from tests.cute_kernels.binaries import local_memory_bytes
 from tests.cute_kernels.ptx import Kernel, tmem_faults
 from tests.dispatch.problems import fused_problem, meta, problem
@@ -53,9 +54,9 @@ EPILOGUES = [
 ]
 
 
-def menu_configs():
+def sample_configs():
     """Every tiling with each of its splits. The other choices go round with different periods."""
-    forms = [(entry, split) for entry in BACKEND.menu for split in (None, *entry.splits)]
+    forms = [(entry, split) for entry in SAMPLE for split in (None, *entry.splits)]
     for i, (entry, split) in enumerate(forms):
         spec = GemmSpec(
             *TYPES[i % 5],
@@ -127,13 +128,23 @@ FP8_CONFIGS = [
         ),
     ]
 ]
-CONFIGS = [*menu_configs(), *FUSED_CONFIGS, *FP8_CONFIGS]
+LINES = {"promote_every": 128, "block_scales": BlockScales(1, 1)}
+# The scales of 1x128 blocks on both sides need the most registers.
+GROUPED_AND_SCALED = [
+    config_of((256, 256), ragged="k", a_k_major=False),
+    Sm100Config(GemmSpec(*FP8, epilogue=FULLEST, **LINES), Tiling(256, 128)),
+    Sm100Config(GemmSpec(*FP8, epilogue=GATE, gated="n", ragged="m", **LINES), Tiling(128, 128)),
+    Sm100Config(
+        GemmSpec("int8", "float32", epilogue=FULLEST, promote_every=2**16), Tiling(128, 128)
+    ),
+]
+CONFIGS = [*sample_configs(), *FUSED_CONFIGS, *FP8_CONFIGS, *GROUPED_AND_SCALED]
 each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
 
 
 @functools.cache
 def compiled(config):
-    arch = ARCHS["sm_103" if config in CONFIGS[1::3] else "sm_100"]
+    arch = ARCHS["sm_103" if config in CONFIGS[1::3] and config.spec.dtype != "int8" else "sm_100"]
     files = BACKEND.compile(config, arch)
     assert f".target {arch.name}a" in files["kernel.ptx"].decode()
     return Kernel(files["kernel.ptx"].decode()), files["kernel.cubin"]
@@ -168,7 +179,8 @@ def assert_fits(kernel, config):
 def assert_barriers_match_roles(kernel, config):
     ctas, (tile_m, tile_n, _) = config.tiling.tile_m // 128, config.worker_tile
     epilogue_warps = 4  # one for each quarter of TMEM's lanes
-    reducer_warps = kernel.threads // 32 - epilogue_warps - 2  # beside the TMA and MMA warps
+    scale_warps, handshakes = int(bool(config.scale_rings)), int(config.has_handshake)
+    reducer_warps = kernel.threads // 32 - epilogue_warps - scale_warps - 2  # the TMA and MMA warps
     assert reducer_warps == (4 if config.spec.row_sums else 0)
     inits = sorted(
         (kernel.resolve(i.operands[0]), i.operands[1]) for i in kernel.find("mbarrier.init")
@@ -176,16 +188,17 @@ def assert_barriers_match_roles(kernel, config):
     stage_full, stage_empty = [1] * config.stages, [1 + reducer_warps] * config.stages
     acc_full, acc_empty = [1] * 2, [epilogue_warps * ctas] * 2
     counts = [kernel.constant(count) for _, count in inits]
-    assert counts == stage_full + stage_empty + acc_full + acc_empty
+    scales = ([32] * 8 + [epilogue_warps] * 8) * scale_warps
+    assert counts == scales + stage_full + stage_empty + acc_full + acc_empty + [1] * handshakes
 
     # Each MMA reads 32 bytes of K from every row of A and of B, whichever CTA loaded the row.
     (expect,) = kernel.find("mbarrier.arrive.expect_tx")
     read = len(kernel.find("tcgen05.mma")) * 32 * (tile_m + tile_n)
     assert kernel.constant(expect.operands[-1]) == read
 
-    # A plain arrival frees an accumulator, or from a reducer a stage.
+    # A plain arrival frees an accumulator, a reducer's stage or a step's scales, or shakes hands.
     arrivals = [i for i in kernel.find("mbarrier.arrive") if i is not expect]
-    assert len(arrivals) == 1 + bool(reducer_warps)
+    assert len(arrivals) == 1 + bool(reducer_warps) + scale_warps + 2 * handshakes
     if reducer_warps:
         (_, first_stage_empty), _ = inits[config.stages]
         assert kernel.resolve(arrivals[0].operands[1])[1] == first_stage_empty
@@ -200,7 +213,7 @@ def assert_barriers_match_roles(kernel, config):
 
 
 def assert_instruction_descriptors(kernel, config):
-    """The bit fields are those of the PTX manual's table for these three kinds."""
+    """The bit fields are those of the PTX manual's table for these four kinds."""
     spec, tiling = config.spec, config.tiling
     types = {
         "float16": ("f16", 0),
@@ -208,11 +221,13 @@ def assert_instruction_descriptors(kernel, config):
         "tfloat32": ("tf32", 2),
         "float8_e4m3fn": ("f8f6f4", 0),
         "float8_e5m2": ("f8f6f4", 1),
+        "int8": ("i8", 1),
     }
     (kind, a_type), (_, b_type) = types[spec.dtype], types[spec.b_dtype]
     assert all(f".kind::{kind}" in mma.opcode for mma in kernel.find("tcgen05.mma"))
     fields = {
-        4: 1,  # float32 accumulators
+        3: kind == "i8",  # saturation
+        4: 2 if kind == "i8" else 1,  # int32 or float32 accumulators
         7: a_type,
         10: b_type,
         15: not spec.a_k_major,
@@ -241,6 +256,8 @@ STEPS = {
     "cp.async.bulk.tensor.4d.shared": "tma",
     "cp.async.bulk.tensor.5d.shared": "tma",
     "ldmatrix": "read",
+    "cp.async.ca": "copy",
+    "cp.async.mbarrier.arrive.noinc": "landed",
     "fence.proxy.async": "proxy",
     "tcgen05.mma": "mma",
     "tcgen05.commit": "commit",
@@ -260,7 +277,12 @@ def assert_protocol(kernel, config):
     peer_is_running = f"{meet} " if config.ctas == 2 else ""
     assert steps.startswith(f"init publish predecessor {peer_is_running}alloc relinquish {meet}")
     assert "wait expect tma wait" in steps
-    assert "wait after mma commit" in steps
+    if config.has_handshake:  # the leader's MMA warp, and then its peer's
+        assert "wait arrive proxy wait after mma commit" in steps
+        assert "wait proxy arrive" in steps
+    else:
+        assert "wait after mma commit" in steps
+    assert not config.scale_rings or "wait copy landed" in steps
     loads = 1 if config.spec.promote_every else config.spec.halves  # a gate's, and then its up's
     assert f"wait after {'ld loaded ' * loads}before arrive" in steps
     assert not config.spec.row_sums or "wait read proxy arrive" in steps
@@ -312,21 +334,32 @@ def test_fp8_is_promoted_as_16_bit_operands_are(k, keywords, run):
 
 
 EXPERTS = meta(512, 512, dtype=BF16), meta(4, 512, 512, dtype=BF16), meta(4, dtype=torch.int32)
+INT8 = scaled(512, 512, 512, (torch.int8, torch.int8), "tn")
 
 
 @pytest.mark.parametrize(
-    ("call", "reason"),
-    [
-        (scaled(512, 512, 512, scales=((512, 4), (4, 4))), "tensor and row scales, not blocks"),
-        (scaled(512, 512, 512, (torch.int8, torch.int8)), "not int8"),
-        (grouped_request(*EXPERTS).problem, "no schedule for groups"),
-    ],
+    "call",
+    [scaled(512, 512, 512, scales=((512, 4), (4, 4))), INT8, grouped_request(*EXPERTS).problem],
     ids=["block scales", "int8", "groups"],
 )
-def test_triton_takes_the_rest(call, reason):
+def test_it_takes_these_without_a_copy(call):
     plan = planned(call)
+    assert (plan.kernel, plan.repacks) == ("sm100", ())
+
+
+def test_triton_takes_int8_on_sm_103():
+    plan = make_plan(INT8, ARCHS["sm_103"], Options())
+    assert (plan.backend, plan.rejected["sm100"]) == (
+        "triton",
+        "a and b: tcgen05 has no int8 on sm_103",
+    )
+
+
+def test_triton_takes_int32_sums_that_could_saturate():
+    long = problem(512, 512, 2**17, dtype=torch.int8)
+    plan = planned(long.with_matrices({"out": long.out._replace(dtype=torch.int32)}))
     assert plan.backend == "triton"
-    assert reason in plan.rejected["sm100"]
+    assert "could saturate" in plan.rejected["sm100"]
 
 
 def test_the_holder_uses_its_base():
@@ -363,13 +396,8 @@ def test_one_stray_address_is_caught(opcode, address):
     ("spec", "tiling", "message"),
     [
         (GemmSpec("float32", "float32"), Tiling(128, 128), "or tfloat32, not float32"),
-        (GemmSpec("int8", "int32"), Tiling(128, 128), "or tfloat32, not int8"),
-        (GemmSpec(*HALF, ragged="m"), Tiling(128, 128), "no schedule for groups along m"),
-        (
-            GemmSpec(*FP8, promote_every=128, block_scales=BlockScales(1, 128)),
-            Tiling(128, 128),
-            "not block by block",
-        ),
+        (GemmSpec(*HALF, ragged="m", row_sums="sum"), Tiling(128, 128), "no schedule for groups"),
+        (GemmSpec(*HALF, **LINES), Tiling(128, 128), "one step of FP8, and not of float16"),
         (GemmSpec(*HALF), Tiling(64, 128), "tile_m must be 128 or 256.*not 64"),
         (GemmSpec(*HALF), Tiling(128, 512), "half of TMEM.*not 512"),
         (GemmSpec(*HALF), Tiling(256, 96), "multiple of 64.*not 96"),

@@ -10,21 +10,24 @@ from unittest import mock
 import pytest
 import torch
 
-from hybrid.cute_kernels.sm100.config import HolderState, Tiling
-from hybrid.dispatch.backends.blackwell.adapter import WIDEST_SPLIT
+import hybrid
+from hybrid.cute_kernels.sm100.config import HolderState, Tiling, widest_tile
+from hybrid.dispatch.backends.blackwell.candidates import WIDEST_SPLIT
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.problem.plan import Choice
 from hybrid.dispatch.self_check import suite
 from hybrid.dispatch.self_check.kinds import KINDS, kinds_of
 from hybrid.dispatch.self_check.neighbour import Neighbour
+from hybrid.dispatch.self_check.sample import sample_for
 from hybrid.dispatch.self_check.trial import BoundTrial
-from tests import quantised, support
+from tests import groups, quantised, support
 from tests.cute_kernels.emulated import check_product, edited_ptx, needs_no_gpu
 from tests.cute_kernels.tilings import ALL_OF_BLACKWELL
 from tests.emulator import switch
 from tests.emulator.errors import DeadlockError, KernelError
 from tests.epilogues import check_stores
 from tests.fusions import EPILOGUES, check_epilogue, check_reduction
+from tests.quantised import E4M3, INT8
 
 pytestmark = needs_no_gpu
 on_request = pytest.mark.skipif(
@@ -60,9 +63,35 @@ def row_sums(choice, op, layout):
     return check_reduction(BACKEND, choice, SIZES, op, layout, batch=(2,), sm_count=2)
 
 
-def fp8(choice, **case):
+def eight_bits(choice, **case):
     return quantised.check(BACKEND, quantised.Case((280, 144, 400), **case), choice, sm_count=2)
 
+
+def in_groups(choice, case, offsets=groups.OFFSETS["uneven"]):
+    return groups.check(BACKEND, case, offsets, choice, sm_count=2)
+
+
+def reglu(acc, bias):
+    gate, up = (acc + bias).chunk(2, -1)
+    return (gate.relu() * up).float()
+
+
+def gated_groups(case, offsets=groups.OFFSETS["uneven"]):
+    """Through the public function. The up half starts within a block of scales."""
+    (a, b, offs, scale_a, scale_b), product = groups.inputs(case, offsets)
+    bias = support.integers(product.shape[-1:], FP32)
+    with (
+        hybrid.options(backend="cute", sm_count=2),
+        mock.patch.object(BACKEND, "bind", wraps=BACKEND.bind) as bind,
+    ):
+        result = hybrid.fused_matmul(a, b, reglu, bias, scale_a=scale_a, scale_b=scale_b, offs=offs)
+    support.assert_exact(result, reglu(product, bias.double()).to(result.dtype))
+    return bind.call_args.args[0]
+
+
+BLOCKS = groups.Case("m", (groups.TOTAL, 336, 272), dtypes=(E4M3, E4M3), scaling="block")
+LONG_BLOCKS = quantised.Case((280, 144, 1296), "line", bias=FP32)  # laps the ring of scales
+WEIGHT_GRADIENT = groups.Case("k", (152, 72, groups.TOTAL), "nn")  # one operand of each major
 
 # The self-check's kinds, each with a case of that kind. The layouts and the tilings go round.
 CASES = {
@@ -81,7 +110,23 @@ CASES = {
         check_stores, BACKEND, Choice(PAIR), (152, 72, 72), sm_count=2
     ),
     "row sums": partial(row_sums, Choice(Tiling(128, 96)), "sumsq", "tt"),
-    "FP8": partial(fp8, Choice(PAIR), dtypes=(quantised.E4M3, quantised.E5M2), layout="nn"),
+    "FP8": partial(eight_bits, Choice(PAIR), dtypes=(quantised.E4M3, quantised.E5M2), layout="nn"),
+    "int8": partial(
+        eight_bits,
+        Choice(PAIR),
+        scaling=None,
+        dtypes=(INT8, INT8),
+        layout="nn",
+        out_dtype=torch.int32,
+    ),
+    "scaled int8": partial(
+        eight_bits, Choice(ONE, True, "serial", 2), dtypes=(INT8, INT8), layout="tt"
+    ),
+    "groups": partial(in_groups, Choice(PAIR), groups.LAYER[0]),
+    "groups along K": partial(in_groups, Choice(PAIR), WEIGHT_GRADIENT),
+    "block scales": partial(quantised.check, BACKEND, LONG_BLOCKS, Choice(PAIR), sm_count=2),
+    "block scales in groups": partial(in_groups, Choice(NARROW), groups.SCALED[4]),
+    "gated block scales": partial(gated_groups, BLOCKS),
 }
 
 
@@ -111,10 +156,51 @@ def test_every_tiling_that_can_be_generated(tiling):
 
 
 @on_request
+@pytest.mark.parametrize("tiling", ALL_OF_BLACKWELL, ids=str)
+def test_every_tiling_with_groups_and_scales(tiling):
+    swapped = tiling.tile_n % 64 > 0
+    in_groups(Choice(tiling, swapped), groups.LAYER[0])
+    in_groups(Choice(tiling), groups.Case("k", (264, 264, groups.TOTAL), "nn"))
+    eight_bits(Choice(tiling), dtypes=(INT8, INT8), layout="tn")
+    if tiling.tile_n <= widest_tile(promotes=True, reduces=False):
+        eight_bits(Choice(tiling, swapped), scaling="block")
+        in_groups(Choice(tiling, not swapped), BLOCKS._replace(scaling="line"))
+
+
+@on_request
+@pytest.mark.parametrize("tiling", [ONE, PAIR], ids=str)
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.parametrize("dtype", [E4M3, FP16, FP32], ids=str)
+def test_groups_along_k_in_each_size_and_major(dtype, layout, tiling):
+    scaling, sizes = "row" if dtype == E4M3 else None, (144, 80, groups.TOTAL)
+    case = groups.Case("k", sizes, layout, (dtype, dtype), scaling, FP32)
+    with support.allowing_tf32():
+        for offsets in groups.OFFSETS.values():
+            in_groups(Choice(tiling), case, offsets)
+        groups.check_isolation(BACKEND, case, Choice(tiling))
+
+
+@on_request
+@pytest.mark.parametrize(
+    "case",
+    [BLOCKS._replace(scaling=x) for x in ("row", "line")]
+    + [groups.Case(x, (groups.TOTAL, 336, groups.TOTAL)) for x in "mk"],
+    ids=quantised.name_of,
+)
+def test_gates_in_groups(case):
+    gated_groups(case)
+
+
+@on_request
+def test_scaled_int8_is_promoted_before_it_can_saturate():
+    quantised.check_long_int8(BACKEND)
+
+
+@on_request
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_self_check_passes(kind):
-    menu = suite.menu_of(BACKEND, KINDS[kind])
-    trials = suite.trials(BACKEND, menu, KINDS[kind], switch.emulated, torch.device("cpu"))
+    sample = sample_for(KINDS[kind])
+    trials = suite.trials(BACKEND, sample, KINDS[kind], switch.emulated, torch.device("cpu"))
     faults = {str(bound): bound.run() for bound in map(BoundTrial, trials)}
     assert set(faults.values()) == {None}, faults
 
@@ -198,3 +284,19 @@ def test_a_broken_kernel_fails(fault):
     edit, (error, message) = FAULTS[fault]
     with edited_ptx(*edit), pytest.raises(error, match=message):
         product(Choice(PAIR), (536, 264, 136))
+
+
+HANDSHAKE = r"mbarrier\.try_wait\.parity\.acquire\.cluster\S+ (%?\w+),[^;]*;"
+# The same for the barriers that only some kinds have: the kind, and an edit of its case.
+FURTHER_FAULTS = {
+    "no handshake": ("groups along K", (HANDSHAKE, r"mov.pred \1, 1;")),
+    "no wait for the scales": ("block scales", without_wait(r"ld\.shared\S*\.[bf]32")),
+    "no wait until they are read": ("block scales", without_wait(r"cp\.async\.ca")),
+}
+
+
+@pytest.mark.parametrize("fault", FURTHER_FAULTS)
+def test_a_broken_kernel_of_a_further_kind_fails(fault):
+    kind, edit = FURTHER_FAULTS[fault]
+    with edited_ptx(*edit), pytest.raises((KernelError, AssertionError)):
+        CASES[kind]()

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.cute_kernels.sm100 import config as sm100
-from hybrid.dispatch.backends.blackwell.adapter import MenuEntry as Entry
+from hybrid.dispatch.backends.blackwell.candidates import Candidate as Entry
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.backends.splits import usable_splits
 from hybrid.dispatch.problem.plan import Choice
+from hybrid.dispatch.self_check import sample
 from tests import support
 from tests.support import UNFUSED, graph_for
 
@@ -81,7 +82,8 @@ ALL_OF_BLACKWELL = [sm100.Tiling(m, n) for m in (128, 256) for n in range(m // 4
 def entries(fusion=UNFUSED, backend=BACKEND):
     """Tilings are generated, so these are a sample. Blackwell's is that of its self-check."""
     if backend.name != "sm90":
-        return backend.menu_for(fusion.gated, bool(fusion.row_sums), False)
+        plain = sample.UNSWAPPED if fusion.gated else sample.SAMPLE
+        return sample.WITH_ROW_SUMS if fusion.row_sums else plain
     return GATED if fusion.gated else REDUCING if fusion.row_sums else PLAIN
 
 

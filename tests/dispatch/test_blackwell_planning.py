@@ -12,7 +12,8 @@ from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.validation import normalise
 from tests.cute_kernels.tilings import ALL_OF_BLACKWELL
-from tests.dispatch.problems import fused_problem, problem
+from tests.dispatch.problems import fused_problem, meta, problem
+from tests.support import grouped_request
 
 ARCH, OPTIONS = ARCHS["sm_100"], Options("cute")
 
@@ -33,6 +34,19 @@ def offered(call):
 def test_tiles_fill_the_gpu(sizes, tiling, swapped):
     choice = planner.make_plan(problem(*sizes), ARCH, OPTIONS).choice
     assert (str(choice.tiling), choice.swapped) == (tiling, swapped)
+
+
+@pytest.mark.parametrize(
+    ("rows_each", "tiling", "swapped"), [(4096, "256x256 2cta", False), (8, "x32 1cta", True)]
+)
+def test_tiles_suit_a_mean_group(rows_each, tiling, swapped):
+    a, b = (
+        meta(*shape, dtype=torch.bfloat16) for shape in ((64 * rows_each, 4096), (64, 4096, 4096))
+    )
+    call = grouped_request(a, b, meta(64, dtype=torch.int32)).problem
+    choice = planner.make_plan(call, ARCH, OPTIONS).choice
+    assert str(choice.tiling).endswith(tiling)
+    assert (choice.swapped, choice.split) == (swapped, None)
 
 
 def test_an_unusual_width_is_offered_only_where_it_saves_a_tile():

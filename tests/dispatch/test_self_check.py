@@ -13,7 +13,7 @@ import torch
 
 import hybrid
 from hybrid.cute_kernels.sm100.config import HolderState
-from hybrid.dispatch.backends.blackwell.adapter import MenuEntry
+from hybrid.dispatch.backends.blackwell.candidates import Candidate
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.health import BackendWarning
 from hybrid.dispatch.planning.op_names import Op
@@ -25,7 +25,8 @@ from hybrid.dispatch.runtime import binding
 from hybrid.dispatch.self_check import check_device, child, supervisor, verdicts
 from hybrid.dispatch.self_check.kinds import KINDS, kinds_of
 from hybrid.dispatch.self_check.neighbour import Neighbour
-from hybrid.dispatch.self_check.suite import menu_of, trials
+from hybrid.dispatch.self_check.sample import SAMPLE, sample_for
+from hybrid.dispatch.self_check.suite import trials
 from hybrid.dispatch.self_check.supervisor import Outcome
 from hybrid.dispatch.self_check.trial import BoundTrial
 from hybrid.triton_kernels.config import Tiling
@@ -257,9 +258,9 @@ def test_eight_ranks_check_once(gpus):
 
 
 def sample_of(backend, kind):
-    """Hopper has no menu, as it needs no check. Its GPUs can still try the checking itself."""
+    """Hopper has no sample, as it needs no check. Its GPUs can still try the checking itself."""
     if backend.name != "sm90":
-        return menu_of(backend, kind)
+        return sample_for(kind)
     sample = entries(Op(gated=kind.graphs[0].gated, row_sums=kind.row_sums[0]), backend)
     return [entry for entry in sample if not (entry.swapped and kind.graphs[0].reduces)]
 
@@ -278,12 +279,14 @@ def test_blackwells_trials_are_of_their_kind_in_every_form(name):
         assert kinds_of(plan.problem, plan.choice)[-1] == name
         assert -(-plan.problem.k // plan.config.worker_tile[2]) > plan.config.stages
         assert bool(plan.repacks) == (kind.is_bf16x3 or kind.graphs[0].reduces)
-    menu = menu_of(REGISTRY["sm100"], kind)
+    sample = sample_for(kind)
     # Only a kernel that leaves some of TMEM's 512 columns can run beside the holder.
     beside_holder = {plan.config.ctas for plan in plans if plan.config.tmem_columns < 512}
-    assert beside_holder == {entry.tiling.cluster_ctas for entry in menu}
-    assert {plan.choice.swapped for plan in plans} == {entry.swapped for entry in menu}
+    assert beside_holder == {entry.tiling.cluster_ctas for entry in sample}
+    assert {plan.choice.swapped for plan in plans} == {entry.swapped for entry in sample}
     assert {trial.graph for trial in suite} == set(kind.graphs)
+    assert {trial.scaling for trial in suite} - {None} == set(kind.scalings)
+    assert {plan.problem.ragged for plan in plans} == set(kind.ragged)
     assert {plan.problem.row_sums for plan in plans} == set(kind.row_sums)
     unusable = {"parallel"} if name == "gated" else set()
     assert {plan.choice.split for plan in plans} == set(kind.splits) - unusable
@@ -294,6 +297,11 @@ def test_hopper_has_trials_of_every_kind(name):
     plans = [trial.plan for trial in suite_of("sm90", name)]
     assert plans
     assert all(name in kinds_of(plan.problem, plan.choice) for plan in plans)
+
+
+def test_int8_is_not_checked_where_there_is_none():
+    missing = {name for name, kind in KINDS.items() if not kind.exists_on(ARCHS["sm_103"])}
+    assert missing == {"int8", "scaled int8"}
 
 
 def test_the_fp8_trials_have_every_mix_major_and_scaling():
@@ -338,7 +346,7 @@ def raising(error):
 )
 def test_a_faulty_kernel_is_found(monkeypatch, fault, is_beside, reason, conclusive):
     backend, arch = REGISTRY["sm100"], ARCHS["sm_100"]
-    trial = next(trials(backend, backend.menu[-1:], KINDS["plain"], arch, torch.device("cpu")))
+    trial = next(trials(backend, SAMPLE[-1:], KINDS["plain"], arch, torch.device("cpu")))
     calls = []
 
     def execute(tensors, _scalars, outputs):
@@ -359,10 +367,10 @@ def triton_trials(monkeypatch, name):
     for constant, value in ("K", 72), ("LONG_K", 72), ("WHOLE_TILES", 1):
         monkeypatch.setattr(f"hybrid.dispatch.self_check.suite.{constant}", value)
     monkeypatch.setattr("hybrid.dispatch.backends.accuracy.LONGEST_PLAIN_K", 64)
-    entry = MenuEntry(Tiling(32, 32, 32, warps=4, stages=2), splits=("serial", "parallel"))
-    count = max(len(KINDS[name].graphs), len(KINDS[name].row_sums))
-    menu, device = [entry] * count, torch.empty(0, device=DEVICE).device
-    return trials(REGISTRY["triton"], menu, KINDS[name], ARCH or INTERPRETER, device)
+    entry = Candidate(Tiling(32, 32, 32, warps=4, stages=2), splits=("serial", "parallel"))
+    count = max(len(KINDS[name].graphs), len(KINDS[name].row_sums), len(KINDS[name].ragged))
+    sample, device = [entry] * count, torch.empty(0, device=DEVICE).device
+    return trials(REGISTRY["triton"], sample, KINDS[name], ARCH or INTERPRETER, device)
 
 
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=runs_triton) for kind in KINDS])
@@ -405,7 +413,8 @@ REAL_CHILD = """
         first, *_, last = suite.trials(*arguments)
         return first, last
 
-    child.trials, child.menu_of = first_and_last, sample_of
+    child.trials = first_and_last
+    child.sample_for = lambda kind: sample_of(child.REGISTRY[sys.argv[1]], kind)
     if sys.argv[1] != "sm100":
         neighbour.Neighbour.holding_tmem = lambda *_: idle_neighbour()
     child.main()
@@ -424,6 +433,8 @@ def idle_neighbour(last_state=HolderState.INTACT):
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=needs_cute) for kind in KINDS])
 def test_the_real_child_passes_this_gpus_kernel_during_a_graph_capture(monkeypatch, kind):
     backend = REGISTRY[ARCH.backends[0]]
+    if ARCH.unproven_backend and not KINDS[kind].exists_on(ARCH):
+        pytest.skip(f"{ARCH.name} has no such kernels")
     monkeypatch.setattr(supervisor, "CHILD", ("-c", textwrap.dedent(REAL_CHILD)))
     monkeypatch.syspath_prepend(Path(__file__).parents[2])
     counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
@@ -446,7 +457,7 @@ def test_harm_to_the_neighbour_is_a_fault():
 @pytest.mark.parametrize("ctas", [1, 2])
 def test_a_gemm_really_runs_while_the_holder_holds(ctas):
     backend, device = REGISTRY[ARCH.unproven_backend], torch.device("cuda", 0)
-    entry = next(e for e in backend.menu if (e.tiling.cluster_ctas, e.tiling.tile_n) == (ctas, 128))
+    entry = next(e for e in SAMPLE if (e.tiling.cluster_ctas, e.tiling.tile_n) == (ctas, 128))
     trial = BoundTrial(next(trials(backend, [entry], KINDS["plain"], ARCH, device)))
     neighbour = Neighbour.holding_tmem(backend, ARCH)
 

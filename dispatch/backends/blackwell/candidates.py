@@ -8,19 +8,65 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ....cute_kernels.sm100.config import SUBTILE_COLS, TMEM_LANES, Sm100Config, Tiling
 from ....cute_kernels.spec import ConfigError, GemmSpec
 from ...problem import Problem
 from ...problem.arch import Arch
-from ...problem.plan import Choice
+from ...problem.plan import Choice, Split
 from ...problem.workspace import PARTIAL_BYTES
+from ..base import likely_tiles
+from ..cute import half_depth
 
 SM_BYTES_PER_US = 100e3  # between L2 and one SM: 64 bytes a cycle
 LATENCY_US = 2.0  # of starting a kernel, or of passing a sum to another SM
 # What a tile has to gain if its width is no power of two. Less is within the model's error, and
 # would only add kernels to compile.
 RELUCTANCE = 1.03
+SPLITS: tuple[Split, ...] = "parallel", "serial"
+WIDEST_SPLIT = 128  # a narrower tile fills the GPU as well, with fewer partial sums
+
+
+class Candidate(NamedTuple):
+    """A tiling, which way round it takes the operands, and the splits that it may take."""
+
+    tiling: Tiling
+    swapped: bool = False
+    splits: tuple[Split, ...] = ()
+
+    @staticmethod
+    def of(tiling: Tiling, swapped: bool = False, may_split: bool = True) -> "Candidate":
+        splits = SPLITS if may_split and tiling.tile_n <= WIDEST_SPLIT else ()
+        return Candidate(tiling, swapped, splits)
+
+
+def has_int8(arch: Arch) -> bool:
+    """sm_103 lacks `tcgen05.mma.kind::i8`."""
+    return arch.capability == 100
+
+
+def extent_of(problem: Problem, mode: str) -> int:
+    """The size along "m" or "n" of one matrix, or of a mean group."""
+    size = problem.m if mode == "m" else problem.n
+    return -(-size // problem.batch_count) if problem.ragged == mode else size
+
+
+def tiles_of(problem: Problem, tiling: Tiling) -> int:
+    """Only the GPU can count the tiles of groups, so theirs are the likely number."""
+    most = problem.most_tiles(tiling.tile_m, tiling.tile_n)
+    if problem.ragged not in ("m", "n"):
+        return most
+    rows, cols = -(-problem.m // tiling.tile_m), -(-problem.n // tiling.tile_n)
+    along, across = (rows, cols) if problem.ragged == "m" else (cols, rows)
+    return min(likely_tiles(along, problem.batch_count) * across, most)
+
+
+def steps_of(problem: Problem, tiling: Tiling) -> int:
+    """The K steps of one tile."""
+    steps = -(-half_depth(problem) // tiling.worker_tile[2])
+    groups = problem.batch_count
+    return -(-likely_tiles(steps, groups) // groups) if problem.ragged == "k" else steps
 
 
 def tilings(spec: GemmSpec, columns: int, widest: int) -> Iterator[Tiling]:

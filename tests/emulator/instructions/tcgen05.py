@@ -42,6 +42,7 @@ SCALE_VALUES = byte_values(torch.float8_e4m3fn), byte_values(torch.float8_e8m0fn
 DESCRIPTOR_VERSION = 1  # in bits 46 to 48 of a matrix descriptor, where Hopper has 0
 QUARTERS = TMEM_LANES // LANES  # each has a tensor core of its own
 WORD_BYTES = 4
+INT32 = np.iinfo(np.int32)
 
 
 class Shape(NamedTuple):
@@ -52,6 +53,7 @@ class Shape(NamedTuple):
     formats: tuple[str, str]
     are_k_major: tuple[bool, bool]
     sign: int
+    saturates: bool
     scale_type: int
     scale_bytes: tuple[int, int]  # where A's and B's scales start in their words
 
@@ -64,12 +66,15 @@ class Shape(NamedTuple):
         formats = TYPES[kind].get(field(7, 3)), TYPES[kind].get(field(10, 3))
         is_scaled, m, n = kind.startswith("mx"), field(24, 5) * 16, field(17, 6) * 8
         has_wide_sums = is_scaled or field(4, 2) == (2 if kind == "i8" else 1)
-        if None in formats or field(2, 2) or field(31) or not has_wide_sums:
+        if None in formats or field(2) or field(31) or not has_wide_sums:
             raise UnmodelledError(f"the instruction descriptor {descriptor:#x} for kind::{kind}")
         if m not in (64 * ctas, 128 * ctas) or n not in range(8 * ctas, 257, 8 * ctas):
             raise KernelError(f"{ctas} CTAs have no MMA of {m} by {n}")
         majors, sign = (not field(15), not field(16)), -1 if field(13) != field(14) else 1
-        return Shape(m, n, formats, majors, sign, field(23), (field(29, 2), field(4, 2)))
+        saturates, scale_bytes = bool(field(3)), (field(29, 2), field(4, 2))
+        if saturates and kind != "i8":
+            raise KernelError(f"only integer sums saturate, and not those of kind::{kind}")
+        return Shape(m, n, formats, majors, sign, saturates, field(23), scale_bytes)
 
 
 class Placement(NamedTuple):
@@ -187,7 +192,10 @@ def multiply(slots, target, a, b, descriptor, *others, ctas, kind, per_row, bloc
                 )
             product = shape.sign * (rows @ columns.mT)
             sums = placement.cells(cta, column, width).view(product.dtype)
-            sums[...] = sums + product if is_added else product
+            if is_added and shape.saturates:
+                sums[...] = (sums + product.astype(np.int64)).clip(INT32.min, INT32.max)
+            else:
+                sums[...] = sums + product if is_added else product
 
         for cta in group:
             operation.claim(MMA_WRITE, Block(placement.lane_bits, column, column + width), cta)
