@@ -75,7 +75,7 @@ class Interim:
         for job in self._jobs:
             job.demand += 1
         # A graph would replay a stand-in for ever.
-        while not (self._is_over() or _is_capturing(self._device)):
+        while not (self._is_over() or is_capturing(self._device)):
             if (run := self._stand_in()) is not None:
                 STAND_IN_CALLS.add()
                 return run(*arguments)
@@ -134,7 +134,7 @@ def _are_done(jobs: Iterable[Job]) -> bool:
     return all(job.is_done for job in jobs)
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
     with torch.cuda.device(device):

@@ -7,12 +7,13 @@ from torch.nn.functional import pad
 from ..dispatch.problem.formats import FLOAT_TYPES, SCALE_BLOCK
 from ..dispatch.problem.symbolic import surely
 from ..ops.checks import check_name, check_tensors
-from ..ops.eager import is_transforming
+from ..ops.eager import is_eager, is_transforming
 from ..ops.scales import spread
 from ..ops.straight_through import link_scale_op
+from . import kernels
+from .kernels import LARGEST, Block
 
-# How many rows and columns share a factor. None is all of them.
-SCALINGS: dict[str, tuple[int | None, int | None]] = {
+SCALINGS: dict[str, Block] = {
     "tensor": (None, None),
     "row": (1, None),
     "column": (None, 1),
@@ -20,7 +21,6 @@ SCALINGS: dict[str, tuple[int | None, int | None]] = {
     "128x1": (SCALE_BLOCK, 1),
     "128x128": (SCALE_BLOCK, SCALE_BLOCK),
 }
-LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 
 
 def quantize(
@@ -32,17 +32,23 @@ def quantize(
     "128x1" or "128x128". Each one's largest magnitude becomes the largest value of `dtype`.
     """
     _check(x, scaling, dtype)
-    wide, largest = x.detach(), LARGEST[dtype]
-    peaks = _peaks(wide.abs(), scaling).float()
+    # A tracer sees torch's operators, which Inductor fuses with whatever made `x`.
+    found = kernels.quantize(x.detach(), SCALINGS[scaling], dtype) if is_eager(x) else None
+    values, scale = found or by_torch(x.detach(), scaling, dtype)
+    if (x.requires_grad and torch.is_grad_enabled()) or is_transforming():
+        scale = link_scale_op(x, values, scale)
+    return values, scale
+
+
+def by_torch(x: Tensor, scaling: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The same bits as the kernels give, in several passes."""
+    peaks, largest = _peaks(x.abs(), scaling).float(), LARGEST[dtype]
     # A NaN or an infinity stays in the scale, and so shows in a product even of integers.
     scale = (peaks / largest).clamp(min=torch.finfo(torch.float32).tiny).masked_fill(peaks == 0, 1)
     if scaling in ("1x128", "128x1"):  # a block of K's scales then lie together, and load faster
         scale = scale.mT.contiguous().mT if scaling == "1x128" else scale.contiguous()
-    ratios = (wide.float() / spread(scale, wide)).clamp(-largest, largest)
-    values = (ratios.round() if dtype == torch.int8 else ratios).to(dtype)
-    if (x.requires_grad and torch.is_grad_enabled()) or is_transforming():
-        scale = link_scale_op(x, values, scale)
-    return values, scale
+    ratios = (x.float() / spread(scale, x)).clamp(-largest, largest)
+    return (ratios.round() if dtype == torch.int8 else ratios).to(dtype), scale
 
 
 def _check(x: Tensor, scaling: str, dtype: torch.dtype) -> None:

@@ -123,7 +123,7 @@ def test_a_capture_waits_for_the_fastest_kernel_even_after_a_stand_in(compiler, 
         plan = hybrid.explain(a, b)
         hybrid.matmul(a, b)
         assert plan not in compiler.launched
-        monkeypatch.setattr(interim, "_is_capturing", lambda _: True)
+        monkeypatch.setattr(interim, "is_capturing", lambda _: True)
         hybrid.matmul(a, b)
     assert compiler.launched[-1] == plan
 

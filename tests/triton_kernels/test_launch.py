@@ -18,6 +18,8 @@ import torch
 
 import hybrid
 from hybrid.dispatch.compiler import pool
+from hybrid.quant.layouts import quantize_both
+from hybrid.quant.quantization import by_torch
 from tests.support import HAS_GPU, output_of
 
 SM_COUNT = 1  # so that small products get the plans of large ones
@@ -118,6 +120,25 @@ def symmetric():
     return [(hybrid.matmul(x, x.T), product(x, x.T))]
 
 
+def with_torchs_bits(quantized, x, scaling, dtype=torch.float8_e4m3fn):
+    values, scale = by_torch(x, scaling, dtype)
+    return [(quantized[0].view(torch.uint8), values.view(torch.uint8)), (quantized[1], scale)]
+
+
+@launches("find_peaks", "quantize_tiles")
+def quantized_by_columns():
+    x = torch.randn(136, 48, generator=torch.Generator().manual_seed(0))[:, :32]
+    dtype = torch.float8_e5m2
+    return with_torchs_bits(hybrid.quantize(x, "column", dtype), x, "column", dtype)
+
+
+@launches("quantize_both")
+def quantized_in_both_layouts():
+    x = torch.randn(24, 160, generator=torch.Generator().manual_seed(0)).bfloat16()[:, :144]
+    plain, transposed = quantize_both(x, square=False)
+    return with_torchs_bits(plain, x, "1x128") + with_torchs_bits(transposed, x.T, "1x128")
+
+
 def passes(name, driver):
     (case, kernels), launched = CASES[name], driver.record()
     try:
@@ -134,6 +155,7 @@ def passes(name, driver):
 def main(names):
     """Side by side, as most of the time goes on compiling."""
     from tests.emulator.driver import EmulatedDriver
+    from tests.emulator.instructions import quantizing  # noqa: F401
 
     with tempfile.TemporaryDirectory() as folder, pool.using_all_cores():
         driver = EmulatedDriver(Path(folder), SM_COUNT)

@@ -1,0 +1,40 @@
+"""What the kernels of `quantize` use and no GEMM does."""
+
+import numpy as np
+import torch
+
+from ..machine import lanes_of
+from .arithmetic import lanewise
+from .moves import memory_of
+from .table import decodes
+
+FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+
+
+@decodes(r"cvt.rn.satfinite.(?P<to>e4m3|e5m2)x2.f32")
+def to_fp8(slots, target, *sources, to):
+    def pair(high, low):
+        both, largest = torch.from_numpy(np.stack([low, high], 1)), torch.finfo(FP8[to]).max
+        return both.clamp(-largest, largest).to(FP8[to]).view(torch.int16).numpy().ravel()
+
+    return lanewise(slots, pair, target, sources, ["f32", "f32"])
+
+
+@decodes(r"red.global.gpu.relaxed.max.s32")
+def reduce_to_maximum(slots, place, source):
+    address, read = slots.address(place), slots.reader(source, "s32")
+
+    def run(warp, mask):
+        addresses, values = address(warp.registers), read(warp.registers)
+        for lane in lanes_of(mask):
+            one = addresses[lane : lane + 1]
+            memory = memory_of(warp, "global", one)
+            memory.write(one, 4, np.maximum(memory.read(one, 4).view(np.int32), values[lane]))
+
+    return run
+
+
+@decodes(r"atom.global.gpu.relaxed.max.s32")
+def atomic_maximum(slots, _target, place, source):
+    """As Triton 3.6 spells it. The target keeps its garbage, since no kernel here reads it."""
+    return reduce_to_maximum(slots, place, source)

@@ -1,0 +1,1 @@
+"""The kernels that run between a layer's products. Each is bound by memory."""
