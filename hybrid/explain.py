@@ -8,10 +8,9 @@ from torch import Tensor
 
 from .dispatch.planning.request import Request
 from .dispatch.problem import ROW_SUMS
-from .dispatch.problem.call import Call
-from .dispatch.problem.epilogue.graph import Graph
 from .dispatch.problem.plan import Plan
 from .ops import calls, checks, fused_matmul
+from .ops.scales import Scale
 from .scope import options
 
 
@@ -26,8 +25,8 @@ def explain(
     residual: Tensor | None = None,
     gated: bool = False,
     reduce: str | None = None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
+    scale_a: Scale | None = None,
+    scale_b: Scale | None = None,
     accumulate: bool = False,
     fast_accum: bool = False,
     offs: Tensor | None = None,
@@ -52,9 +51,7 @@ def explain(
             a, b, fn, args, scale_a, scale_b, offs
         )
         with options(**choices):
-            return Request.of(
-                *tensors, call=Call(Graph.parse(text), None, None, False, *settings)
-            ).plan()
+            return Request.of(*tensors, call=fused_matmul.call_of(text, settings)).plan()
     is_scaled = scale_a is not None or scale_b is not None
     is_grouped = offs is not None or (is_scaled and a.ndim == b.ndim == 3)
     if (is_scaled or is_grouped) and (has_epilogue or reduce is not None):

@@ -10,6 +10,7 @@ from .ops import routing
 from .ops.fused_matmul import route_fused
 from .ops.plain.forms import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM
 from .ops.plain.routing import route
+from .ops.scales import Scale
 
 
 def matmul(
@@ -130,8 +131,8 @@ def matmul_reduce(
 def scaled_mm(
     a: Tensor,
     b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
+    scale_a: Scale,
+    scale_b: Scale,
     *,
     bias: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
@@ -140,11 +141,12 @@ def scaled_mm(
     fast_accum: bool = False,
     backend: str | None = None,
 ) -> Tensor:
-    """(a * scale_a) @ (b * scale_b) + bias, for FP8 or int8 matrices of any size and strides.
+    """(a * scale_a) @ (b * scale_b) + bias, for FP8, FP4 or int8 matrices of any size and strides.
 
-    The float32 scales' shapes tell what shares a factor: the tensor, a row of `a` or a column of
-    `b`, or a block. `quantize` makes them. `accumulate` adds to a float32 `out`, and `fast_accum`
-    leaves the sums in the tensor cores' narrower precision.
+    The shapes of float32 scales tell what shares a factor: the tensor, a row of `a` or a column of
+    `b`, or a block. 8-bit scales are those of MXFP8, MXFP4 or NVFP4, and each may come in a pair
+    with its tensor's scale. `quantize` makes them all. `accumulate` adds to a float32 `out`, and
+    `fast_accum` leaves the sums in the tensor cores' narrower precision.
     """
     return routing.scaled(
         a, b, scale_a, scale_b, bias, out_dtype, out, accumulate, fast_accum, backend
@@ -156,8 +158,8 @@ def grouped_mm(
     b: Tensor,
     offs: Tensor | None,
     *,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
+    scale_a: Scale | None = None,
+    scale_b: Scale | None = None,
     backend: str | None = None,
 ) -> Tensor:
     """One product for each group, in one launch. The int32 `offs` hold where each group ends.
@@ -173,8 +175,8 @@ def fused_matmul(
     b: Tensor,
     fn: Callable[..., Any],
     *args: Any,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
+    scale_a: Scale | None = None,
+    scale_b: Scale | None = None,
     offs: Tensor | None = None,
     backend: str | None = None,
 ) -> Any:

@@ -5,11 +5,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 ELEMENT_BYTES = {
     **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8", "bool"), 1),
+    **dict.fromkeys(("float4_e2m1fn_x2", "float8_e8m0fnu"), 1),
     **dict.fromkeys(("float16", "bfloat16"), 2),
     **dict.fromkeys(("float32", "int32"), 4),
 }
 PART_SCALE = 2.0**23  # makes the parts of every float32 value normal numbers, subnormals' too
 FLAG_LINES = 32  # the rows of A, or columns of B, that share a flag of `bf16x3.split`
+MICROSCALED_STEP = 32  # a whole block of scales, and one instruction for each half of FP4's bytes
 REDUCED_RUN = 16  # how many neighbours an epilogue reduces to one partial result
 
 
@@ -92,6 +94,18 @@ class BlockScales:
 
 
 @dataclass(frozen=True)
+class Microscales:
+    """The 8-bit scales of operands that registers decode to bfloat16."""
+
+    block: int  # of K
+    dtype: str
+    swizzled: bool
+
+    def __str__(self) -> str:
+        return f"scales{self.block} {self.dtype}{' swizzled' * self.swizzled}"
+
+
+@dataclass(frozen=True)
 class GemmConfig:
     module: ClassVar[str] = "launch"
 
@@ -113,11 +127,16 @@ class GemmConfig:
     triangle: bool = False  # leaves out the tiles that lie wholly above the diagonal
     registers: int | None = None  # the most that a thread may use
     general: bool = False  # is told at launch where K is cut and promoted
+    microscales: Microscales | None = None
 
     def __post_init__(self) -> None:
         block = self.block_scales and self.block_scales.block
         if block and block % self.tiling.tile_k:
             raise ValueError(f"tile_k must divide the scales' {block}, not {self.tiling.tile_k}")
+        if self.microscales and self.tiling.tile_k < MICROSCALED_STEP:
+            raise ValueError(
+                f"tile_k must be at least {MICROSCALED_STEP}, not {self.tiling.tile_k}"
+            )
         if self.row_sums and self.tiling.tile_k < 32:
             raise ValueError(f"row sums need a tile_k of at least 32, not {self.tiling.tile_k}")
         if self.tiling.bf16x3 and (self.b.dtype != "float32" or self.tf32 or self.row_sums):
@@ -136,7 +155,8 @@ class GemmConfig:
     @property
     def promotes_steps(self) -> bool:
         """Whether FP8 sums move to float32 after every step."""
-        return self.promote_every is not None and self.a.dtype.startswith("float8")
+        is_fp8 = self.a.dtype.startswith("float8") and not self.microscales
+        return self.promote_every is not None and is_fp8
 
     @property
     def has_any_run(self) -> bool:
@@ -158,6 +178,7 @@ class GemmConfig:
             self.ragged and f"ragged_{self.ragged}",
             self.decodes and "decoded",
             self.block_scales and str(self.block_scales),
+            self.microscales and str(self.microscales),
             self.epilogue.label,
             self.row_sums,
             self.part_block and "bf16x3",

@@ -198,6 +198,7 @@ def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Special
         "SCALE_BLOCK": scales.block or None,
         "BF16X3": tiling.bf16x3,
         "FORM": _form(config, target),
+        "DECODE": _decode(config, target),
     }
     if not config.has_any_run:
         run = config.promote_every
@@ -222,6 +223,9 @@ def _with_tiles(function: Any, config: GemmConfig, target: Target) -> Specialisa
 
 def _operands(config: GemmConfig) -> list[Slot]:
     """A and B, and then their block scales."""
+    if config.microscales:
+        a, b = (replace(x, dtype="uint8") for x in (config.a, config.b))
+        return [(a, "mk"), (b, "kn"), *[(Access("uint8"), "")] * 2]
     a, b = (
         replace(x, dtype="uint8") if config.decodes and x.dtype == "float8_e4m3fn" else x
         for x in (config.a, config.b)
@@ -247,6 +251,14 @@ def _form(config: GemmConfig, target: Target) -> str | None:
     if config.tf32 == "round" and target.platform == "cuda":
         return "nudge"  # its tensor cores drop the low bits themselves
     return "widen" if config.a.dtype == "int8" and not target.has_int8 else config.tf32
+
+
+def _decode(config: GemmConfig, target: Target) -> tuple[Any, ...] | None:
+    """What a step of `multiply_decoded` is told."""
+    if scales := config.microscales:
+        types = config.a.dtype, config.b.dtype, scales.dtype
+        return *types, scales.block, scales.swizzled, target.platform == "cuda"
+    return None
 
 
 def _vector_along(access: Access, stride: str) -> int:

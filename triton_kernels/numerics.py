@@ -86,6 +86,26 @@ def decode_fp8(values: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def decode_e2m1(codes: tl.tensor) -> tl.tensor:
+    """From the low four bits to float32. Under float16's fields, they are worth 2^-14 as much."""
+    bits = codes.to(tl.uint16)
+    small = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True)
+    return small.to(tl.float32) * 16384.0
+
+
+@triton.jit
+def decode_scale(codes: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """From the bytes of e8m0 or e4m3 to float32."""
+    if TYPE == "float8_e8m0fnu":
+        # The top bit of the fraction makes 2^-127 of the least code, and NaN of the greatest.
+        bits = codes.to(tl.uint32) << 23 | tl.where((codes == 0) | (codes == 255), 0x400000, 0)
+        scales = bits.to(tl.float32, bitcast=True)
+    else:
+        scales = decode_fp8(codes, False).to(tl.float32)
+    return scales
+
+
+@triton.jit
 def split_in_three(values: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The high, middle and low bfloat16 parts of float32 values.
 

@@ -26,7 +26,7 @@ def promotion_run(problem: Problem) -> int | None:
     """After how much K the sums must move to a properly rounded accumulator, if they must."""
     if problem.whole is not None:
         return bf16x3.PARTS * bf16x3.BLOCK if problem.is_bf16x3 else FLOAT32_RUN
-    if problem.is_quantised:
+    if problem.is_quantised and not problem.is_microscaled:
         if problem.a.scales is None:  # the result is int32 too
             return None
         if not problem.is_fp8:

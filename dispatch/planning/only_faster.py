@@ -19,6 +19,7 @@ from ..problem.validation import UnusableError, normalise, tma_can_store, tma_fa
 from .planner import make_plan, torch_plan
 
 MEASURED_ARCH, MEASURED_BACKEND = "sm_90", "cute"
+FIRST_MICROSCALING = 100  # on older GPUs, torch has no kernel for MXFP8, MXFP4 or NVFP4
 
 # Estimates, for a host on which torch's own call takes 15 us. One CuTe launch takes no more.
 LAUNCH_HOST_US = 10.0  # each further launch, with its buffer
@@ -37,6 +38,8 @@ class Kind(NamedTuple):
 def plan_if_faster(problem: Problem, arch: Arch, options: Options, allow_copies: bool) -> Plan:
     """A plan on the measured back end, or torch's. Most calls are left without being planned."""
     problem = normalise(problem)
+    if problem.is_microscaled and arch.capability < FIRST_MICROSCALING:
+        return make_plan(problem, arch, options, allow_copies)
     reason = f"nothing measured says that we win on {arch.name}"
     if kind := _kind_of(problem, arch):
         try:

@@ -18,12 +18,15 @@ SYMMETRIC = "symmetric"  # `b` is the transpose of `a`. The word stands alone
 SYMMETRIC_LAYOUTS = "nt", "tn"
 # The values of an operand that share a scale. A "row" of `b` is its column, which runs along K.
 GRANULARITIES = TENSOR, ROW, STRIP, SQUARE = "tensor", "row", "1x128", "128x128"
+# Those of microscaled formats, whose dtype says how long a block is.
+MICROSCALINGS = MICRO, SWIZZLED = "micro", "swizzled"
 
 _MEANINGS = {**SHORTHANDS, "tensorwise": TENSOR, "rowwise": ROW, "blockwise": SHORTHANDS["block"]}
 _GRAMMAR = re.compile(
     r"(ragged_(m_)?(?P<ragged>[mnk])_)?"  # so that grouped_k is ragged_k
     rf"(scaled_(?P<of_a>{'|'.join(GRANULARITIES)})_((by_)?(?P<of_b>{'|'.join(GRANULARITIES)})_)?"
-    r"(?P<fast>fast_(accum_)?)?)?"
+    r"(?P<fast>fast_(accum_)?)?"
+    rf"|scaled_(?P<micro>{'|'.join(MICROSCALINGS)})_(?P<outer>{TENSOR}_)?)?"
     rf"(?P<bias>bias_)?(?P<gated>gated_)?((?P<activation>{'|'.join(ACTIVATIONS)})_)?"
     r"(fused_(?P<digest>[0-9a-f]{8})_)?(?P<slopes>slopes_)?(?P<residual>residual_)?(?P<accumulate>accumulate_)?"
     rf"((reduce_)?(?P<reduction>{'|'.join(ROW_SUMS)})_(of_(?P<a>{'|'.join(NARROW_TYPES)})_)?)?"
@@ -36,11 +39,15 @@ class Scaling(NamedTuple):
     a: str
     b: str
     fast_accum: bool = False
+    has_outer: bool = False  # each tensor has a scale over those of its blocks
 
     @staticmethod
     def of(problem: Problem) -> "Scaling | None":
         if problem.a.scales is None or problem.b.scales is None:
             return None
+        if problem.is_microscaled:
+            word = SWIZZLED if problem.a.scales.swizzled else MICRO
+            return Scaling(word, word, has_outer=problem.a.scales.outer is not None)
         if problem.block_scales:
             a, b = (STRIP if x.lines == 1 else SQUARE for x in problem.block_scales)
         else:
@@ -54,8 +61,13 @@ class Scaling(NamedTuple):
     def blocked(self) -> bool:
         return self.a in (STRIP, SQUARE) or self.b in (STRIP, SQUARE)
 
+    @property
+    def is_micro(self) -> bool:
+        return self.a in MICROSCALINGS
+
     def __str__(self) -> str:
-        words = "scaled", self.a, self.b != self.a and self.b, self.fast_accum and "fast"
+        other = TENSOR if self.has_outer else self.b != self.a and self.b
+        words = "scaled", self.a, other, self.fast_accum and "fast"
         return "_".join(word for word in words if word)
 
 
@@ -104,7 +116,8 @@ class Op(NamedTuple):
         if not (words and found):
             raise ValueError(
                 "op must be matmul, or some of these in this order: grouped (or grouped_n, "
-                "grouped_k), a scaling (scaled_tensor, scaled_row, scaled_block, scaled_1x128), "
+                "grouped_k), a scaling (scaled_tensor, scaled_row, scaled_block, scaled_1x128, "
+                "scaled_micro, scaled_swizzled, and either of those with _tensor), "
                 f"fast, bias, gated, an activation ({', '.join((*ACTIVATIONS, *GATES))}), slopes, "
                 f"residual, accumulate, {' or '.join(f'reduce_{name}' for name in ROW_SUMS)}, "
                 f"and after a reduction {' or '.join(f'of_{name}' for name in NARROW_TYPES)}; "
@@ -115,6 +128,8 @@ class Op(NamedTuple):
         )
         work = found["activation"], gated, slopes, residual, found["reduction"], found["a"]
         scaling = Scaling(a, found["of_b"] or a, fast) if (a := found["of_a"]) else None
+        if micro := found["micro"]:
+            scaling = Scaling(micro, micro, has_outer=bool(found["outer"]))
         ragged = cast(Ragged | None, found["ragged"])
         return Op(bias, *work, ragged, scaling, accumulate, digest=found["digest"])
 

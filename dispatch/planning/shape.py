@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..problem import VECTOR_BYTES, Matrix, Problem
-from ..problem.formats import dtype_name
-from ..problem.validation import FP8_DTYPES, normalise, vector_width
+from ..problem.formats import FORMATS, Format, dtype_name
+from ..problem.validation import FP8_DTYPES, MICROSCALED_DTYPES, normalise, vector_width
 from .op_names import Op
 
 FLOAT_DTYPES = "bfloat16", "float16", "float32", "tf32"
@@ -118,11 +118,11 @@ class Shape:
 
     @property
     def a_size(self) -> tuple[int, ...]:
-        return *self._batch_of("m", "k"), self.m, self.k
+        return *self._batch_of("m", "k"), self.m, self._stored_k
 
     @property
     def b_size(self) -> tuple[int, ...]:
-        return *self._batch_of("k", "n"), self.k, self.n
+        return *self._batch_of("k", "n"), self._stored_k, self.n
 
     @property
     def result_size(self) -> tuple[int, ...]:
@@ -140,6 +140,15 @@ class Shape:
     def result_bytes(self) -> int:
         cols = self.result_cols + self.n * self.work.saves_derivative
         return math.prod(self.result_size[:-1]) * cols * self.result_type.itemsize
+
+    @property
+    def microscaled(self) -> Format | None:
+        """The format of `b`, if it is such a one. That of `a` has the same blocks."""
+        return FORMATS[self.dtype.split(" by ")[-1]] if self.dtype in MICROSCALED_DTYPES else None
+
+    @property
+    def _stored_k(self) -> int:
+        return self.k // (self.microscaled.packing if self.microscaled else 1)
 
     def _batch_of(self, *modes: str) -> tuple[int, ...]:
         """A matrix that has the ragged mode holds all of the groups."""
@@ -169,7 +178,7 @@ def _parsed(op: str, bias: bool) -> tuple[Op, str]:
 
 
 def _dtype_named(name: str) -> torch.dtype:
-    return torch.float32 if name == "tf32" else getattr(torch, name)
+    return FORMATS[name].dtype if name in FORMATS else getattr(torch, name)
 
 
 def _unusual_alignment(matrix: Matrix, batch: int) -> int | None:

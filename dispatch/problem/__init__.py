@@ -8,9 +8,10 @@ import torch
 
 from .epilogue.graph import Graph
 from .epilogue.presets import BARE, SCALES, with_scales, words_for
-from .formats import TF32, Format, format_of
+from .formats import FLOAT32, TF32, Format, format_of
 
 VECTOR_BYTES = 16  # the widest access; no kernel cares about a coarser alignment
+OUTER_SCALES = "tensor_scale_a", "tensor_scale_b"
 ROW_SUMS = "sum", "sumsq"
 
 
@@ -62,17 +63,23 @@ class Matrix(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """An operand's float32 scales, laid out as it is. A stride of 0 gives all of it one scale."""
+    """An operand's scales, laid out as it is. A stride of 0 gives all of it one scale."""
 
     matrix: Matrix
     block: int | None = None  # how much of K shares a scale. None is all of it
     lines: int = 1  # how many rows of `a`, or columns of `b`, share one
+    swizzled: bool = False  # a line of `matrix` is the tiles of 128 lines: see `microscaling`
+    outer: Matrix | None = None  # float32 scales over those of blocks, which hold for all of K
+
+    @property
+    def T(self) -> "Scales":
+        return self._replace(matrix=self.matrix.T, outer=self.outer and self.outer.T)
 
 
 class Operand(NamedTuple):
     """It stands for its values times their scales."""
 
-    matrix: Matrix
+    matrix: Matrix  # as it is stored, so an element may hold several values along K
     format: Format
     scales: Scales | None = None
 
@@ -83,7 +90,7 @@ class Operand(NamedTuple):
     @property
     def T(self) -> "Operand":
         matrix, own_format, scales = self
-        return Operand(matrix.T, own_format, scales and scales._replace(matrix=scales.matrix.T))
+        return Operand(matrix.T, own_format, scales and scales.T)
 
 
 class Epilogue(NamedTuple):
@@ -142,7 +149,7 @@ class Problem(NamedTuple):
 
     @property
     def k(self) -> int:
-        return self.a.matrix.cols
+        return self.a.matrix.cols * self.a.format.packing
 
     @property
     def graph(self) -> Graph:
@@ -167,10 +174,13 @@ class Problem(NamedTuple):
     def scaled_epilogue(self) -> Epilogue:
         """The one that a kernel runs. Scales that hold for all of K are its first two inputs."""
         of_a, of_b = self.a.scales, self.b.scales
-        if of_a is None or of_b is None or of_a.block:
+        if of_a is None or of_b is None:
+            return self.epilogue
+        rows, cols = (x.outer if x.block else x.matrix for x in (of_a, of_b))
+        if rows is None or cols is None:
             return self.epilogue
         graph, inputs, outputs = self.epilogue
-        scales = of_a.matrix._replace(cols=self.n), of_b.matrix._replace(rows=self.m)
+        scales = rows._replace(cols=self.n), cols._replace(rows=self.m)
         return Epilogue(with_scales(graph), (*scales, *inputs), outputs)
 
     @property
@@ -199,6 +209,8 @@ class Problem(NamedTuple):
         named = {"a": a, "b": b}
         if of_a and of_b:
             named.update(zip(SCALES, (of_a.matrix, of_b.matrix), strict=True))
+            if of_a.outer and of_b.outer:
+                named.update(zip(OUTER_SCALES, (of_a.outer, of_b.outer), strict=True))
         named.update(zip(graph.inputs + graph.output_names, inputs + outputs, strict=True))
         return named
 
@@ -237,6 +249,10 @@ class Problem(NamedTuple):
         return self.a.format.kind == "fp8"
 
     @property
+    def is_microscaled(self) -> bool:
+        return self.a.format.kind == "microscaled"
+
+    @property
     def is_mixed(self) -> bool:
         """Whether a 16-bit `a` meets a float32 `b`."""
         return self.a.format.kind != self.b.format.kind
@@ -256,7 +272,7 @@ class Problem(NamedTuple):
     def dtype(self) -> str:
         """The operands' formats as the command line spells them."""
         a, b = self.a.format, self.b.format
-        return a.name if a == b else f"{a.name} by {format_of(b.dtype).name}"
+        return a.name if a == b else f"{a.name} by {(FLOAT32 if b == TF32 else b).name}"
 
     @property
     def layout(self) -> str:
@@ -269,6 +285,8 @@ class Problem(NamedTuple):
         of_a, of_b = self.a.scales, self.b.scales
         if of_a and of_b:
             of_a, of_b = of_a._replace(matrix=rest.pop(0)), of_b._replace(matrix=rest.pop(0))
+            if of_a.outer:
+                of_a, of_b = of_a._replace(outer=rest.pop(0)), of_b._replace(outer=rest.pop(0))
         graph, count = self.graph, len(self.graph.inputs)
         operands = Operand(a, self.a.format, of_a), Operand(b, self.b.format, of_b)
         epilogue = Epilogue(graph, tuple(rest[:count]), tuple(rest[count:]))
@@ -302,7 +320,8 @@ class Problem(NamedTuple):
 
 def _describe(of_a: Scales, of_b: Scales) -> str:
     if of_a.block:
-        return f"{of_a.lines}x{of_a.block} by {of_b.lines}x{of_b.block} scales"
+        blocks = f"{of_a.lines}x{of_a.block} by {of_b.lines}x{of_b.block}"
+        return f"{'swizzled ' * of_a.swizzled}{blocks}{' and tensor' * bool(of_a.outer)} scales"
     sides = ("row", of_a.matrix.row_stride), ("column", of_b.matrix.col_stride)
     return f"{' and '.join(name for name, stride in sides if stride) or 'tensor'} scales"
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import Problem, Ragged
+from . import OUTER_SCALES, Problem, Ragged
 from .epilogue.graph import Graph
 from .epilogue.presets import BARE, SCALES
 from .formats import HALF_TYPES, dtype_name, format_of
 from .lowering import Layout, lower, lower_groups, output_shape, result_shape, spread, with_symmetry
+from .microscaling import are_microscales, with_microscales
 from .scaling import lower_scales, scaled_result_dtype
 from .symbolic import surely
 
@@ -21,7 +22,7 @@ RAGGED: dict[tuple[int, int], Ragged | None] = {(2, 3): "m", (3, 2): "n", (2, 2)
 class Arguments(NamedTuple):
     a: Tensor
     b: Tensor
-    scales: Sequence[Tensor]  # a's and b's, or none
+    scales: Sequence[Tensor]  # a's and b's for each level, or none
     inputs: Sequence[Tensor]
     offs: Tensor | None
 
@@ -41,9 +42,17 @@ class Call(NamedTuple):
     row_sums: str | None = None  # a last output holds this of each row of `a`
     fast_accum: bool = False
     only_faster: bool = False
+    levels: int = 1  # of scales. At a second, each tensor has one over those of its blocks
+
+    @property
+    def scale_levels(self) -> int:
+        return self.levels * self.scaled
+
+    def with_scales(self, levels: int) -> "Call":
+        return self._replace(scaled=True, levels=levels) if levels else self
 
     def unpack(self, tensors: Sequence[Tensor]) -> Arguments:
-        first = 2 + len(SCALES) * self.scaled
+        first = 2 + len(SCALES) * self.levels * self.scaled
         end, b = first + len(self.graph.inputs), tensors[1].t() if self.transposed else tensors[1]
         offs = tensors[end] if len(tensors) > end else None
         return Arguments(tensors[0], b, tensors[2:first], tensors[first:end], offs)
@@ -51,7 +60,8 @@ class Call(NamedTuple):
     @property
     def names(self) -> tuple[str, ...]:
         """Of the tensors."""
-        return "a", "b", *SCALES * self.scaled, *self.graph.inputs, "offs"
+        scales = (*SCALES, *OUTER_SCALES)[: len(SCALES) * self.scale_levels]
+        return "a", "b", *scales, *self.graph.inputs, "offs"
 
     @property
     def is_composed(self) -> bool:
@@ -120,7 +130,11 @@ def lower_call(
     if call.row_sums:
         outputs.append(Layout.contiguous(torch.float32, product[:-1] if b.ndim > 1 else product))
         problem = problem._replace(row_sums=call.row_sums)
-    if scales:
+    if are_microscales(scales):
+        problem = with_microscales(problem, a, b, scales)
+    elif call.levels > 1:
+        raise RuntimeError("only 8-bit block scales can have a tensor's scale over them")
+    elif scales:
         of_a, of_b = lower_scales(a, b, scales[0], scales[1], problem.batch, problem.ragged)
         # int8's sums are exact, and a block's are promoted as they are scaled.
         fast_accum = bool(call.fast_accum) and problem.is_fp8 and not of_a.block

@@ -10,17 +10,25 @@ class Format(NamedTuple):
     name: str  # as the command line and the shapes file spell it
     dtype: torch.dtype  # of the tensor that holds it
     bits: int
-    mma: str  # the type that the tensor cores see, as the kernels spell it
+    mma: str  # the type that the tensor cores see, or that a kernel decodes for them
     # What its products need. "half" and "single" are floats that need no scales.
-    kind: Literal["half", "single", "fp8", "integer", "unknown"]
+    kind: Literal["half", "single", "fp8", "integer", "microscaled", "unknown"]
     scale_block: int | None = None  # how much of K may have a scale of its own
+    scale_dtype: torch.dtype = torch.float32
 
     @property
     def is_quantised(self) -> bool:
-        return self.kind in ("fp8", "integer")
+        return self.kind in ("fp8", "integer", "microscaled")
+
+    @property
+    def packing(self) -> int:
+        """How many values along K one element of its tensor holds."""
+        return 8 * self.dtype.itemsize // self.bits
 
 
 SCALE_BLOCK = 128
+E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
+E2M1_PAIR = torch.float4_e2m1fn_x2  # the value with the even k is in the low four bits
 FORMATS = {
     row.name: row
     for row in (
@@ -28,11 +36,17 @@ FORMATS = {
         Format("bfloat16", torch.bfloat16, 16, "bfloat16", "half"),
         Format("float32", torch.float32, 32, "float32", "single"),
         Format("tf32", torch.float32, 32, "tfloat32", "single"),  # where torch's flags allow it
-        Format("float8_e4m3fn", torch.float8_e4m3fn, 8, "float8_e4m3fn", "fp8", SCALE_BLOCK),
-        Format("float8_e5m2", torch.float8_e5m2, 8, "float8_e5m2", "fp8", SCALE_BLOCK),
+        Format("float8_e4m3fn", E4M3, 8, "float8_e4m3fn", "fp8", SCALE_BLOCK),
+        Format("float8_e5m2", E5M2, 8, "float8_e5m2", "fp8", SCALE_BLOCK),
         Format("int8", torch.int8, 8, "int8", "integer"),
+        Format("mxfp8", E4M3, 8, "float8_e4m3fn", "microscaled", 32, E8M0),
+        Format("mxfp8_e5m2", E5M2, 8, "float8_e5m2", "microscaled", 32, E8M0),
+        Format("mxfp4", E2M1_PAIR, 4, "float4_e2m1fn", "microscaled", 32, E8M0),
+        Format("nvfp4", E2M1_PAIR, 4, "float4_e2m1fn", "microscaled", 16, E4M3),
     )
 }
+# By the dtypes of their values and of their scales.
+MICROSCALED = {(x.dtype, x.scale_dtype): x for x in FORMATS.values() if x.kind == "microscaled"}
 FLOAT32, TF32 = FORMATS["float32"], FORMATS["tf32"]
 
 

@@ -6,19 +6,23 @@ import torch
 from torch import Tensor
 
 from . import Matrix, Ragged, Scales
-from .formats import FLOAT_TYPES, FP8_TYPES, SCALE_BLOCK, dtype_name, format_of
+from .formats import E2M1_PAIR, FLOAT_TYPES, FP8_TYPES, SCALE_BLOCK, dtype_name, format_of
 from .lowering import Layout
 
 Shape = tuple[int, ...]
 
 
-class _Side(NamedTuple):
+class Side(NamedTuple):
     """One operand and its scale, with `b` seen as its transpose: lines that run along K."""
 
     scale: Tensor
     is_b: bool
     lines: int
     groups: Shape  # the operand's own leading dimension, if it has one
+
+    @staticmethod
+    def of(values: Tensor, scale: Tensor, is_b: bool) -> "Side":
+        return Side(scale, is_b, values.shape[-1 if is_b else -2], tuple(values.shape[:-2]))
 
     def shape(self, lines: int, blocks: int) -> Shape:
         return *self.groups, *((blocks, lines) if self.is_b else (lines, blocks))
@@ -46,9 +50,9 @@ class _Side(NamedTuple):
             group = strides[0] if self.groups else 0
         return self._matrix(batch, (self.lines, 1), (line, 0), group)
 
-    def blocks(self, batch: Shape, k: int, sharing: int) -> Matrix | None:
+    def blocks(self, batch: Shape, k: int, sharing: int, block: int = SCALE_BLOCK) -> Matrix | None:
         """The factors, if each holds for a block of K in `sharing` lines."""
-        sizes = -(-self.lines // sharing), -(-k // SCALE_BLOCK)
+        sizes = -(-self.lines // sharing), -(-k // block)
         if self.scale.shape != self.shape(*sizes):
             return None
         *group, row, col = self.scale.stride()
@@ -58,14 +62,16 @@ class _Side(NamedTuple):
         line, block = (s if n > 1 else 0 for n, s in zip(sizes, strides, strict=True))
         batch_strides = tuple(group if n > 1 else 0 for n in batch)
         alignment = Layout.of(self.scale).alignment
-        matrix = Matrix(torch.float32, sizes[0], sizes[1], line, block, batch_strides, alignment)
+        matrix = Matrix(self.scale.dtype, sizes[0], sizes[1], line, block, batch_strides, alignment)
         return matrix.T if self.is_b else matrix
 
 
 def scaled_result_dtype(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
-    if not ((a.dtype in FP8_TYPES and b.dtype in FP8_TYPES) or a.dtype == b.dtype == torch.int8):
+    are_fp8 = a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
+    if not (are_fp8 or (a.dtype == b.dtype and a.dtype in (torch.int8, E2M1_PAIR))):
         raise RuntimeError(
             "with scales, a and b must each be float8_e4m3fn or float8_e5m2, or both be int8, "
+            "or both be float4_e2m1fn_x2, "
             f"not {dtype_name(a.dtype)} and {dtype_name(b.dtype)}"
         )
     if out_dtype not in (None, *FLOAT_TYPES):
@@ -85,9 +91,10 @@ def lower_scales(
     for name, scale in ("scale_a", scale_a), ("scale_b", scale_b):
         if scale.dtype != torch.float32:
             raise RuntimeError(f"{name} must be float32, not {dtype_name(scale.dtype)}")
+    if a.dtype == E2M1_PAIR:
+        raise RuntimeError("the scales of FP4 must be float8_e8m0fnu or float8_e4m3fn, not float32")
     (m, k), n, block = a.shape[-2:], b.shape[-1], format_of(a.dtype).scale_block
-    left = _Side(scale_a, False, m, tuple(a.shape[:-2]))
-    right = _Side(scale_b, True, n, tuple(b.shape[:-2]))
+    left, right = Side.of(a, scale_a, False), Side.of(b, scale_b, True)
 
     of_a, of_b = left.whole_lines(batch, ragged), right.whole_lines(batch, ragged)
     if of_a and of_b:

@@ -11,7 +11,7 @@ import torch
 
 from . import VECTOR_BYTES, Epilogue, Matrix, Operand, Problem, bf16x3, round_up
 from .epilogue.presets import SCALES, with_factor
-from .formats import EPILOGUE_TYPES, FORMATS, FP8_TYPES, dtype_name
+from .formats import EPILOGUE_TYPES, FORMATS, FP8_TYPES, MICROSCALED, dtype_name
 from .lowering import contiguous_strides, merge_batches
 from .reductions import with_partials
 from .repack import Action, Packing, Repack, by_rows, padded, transposed
@@ -25,6 +25,12 @@ TILE_OVERHANG = 1024  # how far past an edge a kernel may form a masked index
 BF16X3_DTYPES = frozenset({"float32", "bfloat16 by float32"})  # that can be cut into parts
 FP8_DTYPES = frozenset(
     " by ".join(dict.fromkeys(map(dtype_name, (a, b)))) for a in FP8_TYPES for b in FP8_TYPES
+)
+MICROSCALED_DTYPES = frozenset(
+    " by ".join(dict.fromkeys((a.name, b.name)))
+    for a in MICROSCALED.values()
+    for b in MICROSCALED.values()
+    if (a.bits, a.scale_dtype) == (b.bits, b.scale_dtype)
 )
 
 
@@ -122,7 +128,7 @@ def are_packed(scales: Matrix, sharing: int) -> bool:
 
 def unpacked_scales(problem: Problem) -> list[str]:
     """The block scales that a copy would pack. It would not help groups, which start anywhere."""
-    if not problem.block_scales or problem.ragged:
+    if not (problem.is_fp8 and problem.block_scales) or problem.ragged:
         return []
     of_a, of_b = problem.block_scales
     sides = zip(SCALES, (of_a.matrix, of_b.matrix.T), (of_a.lines, of_b.lines), strict=True)
@@ -229,7 +235,7 @@ def _require_supported(problem: Problem, requirements: Requirements) -> None:
     if is_integer:
         _require_integer_product(problem)
     for name, matrix in problem.matrices.items():
-        if matrix.dtype not in EPILOGUE_TYPES and name not in ("a", "b") and not is_integer:
+        if matrix.dtype not in EPILOGUE_TYPES and not (name in ("a", "b", *SCALES) or is_integer):
             raise UnusableError(f"{name}: it has no code for {dtype_name(matrix.dtype)}")
         if matrix.alignment < matrix.dtype.itemsize:
             raise UnusableError(f"{name}: its address is not a multiple of its element size")

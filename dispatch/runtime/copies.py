@@ -160,4 +160,5 @@ def _by_rows(repack: Repack) -> tuple[Matrix, Matrix]:
 def _view(tensor: torch.Tensor, batch: tuple[int, ...], matrix: Matrix) -> torch.Tensor:
     shape = *batch, matrix.rows, matrix.cols
     strides = *matrix.batch_strides, matrix.row_stride, matrix.col_stride
-    return tensor.detach().as_strided(shape, strides)
+    view = tensor.detach().as_strided(shape, strides)
+    return view.view(torch.uint8) if view.itemsize == 1 else view  # torch cannot copy every kind

@@ -8,6 +8,7 @@ from ..compiler.kernel import Kernel
 from ..planning import planner
 from ..problem import Problem
 from ..problem.arch import Arch
+from ..problem.microscaling import TILE_LINES
 from ..problem.options import Options
 from ..problem.plan import Plan
 from ..problem.validation import UnusableError, normalise
@@ -53,5 +54,6 @@ def _with_tokens(problem: Problem, tokens: int) -> Problem:
     if "residual" in changed and problem.m == 1:  # which `normalise` has made to broadcast
         changed["residual"] = changed["residual"]._replace(row_stride=problem.out.row_stride)
     if scales := problem.a.scales:
-        changed["scale_a"] = scales.matrix._replace(rows=-(-tokens // scales.lines))
+        lines = TILE_LINES if scales.swizzled else scales.lines
+        changed["scale_a"] = scales.matrix._replace(rows=-(-tokens // lines))
     return problem.with_matrices(changed)

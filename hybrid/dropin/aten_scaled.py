@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import ScalingType
+from torch.nn.functional import ScalingType, SwizzleType
 
 from ..dispatch.problem import VECTOR_BYTES, round_up
-from ..dispatch.problem.formats import FLOAT_TYPES, FP8_TYPES, SCALE_BLOCK
+from ..dispatch.problem.formats import FLOAT_TYPES, FP8_TYPES, MICROSCALED, SCALE_BLOCK
 from ..dispatch.problem.lowering import contiguous_strides
+from ..dispatch.problem.microscaling import are_microscales
 from ..dispatch.problem.options import FALLBACK_GUARD, scoped_options
 from ..dispatch.runtime.gemm import gemm, run
 from ..dispatch.stats import CALLS
 from ..ops import calls
 from ..ops.plain.forms import matrices, store
+from ..ops.scales import Scale
 
 Translation = Callable[..., Tensor | None]
 
@@ -42,15 +44,35 @@ def _scaled_mm(
     *,
     out: Tensor | None = None,
 ) -> Tensor | None:
-    dtype = out.dtype if out is not None and out_dtype is None else out_dtype
-    if not (_are_fp8(a, b, scale_a, scale_b) and dtype in FLOAT_TYPES):
+    if a.ndim != 2 or b.ndim != 2:
         return _leave()
-    if a.ndim != 2 or b.ndim != 2 or (bias is not None and bias.numel() != b.shape[1]):
+    if _are_fp8(a, b, scale_a, scale_b):
+        scales = _with_a_factor_for_each_row(scale_a, scale_b, a, b), scale_b
+    elif are_microscales((scale_a, scale_b)) and _may_be_swizzled(scale_a, scale_b):
+        scales = scale_a.view(-1), scale_b.view(-1)
+    else:
+        return _leave()
+    return _scaled(only_faster, a, b, *scales, bias, out_dtype, fast_accum, out)
+
+
+def _scaled(
+    only_faster: bool,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Scale,
+    scale_b: Scale,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    fast_accum: bool,
+    out: Tensor | None,
+) -> Tensor | None:
+    """With the scales as `scaled_mm` takes them."""
+    dtype = out.dtype if out is not None and out_dtype is None else out_dtype
+    if dtype not in FLOAT_TYPES or (bias is not None and bias.numel() != b.shape[1]):
         return _leave()
     if out is not None and (out.shape, out.dtype) != ((a.shape[0], b.shape[1]), dtype):
-        arguments = a, b, scale_a, scale_b, bias, None, dtype, fast_accum
-        return _stored(out, a, dtype, lambda: _scaled_mm(only_faster, *arguments))
-    scale_a = _with_a_factor_for_each_row(scale_a, scale_b, a, b)
+        arguments = a, b, scale_a, scale_b, bias, dtype, fast_accum, None
+        return _stored(out, a, dtype, lambda: _scaled(only_faster, *arguments))
     row = bias if bias is None or bias.ndim == 1 else bias.reshape(-1)
     call = a, b, scale_a, scale_b, row, dtype, out, False, fast_accum, None, only_faster
     return _attempt(calls.scaled(*call), out)
@@ -75,6 +97,12 @@ def _scaled_mm_v2(
 ) -> Tensor | None:
     if a.ndim != 2 or b.ndim != 2 or tuple(contraction) not in ((), (1, 0), (-1, -2)):
         return _leave()
+    if are_microscales(scales_a):
+        of_a = _microscales(a, scales_a, recipes_a, swizzles_a)
+        of_b = _microscales(b, scales_b, recipes_b, swizzles_b)
+        if of_a is None or of_b is None or len(scales_a) != len(scales_b):
+            return _leave()
+        return _scaled(only_faster, a, b, of_a, of_b, bias, out_dtype, fast_accum, out)
     scale_a = _by_rows(scales_a, _recipe(scales_a, recipes_a, swizzles_a), *a.shape)
     scale_b = _by_rows(scales_b, _recipe(scales_b, recipes_b, swizzles_b), *b.shape[::-1])
     if scale_a is None or scale_b is None:
@@ -169,6 +197,26 @@ def _are_fp8(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> bool:
     """MXFP8's scales have 8 bits too."""
     are_floats = scale_a.dtype == scale_b.dtype == torch.float32
     return are_floats and a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
+
+
+def _may_be_swizzled(*scales: Tensor) -> bool:
+    """On NVIDIA's GPUs, torch reads 8-bit scales of any shape so. On AMD's it does not."""
+    return not torch.version.hip and all(scale.is_contiguous() for scale in scales)
+
+
+def _microscales(
+    values: Tensor, scales: Sequence[Tensor], recipes: Sequence[int], swizzles: Sequence[int]
+) -> Scale | None:
+    """Swizzled scales of blocks, and for NVFP4 perhaps the tensor's, if the recipes say that."""
+    own = MICROSCALED.get((values.dtype, scales[0].dtype)) if scales else None
+    if own is None or len(scales) != len(recipes) or not _may_be_swizzled(scales[0]):
+        return None
+    if list(swizzles[:1]) != [SwizzleType.SWIZZLE_32_4_4.value]:
+        return None
+    names, blocks = [_RECIPES.get(x) for x in recipes], f"BlockWise1x{own.scale_block}"
+    if own.name == "nvfp4" and names == [blocks, "TensorWise"]:
+        return scales[0].view(-1), scales[1]
+    return scales[0].view(-1) if names == [blocks] else None
 
 
 def _recipe(scales: Sequence[Tensor], recipes: Sequence[int], swizzles: Sequence[int]) -> str:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch.internals import in_dual_level, set_forward_mode
+from ..dispatch.internals import any_requires_grad, in_dual_level, set_forward_mode
 from ..dispatch.problem.call import Arguments, Call
 from ..dispatch.problem.options import pin_options
 from ..dispatch.runtime.executor import Scalars, Tensors
@@ -20,7 +20,7 @@ from . import autocast, backward, reference
 from .backward import Gradients, Like, Maybe
 from .eager import is_transforming
 from .plain import derivatives as plain
-from .scales import dequantize, factors
+from .scales import dequantize
 from .straight_through import source_of, stand_in_for
 
 
@@ -93,8 +93,10 @@ class Fused(plain.Node):
         def operand(side: int, dtype: torch.dtype) -> Tensor:
             if not call.scaled:
                 return (a, b)[side].to(dtype)  # type: ignore[no-any-return]
-            factor = factors(a, b, of_scales[2], of_scales[3], offs)[side]
-            return _restored((a, b)[side], factor, of_scales[side], dtype)
+            restored = dequantize(a, b, of_scales[2:], offs, side)
+            if of_scales[side] is not None and torch.is_grad_enabled():
+                restored = restored + of_scales[side]  # zeros, which lead a second derivative to it
+            return restored.to(dtype)
 
         def product(dtype: torch.dtype) -> Tensor:
             return _times(ctx, offs)(operand(0, dtype), operand(1, dtype))
@@ -188,10 +190,10 @@ def _times(ctx: Any, offs: Tensor | None) -> plain.Times:
 
 
 def _stand_in(given: Arguments, side: int) -> Tensor | None:
-    values, scale = (given.a, given.b)[side], given.scales[side]
-    if not (values.requires_grad or scale.requires_grad or is_transforming()):
+    values, scales = (given.a, given.b)[side], given.scales[side::2]
+    if not (any_requires_grad(values, *scales) or is_transforming()):
         return None
-    if (source := source_of(values, scale)) is not None:
+    if (source := source_of(values, scales[0])) is not None:
         return source
     if values.requires_grad:
         warnings.warn(
@@ -199,12 +201,4 @@ def _stand_in(given: Arguments, side: int) -> Tensor | None:
             "from hybrid.quantize pass theirs on unrounded.",
             stacklevel=2,
         )
-    a, b, (scale_a, scale_b), _, offs = given
-    return stand_in_for(dequantize(values, factors(a, b, scale_a, scale_b, offs)[side]))
-
-
-def _restored(values: Tensor, factors: Tensor, wide: Tensor | None, dtype: torch.dtype) -> Tensor:
-    restored = dequantize(values, factors)
-    if wide is not None and torch.is_grad_enabled():
-        restored = restored + wide  # zeros, which lead a second derivative to the operand
-    return restored.to(dtype)
+    return stand_in_for(dequantize(given.a, given.b, given.scales, given.offs, side))

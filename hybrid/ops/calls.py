@@ -13,6 +13,7 @@ from ..dispatch.problem.epilogue.graph import Graph, Preset
 from ..dispatch.problem.epilogue.presets import BARE, graph_of
 from ..dispatch.runtime.executor import Tensors
 from . import checks
+from .scales import Scale, by_levels
 
 Prepared = tuple[Call, Tensors]
 
@@ -45,8 +46,8 @@ def with_row_sums(
 def scaled(
     a: Tensor,
     b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
+    scale_a: Scale,
+    scale_b: Scale,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = torch.bfloat16,
     out: Tensor | None = None,
@@ -62,25 +63,28 @@ def scaled(
         out_dtype = out.dtype
     inputs = [x for x in (bias, out if accumulate else None) if x is not None]
     graph = _graph(len(inputs) > 0, None, False, len(inputs) > 1)
-    call = Call(graph, out_dtype, backend, False, True, False, None, fast_accum, only_faster)
-    return call, (a, b, scale_a, scale_b, *inputs)
+    scales = by_levels(scale_a, scale_b)
+    choices = fast_accum, only_faster, len(scales) // 2
+    call = Call(graph, out_dtype, backend, False, True, False, None, *choices)
+    return call, (a, b, *scales, *inputs)
 
 
 def grouped(
     a: Tensor,
     b: Tensor,
     offs: Tensor | None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
+    scale_a: Scale | None = None,
+    scale_b: Scale | None = None,
     out_dtype: torch.dtype | None = None,
     fast_accum: bool = False,
     backend: str | None = None,
     only_faster: bool = False,
 ) -> Prepared:
     checks.check_both_scales(scale_a, scale_b)
-    has_scales = scale_a is not None
-    call = Call(BARE, out_dtype, backend, False, has_scales, True, None, fast_accum, only_faster)
-    return call, _present(a, b, scale_a, scale_b, contiguous(offs))
+    scales = by_levels(scale_a, scale_b)
+    choices = fast_accum, only_faster, len(scales) // 2
+    call = Call(BARE, out_dtype, backend, False, scale_a is not None, True, None, *choices)
+    return call, _present(a, b, *scales, contiguous(offs))
 
 
 def contiguous(offs: Tensor | None) -> Tensor | None:
@@ -98,7 +102,8 @@ def checked_request(*tensors: Tensor, call: Call, out: Tensor | None = None) -> 
         checks.check_layer(x, weight, bias, residual, preset.gated, call.out_dtype)
     elif preset and call.scaled and not call.grouped:
         require_tensors(a=tensors[0], b=tensors[1])
-        checks.check_scaled(tensors[0], tensors[1], tensors[4] if preset.addend else None, out)
+        bias = call.unpack(tensors).inputs[0] if preset.addend else None
+        checks.check_scaled(tensors[0], tensors[1], bias, out)
     require_tensors(**dict(zip(call.names, tensors, strict=False)))
     if call.row_sums:
         checks.check_row_sums(tensors[0], tensors[1], call.row_sums, call.out_dtype)

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch.problem import ROW_SUMS
+from ..dispatch.problem import OUTER_SCALES, ROW_SUMS
 from ..dispatch.problem.call import is_mixed, require_one_device, require_tensors, result_dtype
 from ..dispatch.problem.epilogue.activations import ACTIVATIONS
+from ..dispatch.problem.epilogue.presets import SCALES
 from ..dispatch.problem.formats import FLOAT_TYPES, dtype_name
 from ..dispatch.problem.lowering import Layout, broadcast, result_shape
 from .plain.forms import broadcasts
@@ -103,7 +104,11 @@ def check_accumulation(out: Tensor | None) -> None:
         raise RuntimeError(f"accumulate=True needs a float32 out, not {found}")
 
 
-def check_both_scales(scale_a: Tensor | None, scale_b: Tensor | None) -> None:
+def named_scales(scales: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip((*SCALES, *OUTER_SCALES), scales, strict=False))
+
+
+def check_both_scales(scale_a: object, scale_b: object) -> None:
     if (scale_a is None) != (scale_b is None):
         missing = "scale_a" if scale_a is None else "scale_b"
         raise RuntimeError(f"scale_a and scale_b must be given together, and {missing} is None")

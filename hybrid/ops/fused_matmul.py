@@ -15,6 +15,7 @@ from . import autocast, checks, operators, reference, routing
 from .eager import is_eager
 from .plain import routing as plain
 from .plain.forms import MATMUL
+from .scales import Scale, by_levels
 from .tracing.cache import traced
 from .tracing.tracer import NUMBER, Ending, Trace
 
@@ -29,16 +30,15 @@ def route_fused(
     b: Tensor,
     fn: Callable[..., Any],
     args: Sequence[Any],
-    scale_a: Tensor | None,
-    scale_b: Tensor | None,
+    scale_a: Scale | None,
+    scale_b: Scale | None,
     offs: Tensor | None,
     backend: str | None,
 ) -> Any:
     trace, tensors, scalars, settings = prepare(a, b, fn, args, scale_a, scale_b, offs)
     text, endings, is_sequence = trace
     if is_eager(*tensors):
-        call = Call(Graph.parse(text), None, backend, False, *settings)
-        results = routing.route(call, tensors, scalars)
+        results = routing.route(call_of(text, settings, backend), tensors, scalars)
     elif any(settings) or _suits_operator(tensors, backend):
         results = operators.fused_matmul_op(
             tensors, scalars or None, text, None, *settings, backend
@@ -51,23 +51,29 @@ def route_fused(
     return tuple(finished) if is_sequence else finished[0]
 
 
+def call_of(text: str, settings: tuple[int, bool], backend: str | None = None) -> Call:
+    """From what `prepare` returns."""
+    levels, grouped = settings
+    return Call(Graph.parse(text), None, backend, False, levels > 0, grouped, levels=levels or 1)
+
+
 def prepare(
     a: Tensor,
     b: Tensor,
     fn: Callable[..., Any],
     args: Sequence[Any],
-    scale_a: Tensor | None,
-    scale_b: Tensor | None,
+    scale_a: Scale | None,
+    scale_b: Scale | None,
     offs: Tensor | None,
-) -> tuple[Trace, Tensors, Scalars, tuple[bool, bool]]:
-    """The trace, the call's tensors and scalars, and whether it is scaled and is grouped."""
+) -> tuple[Trace, Tensors, Scalars, tuple[int, bool]]:
+    """The trace, the call's tensors and scalars, its levels of scales and whether it has groups."""
     checks.check_both_scales(scale_a, scale_b)
-    checks.check_tensors({"a": a, "b": b}, {"scale_a": scale_a, "scale_b": scale_b, "offs": offs})
+    scales = () if scale_a is None else by_levels(scale_a, scale_b)
+    checks.check_tensors({"a": a, "b": b, **checks.named_scales(scales)}, {"offs": offs})
     if a.ndim < 1 or b.ndim < 2:
         raise RuntimeError(
             f"a and b must have at least 1 and 2 dimensions, not {a.ndim} and {b.ndim}"
         )
-    scales = [] if scale_a is None or scale_b is None else [scale_a, scale_b]
     if not (scales or a.is_floating_point() or a.dtype == torch.int8):
         raise RuntimeError(f"a and b must be real floating-point tensors, not {a.dtype}")
     kinds: list[Any] = []
@@ -93,7 +99,7 @@ def prepare(
     trace = _trace(fn, rank, tuple(kinds))
     if a.ndim == 1 and any(end[3] == -2 for end in trace[1]):
         raise RuntimeError("a must have 2 dimensions or more for a reduction that keeps the last")
-    return trace, tensors, tuple(scalars), (bool(scales), is_grouped)
+    return trace, tensors, tuple(scalars), (len(scales) // 2, is_grouped)
 
 
 def _suits_operator(tensors: Tensors, backend: str | None) -> bool:

@@ -91,12 +91,12 @@ def _dispatch(call: Call, tensors: Tensors, scalars: Scalars = ()) -> Sequence[T
         arguments = a, b, *terms, preset.activation, preset.gated, call.backend
         saves = preset.saves_derivative
         return fused_gemm_with_slopes_op(*arguments) if saves else [fused_gemm_op(*arguments)]
-    if call.graph is BARE and not call.grouped:
+    if call.graph is BARE and not call.grouped and call.levels == 1:
         return [scaled_gemm_op(a, b, *scales, None, call.out_dtype, False, call.backend)]
     if call.graph is BARE and not scales:  # its operator has no `out_dtype`
         a, b = (x.to(call.out_dtype or x.dtype) for x in (a, b))
         return [grouped_gemm_op(a, b, offs, call.backend)]
-    settings = call.graph.text, call.out_dtype, call.scaled, call.grouped, call.backend
+    settings = call.graph.text, call.out_dtype, call.scale_levels, call.grouped, call.backend
     return fused_matmul_op(tensors, scalars or None, *settings)  # type: ignore[no-any-return]
 
 
@@ -147,8 +147,8 @@ def _define(schema: str, prepare: Prepare, autocasts: bool = True, composes: boo
 def _any_call(
     tensors: Sequence[Tensor], scalars: Sequence[float] | None, epilogue: str, *rest: Any
 ) -> Any:
-    out_dtype, scaled, grouped, backend = rest
-    call = Call(Graph.parse(epilogue), out_dtype, backend, False, scaled, grouped)
+    out_dtype, levels, grouped, backend = rest
+    call = Call(Graph.parse(epilogue), out_dtype, backend, grouped=grouped).with_scales(levels)
     if call.unpack(tensors).offs is not None:
         tensors = *tensors[:-1], tensors[-1].contiguous()
     return call, tuple(tensors), tuple(scalars or ())
@@ -189,7 +189,7 @@ _SCALED = f"{_OPERANDS}, Tensor? bias, ScalarType out_dtype, bool fast_accum, st
 # `torch.export` cannot save an empty list of scalars, so None stands for that.
 fused_matmul_op = _define(
     "fused_matmul(Tensor[] tensors, Scalar[]? scalars, str epilogue, ScalarType? out_dtype, "
-    "bool scaled, bool grouped, str? backend) -> Tensor[]",
+    "int scale_levels, bool grouped, str? backend) -> Tensor[]",
     _any_call,
 )
 fused_gemm_op = _define(

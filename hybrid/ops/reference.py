@@ -16,7 +16,7 @@ from ..dispatch.problem.epilogue.presets import BARE
 from ..dispatch.problem.epilogue.reference import evaluate
 from ..dispatch.runtime.executor import Tensors
 from .plain.forms import suits_cublas
-from .scales import dequantize, factors, group_ends
+from .scales import dequantize, group_ends
 
 Plain = Callable[..., Tensor]  # as `hybrid::gemm`
 Other = Callable[[Call, Tensors], Sequence[Tensor]]  # a bare product with scales or groups
@@ -83,7 +83,7 @@ def scaled_or_grouped(call: Call, tensors: Tensors, out: Tensor | None) -> Tenso
         )
     else:
         if scales:
-            a, b = map(dequantize, (a, b), factors(a, b, scales[0], scales[1], offs))
+            a, b = [dequantize(a, b, scales, offs, side) for side in (0, 1)]
         elif dtype != a.dtype:
             a, b = a.to(dtype), b.to(dtype)
         result = a @ b if offs is None else _by_groups(a, b, offs, a.new_zeros(shape))
@@ -127,6 +127,7 @@ def _suits_torchs_kernel(
     return (
         torch.cuda.get_device_capability(a.device) >= (8, 9)
         and a.dtype == b.dtype == torch.float8_e4m3fn
+        and scale_a.dtype == torch.float32
         and (by_tensor or by_rows)
         and all(x.shape == (n,) and x.dtype == out_dtype != torch.float32 for x in inputs)
     )

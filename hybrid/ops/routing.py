@@ -18,6 +18,8 @@ from ..dispatch.internals import (
 )
 from ..dispatch.problem import ROW_SUMS
 from ..dispatch.problem.call import Call, is_mixed
+from ..dispatch.problem.epilogue.graph import Preset
+from ..dispatch.problem.epilogue.presets import graph_of
 from ..dispatch.problem.formats import FLOAT_TYPES
 from ..dispatch.problem.options import check_backend
 from ..dispatch.runtime.executor import Scalars, Tensors
@@ -27,6 +29,7 @@ from .plain import routing as plain
 from .plain.forms import GENERAL, LINEAR, MATMUL
 from .plain.subclasses import is_distributed
 from .profiling import in_range, operator_name
+from .scales import Scale, by_levels
 
 
 @never_compiled
@@ -108,8 +111,8 @@ def with_row_sums(
 def scaled(
     a: Tensor,
     b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
+    scale_a: Scale,
+    scale_b: Scale,
     bias: Tensor | None,
     out_dtype: torch.dtype,
     out: Tensor | None,
@@ -117,10 +120,11 @@ def scaled(
     fast_accum: bool,
     backend: str | None,
 ) -> Tensor:
-    operands, out_dtype = (a, b, scale_a, scale_b), out_dtype or torch.bfloat16
+    scales, out_dtype = by_levels(scale_a, scale_b), out_dtype or torch.bfloat16
+    operands = a, b, *scales
     is_direct = _is_direct(*operands, bias, out) and scale_a is not None and scale_b is not None
     if not is_direct:
-        named = {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b}
+        named = {"a": a, "b": b, **checks.named_scales(scales)}
         checks.check_tensors(named, {"bias": bias, "out": out})
     if out is not None:
         tensors = *operands, bias
@@ -131,8 +135,10 @@ def scaled(
                 "outside inference mode"
             )
     if is_direct:
-        prepared = calls.scaled(*operands, bias, out_dtype, out, accumulate, fast_accum, backend)
-        return route(*prepared, (), out)[0]
+        settings = bias, out_dtype, out, accumulate, fast_accum, backend
+        return route(*calls.scaled(a, b, scale_a, scale_b, *settings), (), out)[0]
+    if len(scales) > 2:
+        return _in_two_levels(operands, bias, out_dtype, out, accumulate, backend)
     arguments = *operands, bias, out_dtype, fast_accum, backend
     if out is not None:
         operators.scaled_gemm_into_op(out, accumulate, *arguments)
@@ -142,18 +148,43 @@ def scaled(
     return operators.scaled_gemm_op(*arguments)  # type: ignore[no-any-return]
 
 
+def _in_two_levels(
+    operands: Tensors,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    out: Tensor | None,
+    accumulate: bool,
+    backend: str | None,
+) -> Tensor:
+    """The operators that have names take one scale for each operand."""
+    if accumulate:
+        checks.check_accumulation(out)
+    if out is not None and out_dtype == torch.bfloat16:
+        out_dtype = out.dtype
+    inputs = [x for x in (bias, out if accumulate else None) if x is not None]
+    settings = _ADDITIONS[len(inputs)], out_dtype, 2, False, backend
+    result: Tensor = operators.fused_matmul_op([*operands, *inputs], None, *settings)[0]
+    if out is not None and (out.shape, out.dtype) != (result.shape, result.dtype):
+        raise RuntimeError(f"out must be {result.dtype} of shape {tuple(result.shape)}")
+    return result if out is None else out.copy_(result)
+
+
 def grouped(
     a: Tensor,
     b: Tensor,
     offs: Tensor | None,
     backend: str | None,
-    scale_a: Tensor | None = None,
-    scale_b: Tensor | None = None,
+    scale_a: Scale | None = None,
+    scale_b: Scale | None = None,
 ) -> Tensor:
-    if _is_direct(a, b, offs, scale_a, scale_b):
+    scales = by_levels(scale_a, scale_b)
+    if _is_direct(a, b, offs, *scales):
         return route(*calls.grouped(a, b, offs, scale_a, scale_b, None, False, backend))[0]
     checks.check_both_scales(scale_a, scale_b)
-    checks.check_tensors({"a": a, "b": b}, {"offs": offs, "scale_a": scale_a, "scale_b": scale_b})
+    checks.check_tensors({"a": a, "b": b}, {"offs": offs, **checks.named_scales(scales)})
+    if len(scales) > 2:
+        tensors, settings = [a, b, *scales, *([] if offs is None else [offs])], (2, True, backend)
+        return operators.fused_matmul_op(tensors, None, _ADDITIONS[0], None, *settings)[0]  # type: ignore[no-any-return]
     if scale_a is None:
         return operators.grouped_gemm_op(a, b, offs, backend)  # type: ignore[no-any-return]
     return operators.scaled_grouped_gemm_op(a, b, scale_a, scale_b, offs, backend)  # type: ignore[no-any-return]
@@ -176,4 +207,6 @@ def _plain_product(a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any) 
     return plain.route(GENERAL, a, b, addend, alpha, beta, None, out_dtype, backend)
 
 
+# The graphs of a product plus no matrix, plus one, and plus two.
+_ADDITIONS = [graph_of(Preset(count > 0, residual=count > 1)).text for count in range(3)]
 _PRODUCTS = autograd.Products(plain.multiply, grouped)

@@ -1,10 +1,45 @@
-"""From a scale to the factor of each element of its operand."""
+"""From an operand's scales to the values that it stands for."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..dispatch.problem.formats import SCALE_BLOCK
+from ..dispatch.problem.formats import E2M1_PAIR, MICROSCALED, SCALE_BLOCK
+from ..dispatch.problem.microscaling import TILE_BLOCKS, TILE_LINES, are_microscales, swizzled_shape
 from ..dispatch.problem.symbolic import surely
+
+
+class TwoLevelScale(NamedTuple):
+    """NVFP4's: a scale for each block, and a float32 one for the tensor over those."""
+
+    blocks: Tensor
+    tensor: Tensor
+
+    @property
+    def mT(self) -> "TwoLevelScale":
+        return TwoLevelScale(self.blocks.mT, self.tensor)
+
+    @property
+    def T(self) -> "TwoLevelScale":
+        return TwoLevelScale(self.blocks.T, self.tensor)
+
+
+Scale = Tensor | Sequence[Tensor]
+
+
+def by_levels(scale_a: Any, scale_b: Any) -> tuple[Any, ...]:
+    """The scales in the order of a call's tensors."""
+    are_pairs = [isinstance(x, tuple | list) for x in (scale_a, scale_b)]
+    if not any(are_pairs):
+        return scale_a, scale_b
+    if not (all(are_pairs) and len(scale_a) == len(scale_b) == 2):
+        raise TypeError(
+            "scale_a and scale_b must each be a Tensor, or each be a pair of the blocks' scales "
+            "and the tensor's"
+        )
+    return scale_a[0], scale_b[0], scale_a[1], scale_b[1]
 
 
 def spread(scale: Tensor, values: Tensor) -> Tensor:
@@ -20,13 +55,19 @@ def spread(scale: Tensor, values: Tensor) -> Tensor:
     return scale
 
 
-def factors(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Of a and of b, for any scales that `scaled_mm` or `grouped_mm` has accepted."""
-    cuts_k = offs if a.ndim == b.ndim == 2 else None
-    scale_b = scale_b.mT if scale_b.ndim == b.ndim else scale_b
-    return _by_rows(a, scale_a, cuts_k), _by_rows(b.mT, scale_b, cuts_k).mT
+def dequantize(
+    a: Tensor, b: Tensor, scales: Sequence[Tensor], offs: Tensor | None, side: int
+) -> Tensor:
+    """In float32, `a` for side 0 and `b` for 1, with any scales that a product has accepted."""
+    values, (scale, *outer) = (a, b)[side], scales[side::2]
+    if side:
+        values, scale = values.mT, scale.mT if scale.ndim == values.ndim else scale
+    if are_microscales(scales):
+        wide = _widened(values) * _by_blocks(values, scale)
+        wide = wide * _by_rows(values, outer[0], None) if outer else wide
+    else:
+        wide = values.float() * _by_rows(values, scale, offs if a.ndim == b.ndim == 2 else None)
+    return wide.mT if side else wide
 
 
 def group_ends(offs: Tensor, total: int) -> Tensor:
@@ -34,8 +75,31 @@ def group_ends(offs: Tensor, total: int) -> Tensor:
     return offs.clamp(0, total).cummax(0).values
 
 
-def dequantize(values: Tensor, factors: Tensor) -> Tensor:
-    return values.float() * factors
+def decode_e2m1(codes: Tensor) -> Tensor:
+    """To float32. Under float16's fields, the bits are worth 2^-14 of their value."""
+    bits = codes.to(torch.int16)
+    return ((bits & 7) << 9 | (bits & 8) << 12).view(torch.float16).float() * 2.0**14
+
+
+def _widened(values: Tensor) -> Tensor:
+    if values.dtype != E2M1_PAIR:
+        return values.float()
+    pairs = values.view(torch.uint8)
+    return decode_e2m1(torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2))
+
+
+def _by_blocks(values: Tensor, scale: Tensor) -> Tensor:
+    """For an operand whose last dimension is K, and its 8-bit scales."""
+    own = MICROSCALED[values.dtype, scale.dtype]
+    lines, k, block = values.shape[-2], values.shape[-1] * own.packing, own.scale_block
+    assert block is not None
+    wide = scale.float()
+    if scale.ndim == 1:
+        rows, cols = swizzled_shape(lines, (k + block - 1) // block)
+        tiles = cols // (TILE_LINES * TILE_BLOCKS)
+        wide = wide.view(rows, tiles, 32, TILE_LINES // 32, TILE_BLOCKS).transpose(1, 3)
+        wide = wide.reshape(rows * TILE_LINES, tiles * TILE_BLOCKS)[:lines]
+    return wide.index_select(-1, torch.arange(k, device=scale.device) // block)
 
 
 def _by_rows(values: Tensor, scale: Tensor, cuts_k: Tensor | None) -> Tensor:

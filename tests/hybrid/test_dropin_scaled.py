@@ -187,15 +187,15 @@ def test_torchs_backward_pass_comes_to_us_with_the_options_of_its_forward():
     assert_all_exact(results, expected)
 
 
-def mxfp8():
+def unswizzled_mxfp8():
     scale = torch.full((128, 4), 127, dtype=torch.uint8, device=DEVICE).view(torch.float8_e8m0fnu)
-    recipe, swizzle = ScalingType.BlockWise1x32, SwizzleType.SWIZZLE_32_4_4
+    recipe, swizzle = ScalingType.BlockWise1x32, SwizzleType.NO_SWIZZLE
     a, b = operands((128, 128), (128, 128))
     return functional.scaled_mm(a, b, scale, recipe, scale, recipe, swizzle, swizzle)
 
 
 OTHERS = {
-    "MXFP8": mxfp8,
+    "unswizzled MXFP8": unswizzled_mxfp8,
     "an FP8 result": lambda: torch._scaled_mm(*operands(), powers(), powers()),
     "no scaling": lambda: torch._scaled_mm(*operands(), powers(5, 1), powers(), out_dtype=BF16),
     "no such recipe": lambda: functional.scaled_mm(

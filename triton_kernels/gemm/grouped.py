@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..epilogue.tile import finish
+from .decoded import multiply_decoded
 from .float32 import multiply_float32
 from .groups import bounds_of, find_tile
 from .mainloop import multiply
@@ -24,7 +25,8 @@ def grouped_gemm(
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, VECTOR_K: tl.constexpr,
     MASK_LAST: tl.constexpr, INDEX: tl.constexpr, RAGGED: tl.constexpr, PROMOTED: tl.constexpr,
     A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
-    BF16X3: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    BF16X3: tl.constexpr, FORM: tl.constexpr, DECODE: tl.constexpr,
+    SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """`m` and `k` are totals, and the inner batch counts the groups. OFFSETS is their slot."""
@@ -71,7 +73,13 @@ def grouped_gemm(
     k_steps = tl.maximum(tl.cdiv(k, TILE_K), 1)  # an empty group's one step is all masked
 
     # fmt: off
-    if PROMOTED:
+    if DECODE is not None:
+        acc = multiply_decoded(
+            addresses, strides, (a_rows, b_cols, rows < m, cols_inside),
+            (rows, of_b, group, 0), (m, n * (1 + GATED), k), 0, k_steps, run_steps,
+            TILE_K, MASK_LAST, DECODE, INDEX, SOFT_BFLOAT16,
+        )
+    elif PROMOTED:
         scales = locate_scales(
             addresses, strides, rows, col, group, 0, m, n,
             TILE_N, A_ROWS, B_COLS, SCALE_BLOCK, GATED,

@@ -6,6 +6,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from ..epilogue.tile import finish
 from ..runtime import loop
+from .decoded import multiply_decoded
 from .float32 import multiply_float32
 from .mainloop import multiply, multiply_parts
 from .row_sums import total_of
@@ -25,7 +26,7 @@ def portable_gemm(
     ROW_SUMS: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr,
     PROMOTED: tl.constexpr, A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
     BF16X3: tl.constexpr, SYMMETRIC: tl.constexpr, TRIANGLE: tl.constexpr,
-    FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    FORM: tl.constexpr, DECODE: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
     """`n` counts the output's columns. With GATED, `b` has twice as many.
@@ -53,7 +54,13 @@ def portable_gemm(
     b_cols = b + inner * b_inner + outer * b_outer + of_b[None, :] * b_col
 
     # fmt: off
-    if PROMOTED:
+    if DECODE is not None:
+        acc = multiply_decoded(
+            addresses, strides, (a_rows, b_cols, rows < m, cols_inside),
+            (rows, of_b, inner, outer), (m, n * (1 + GATED), k), k_begin, k_end, run_steps,
+            TILE_K, MASK_LAST, DECODE, INDEX, SOFT_BFLOAT16,
+        )
+    elif PROMOTED:
         scales = locate_scales(
             addresses, strides, rows, col, inner, outer, m, n,
             TILE_N, A_ROWS, B_COLS, SCALE_BLOCK, GATED,

@@ -138,7 +138,7 @@ def _rates(problem: Problem, arch: Arch, demands: Demands) -> Rates:
 def _byte_share(problem: Problem, arch: Arch) -> float:
     if problem.layout != "nt":
         return GATHERED_RATE
-    if decodes(problem, arch):
+    if decodes(problem, arch) or problem.is_microscaled:
         return DECODED_RATE
     return PROMOTED_RATE if run_on(problem, arch) else BYTE_RATE
 

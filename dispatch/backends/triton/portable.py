@@ -10,6 +10,7 @@ from ....triton_kernels.config import (
     BlockScales,
     GemmConfig,
     Geometry,
+    Microscales,
     Tiling,
     holds_runs,
 )
@@ -18,12 +19,13 @@ from ...compiler.cache import Files
 from ...compiler.triton import compiled, load, target_of
 from ...problem import VECTOR_BYTES, Problem, bf16x3, two_level
 from ...problem.arch import Arch
-from ...problem.formats import FLOAT32
+from ...problem.formats import FLOAT32, dtype_name
 from ...problem.options import Options
 from ...problem.plan import Choice, Plan, Split
 from ...problem.validation import (
     BF16X3_DTYPES,
     FP8_DTYPES,
+    MICROSCALED_DTYPES,
     Requirements,
     UnusableError,
 )
@@ -47,6 +49,7 @@ from .tilings import (
     decodes,
     demands_of,
     depth,
+    is_decoded,
     methods_for,
     run_on,
     split_registers,
@@ -54,7 +57,7 @@ from .tilings import (
 )
 
 MIXED = "bfloat16 by float32", "float16 by float32"
-BYTE_DTYPES = FP8_DTYPES | {"int8"}
+BYTE_DTYPES = FP8_DTYPES | MICROSCALED_DTYPES | {"int8"}
 DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED, *BYTE_DTYPES})
 SPLITS: tuple[Split, ...] = "parallel", "serial"
 WARPS = 1, 2, 4, 8
@@ -88,7 +91,7 @@ class TritonBackend(TritonLanguage):
 
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
         ways = super().ways(problem, arch, options)
-        if options.batch_invariant and problem.is_fp8:
+        if options.batch_invariant and (problem.is_fp8 or problem.is_microscaled):
             # The order of a step's sums may follow the layout, which M must not sway.
             return ways[-1:]
         # What float32's forms gain depends on the GPU's rates, which only the table has.
@@ -151,14 +154,17 @@ class TritonBackend(TritonLanguage):
             ragged=cast("Literal['m', 'k'] | None", problem.ragged),
             triangle=choice.triangle,
             registers=split_registers(tiling, arch) if tiling.bf16x3 else None,
+            microscales=_microscales(problem),
         )
         if choice.imitates:
             config = generalised(config)
         return config, _workspace(problem, choice)
 
-    def general(self, plan: Plan) -> Choice:
+    def general(self, plan: Plan) -> Choice | None:
         assert plan.arch is not None
         assert plan.choice is not None
+        if is_decoded(plan.problem):  # the order of a step's sums may follow the tile's layout
+            return None
         own = plan.choice
         tiling = general_tiling(plan.config, plan.arch)
         choice = Choice(
@@ -267,11 +273,19 @@ def _oriented(problem: Problem) -> Problem:
 
 
 def _block_scales(problem: Problem) -> BlockScales | None:
-    if not problem.block_scales:
+    if not (problem.is_fp8 and problem.block_scales):
         return None
     of_a, of_b = problem.block_scales
     assert of_a.block is not None
     return BlockScales(of_a.block, of_a.lines, of_b.lines)
+
+
+def _microscales(problem: Problem) -> Microscales | None:
+    if not problem.is_microscaled:
+        return None
+    scales = problem.block_scales[0]
+    assert scales.block is not None
+    return Microscales(scales.block, dtype_name(scales.matrix.dtype), scales.swizzled)
 
 
 def _operands(problem: Problem, whole_vectors: bool = False) -> tuple[Access, Access]:

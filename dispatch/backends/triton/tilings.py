@@ -14,8 +14,8 @@ from ..accuracy import promotion_run
 
 # What multiplies. "plain": the tensor cores, with the operands as they are loaded. "converted": the
 # same, after registers have rounded or decoded them. "parts" and "bf16x3": float32 that repacks
-# have split, or that registers split.
-Method = Literal["plain", "converted", "parts", "bf16x3", "fma"]
+# have split, or that registers split. "decoded": registers make 16-bit values of codes and scales.
+Method = Literal["plain", "converted", "decoded", "parts", "bf16x3", "fma"]
 
 WARP_THREADS = 32
 SHORTEST_SIDE, LONGEST_SIDE = 16, 256
@@ -49,6 +49,8 @@ def methods_for(problem: Problem, arch: Arch) -> tuple[Method, ...]:
         return ("parts",)
     if not arch.has_tensor_core_code:
         return ("fma",)
+    if is_decoded(problem):
+        return ("decoded",)
     if problem.b.format.kind != "single":
         return ("converted",) if decodes(problem, arch) else ("plain",)
     if problem.tf32 and arch.platform != "hip":
@@ -67,6 +69,7 @@ def demands_of(problem: Problem, arch: Arch, method: Method, is_symmetric: bool 
         return Demands(method, 4, is_symmetric or has_more_results, is_symmetric, is_narrow)
     is_doubled = run_on(problem, arch) or problem.row_sums or has_more_results
     size = problem.b.format.bits // 8 * (bf16x3.PARTS if method == "parts" else 1)
+    size = 2 if is_decoded(problem) else size
     return Demands(method, size, bool(is_doubled) or _has_head(problem))
 
 
@@ -86,6 +89,11 @@ def tilings_for(
 def decodes(problem: Problem, arch: Arch) -> bool:
     """Whether the operands are FP8, on a GPU that multiplies them as float16."""
     return problem.is_fp8 and not arch.has_fp8
+
+
+def is_decoded(problem: Problem) -> bool:
+    """Whether its mainloop is `multiply_decoded`."""
+    return problem.is_microscaled
 
 
 def run_on(problem: Problem, arch: Arch) -> int | None:

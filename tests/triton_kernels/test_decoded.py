@@ -1,0 +1,72 @@
+"""The mainloop that decodes in registers: compiled for each GPU, and launched into the emulator.
+
+python -m tests.triton_kernels.test_decoded [CASE ...]
+"""
+
+import json
+import re
+import sys
+
+import pytest
+import torch
+
+import hybrid
+from hybrid.dispatch.backends.registry import REGISTRY
+from tests import microscaled
+from tests.cute_kernels.binaries import local_memory_bytes
+from tests.support import HAS_GPU, output_of
+
+
+def microscaled_plan(name, m, arch, n=4096, k=4096):
+    dtype, scale_dtype, block = microscaled.FORMATS[name]
+    stored = k // (1 + (dtype == microscaled.FP4))
+    a, b = (torch.empty(lines, stored, dtype=dtype, device="meta") for lines in (m, n))
+    of_a, of_b = (torch.empty(x, k // block, dtype=scale_dtype, device="meta") for x in (m, n))
+    return hybrid.explain(a, b.T, scale_a=of_a, scale_b=of_b.T, arch=arch, backend="triton")
+
+
+PLANS = {
+    "mxfp8 on sm_80": lambda: microscaled_plan("mxfp8", 4096, "sm_80"),
+    "nvfp4 on sm_90": lambda: microscaled_plan("nvfp4", 4096, "sm_90"),
+    "mxfp4 on sm_120": lambda: microscaled_plan("mxfp4", 16, "sm_120"),
+}
+
+
+def main_kernel(plan):
+    """Its files, by their suffixes."""
+    files = REGISTRY["triton"].compile(plan.config, plan.arch).items()
+    return {name.rpartition(".")[2]: data for name, data in files if "gemm" in name}
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_plans_use_the_tensor_cores_and_fit_an_sm(name):
+    plan = PLANS[name]()
+    files = main_kernel(plan)
+    assert re.search(r"mma\.sync|wgmma|tcgen05\.mma", files["ptx"].decode())
+    assert json.loads(files["json"])["shared"] <= plan.arch.smem_bytes
+    assert local_memory_bytes(files["cubin"]) == 0
+
+
+def microscaled_case(case):
+    given, expected = microscaled.arguments(case, "cpu")
+    return [(hybrid.scaled_mm(*given, out_dtype=torch.float32), expected)]
+
+
+LAUNCHES = {
+    "nvfp4": lambda: microscaled_case(microscaled.Case("nvfp4", (20, 24, 160), True, True)),
+    "mxfp8": lambda: microscaled_case(microscaled.Case("mxfp8", (9, 24, 80), other="mxfp8_e5m2")),
+}
+
+
+@pytest.mark.skipif(HAS_GPU, reason="the other tests launch on the real driver")
+def test_compiled_kernels_give_exact_results():
+    printed = output_of(["-m", "tests.triton_kernels.test_decoded"])
+    assert printed.startswith(f"{len(LAUNCHES)} of")
+
+
+if __name__ == "__main__":
+    from tests.emulator.instructions import decoding  # noqa: F401 (registers itself)
+    from tests.triton_kernels import test_launch
+
+    test_launch.CASES.update({name: (case, {"portable_gemm"}) for name, case in LAUNCHES.items()})
+    sys.exit(test_launch.main(sys.argv[1:] or LAUNCHES))

@@ -1,0 +1,35 @@
+"""The mainloop of operands that registers decode to 16 bits before the tensor cores see them."""
+
+import triton
+import triton.language as tl
+
+from ..runtime import loop
+from .microscaled import microscaled_step
+
+
+# fmt: off
+@triton.jit
+def multiply_decoded(
+    addresses: tl.tuple, strides: tl.tuple, lines: tl.tuple, place: tl.tuple, sizes: tl.tuple,
+    k_begin: int, k_end: int, run_steps: int | None, TILE_K: tl.constexpr, MASK_LAST: tl.constexpr,
+    DECODE: tl.constexpr, INDEX: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+) -> tl.tensor:
+    # fmt: on
+    """`lines` are pointers to the tile's rows of A and columns of B, and which of each are inside.
+
+    `place` is their numbers, and the inner and outer batch. `sizes` is (M, N, K) of the product.
+    """
+    tile = addresses, strides, lines, place, sizes
+    acc = tl.zeros((place[0].shape[0], place[1].shape[0]), tl.float32)
+    total = acc
+    if k_begin < k_end - MASK_LAST:  # as in `mainloop._whole_steps`
+        for step in loop(k_begin, k_end - MASK_LAST):
+            acc = microscaled_step(tile, step, acc, TILE_K, False, DECODE, INDEX, SOFT_BFLOAT16)
+            if run_steps is not None:  # noqa: SIM102 (decided when compiling)
+                if (step + 1 - k_begin) % run_steps == 0:
+                    total, acc = total + acc, tl.zeros_like(acc)
+    if MASK_LAST:
+        acc = microscaled_step(tile, k_end - 1, acc, TILE_K, True, DECODE, INDEX, SOFT_BFLOAT16)
+    if run_steps is not None:
+        acc += total
+    return acc
