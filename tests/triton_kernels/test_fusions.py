@@ -89,4 +89,4 @@ def test_a_reduction_in_eight_slices(mode):
     ids=str,
 )
 def test_every_kind_of_store(choice, gated):
-    check_stores(REGISTRY["triton"], choice, (70, 83, 136), gated)
+    check_stores(REGISTRY["triton"], choice, (35, 19, 72), gated)
