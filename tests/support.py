@@ -17,7 +17,7 @@ from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.planner import Candidate, realise
 from hybrid.dispatch.planning.request import Request
-from hybrid.dispatch.problem.arch import arch_of_device
+from hybrid.dispatch.problem.arch import arch_named, arch_of_device, emulate
 from hybrid.dispatch.problem.call import Call
 from hybrid.dispatch.problem.epilogue.presets import graph_of
 from hybrid.dispatch.problem.lowering import Layout
@@ -30,6 +30,8 @@ ROOT = Path(__file__).parent.parent
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
 ARCH = arch_of_device(0) if HAS_GPU else switch.emulated  # None, unless under `--emulate`
+if HAS_GPU and (older := os.environ.get("HYBRID_ARCH")):
+    ARCH = emulate(arch_named(older), ARCH)
 HAS_CUTE = bool(ARCH) and any(REGISTRY[name].language == "cute" for name in ARCH.backends)
 UNFUSED = Op()
 GUARD = 256  # elements on each side of a buffer
