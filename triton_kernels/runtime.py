@@ -124,13 +124,20 @@ class Specialisation:
             return names.index(name), *indices
 
         signature = {name: self.each(name, type_of) for name in names}
-        constants = {path(key): value for key, value in self.constants.items()}
+        constants = {path(key): _with_typed_members(value) for key, value in self.constants.items()}
         hints = {path(key): [["tt.divisibility", d]] for key, d in self.divisors.items() if d > 1}
         return kind(self.kernel, signature, constants, hints)
 
     def trailing_constants(self) -> tuple[Any, ...]:
         """Values for the `tl.constexpr` parameters, which are upper-case and come last."""
         return tuple(self.constants[name] for name in self.kernel.arg_names if name.isupper())
+
+
+def _with_typed_members(value: Any) -> Any:
+    """Triton 3.6 cannot take a tuple out of a tuple unless each of its members has a type."""
+    if not isinstance(value, tuple):
+        return value
+    return tuple(tl.constexpr(_with_typed_members(x)) for x in value)
 
 
 def specialise(config: KernelConfig, target: Target) -> list[Specialisation]:
