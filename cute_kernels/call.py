@@ -5,7 +5,19 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from .spec import ELEMENT_BYTES, SCALE_BLOCK, GemmSpec, Geometry, Store, Strides, Term
+from .spec import (
+    ELEMENT_BYTES,
+    FP4,
+    SCALE_BLOCK,
+    SCALE_TILE_BLOCKS,
+    SCALE_TILE_ROWS,
+    SCALE_TILE_WORDS,
+    GemmSpec,
+    Geometry,
+    Store,
+    Strides,
+    Term,
+)
 
 DTYPES = {
     "float16": cutlass.Float16,
@@ -14,8 +26,11 @@ DTYPES = {
     "tfloat32": cutlass.TFloat32,
     "float8_e4m3fn": cutlass.Float8E4M3FN,
     "float8_e5m2": cutlass.Float8E5M2,
+    "float8_e8m0fnu": cutlass.Float8E8M0FNU,
+    FP4: cutlass.Uint8,
     "int8": cutlass.Int8,
     "int32": cutlass.Int32,
+    "int64": cutlass.Int64,
     "bool": cutlass.Uint8,
 }
 
@@ -95,6 +110,20 @@ class Call:
             for slot, rows, share in ((2, m, sharing.a_rows), (3, n, sharing.b_rows))
         )
 
+    def microscales(self, mode: str) -> cute.Tensor:
+        """A's, for mode "m", or B's: a row of words for each row of tiles.
+
+        A gated operand's up starts a row of tiles, and so does each group, which may take one more.
+        """
+        spec, sizes, slot = self.spec, self.geometry.sizes, 2 + "mn".index(mode)
+        assert spec.microscales is not None
+        halves, spare = 1 + (spec.gated == mode), sizes.inner if spec.ragged == mode else 0
+        rows = halves * cute.ceil_div(getattr(sizes, mode), halves * SCALE_TILE_ROWS) + spare
+        tiles = cute.ceil_div(sizes.k, SCALE_TILE_BLOCKS * spec.microscales.block)
+        strides = Strides(*(stride // ELEMENT_BYTES["int64"] for stride in self._strides(slot)))
+        shape = rows, tiles * SCALE_TILE_WORDS, sizes.inner, sizes.outer
+        return _broadcasting(self.addresses[slot], "int64", shape, strides, True)
+
     @property
     def offsets(self) -> cute.Pointer:
         """Where each group ends, as the user gave it."""
@@ -141,11 +170,12 @@ class Call:
     def _operand(self, mode: str, rows: int, k_major: bool) -> cute.Tensor:
         sizes, dtype = self.geometry.sizes, self.spec.dtype if mode == "m" else self.spec.b_dtype
         address, strides = self.addresses["mn".index(mode)], self._strides("mn".index(mode))
+        k = sizes.k // self.spec.packing
         if self.spec.gated != mode:
-            return _broadcasting(address, dtype, (rows, *sizes[2:]), strides, k_major)
+            return _broadcasting(address, dtype, (rows, k, *sizes[3:]), strides, k_major)
         # The halves become the inner batch, so that each is clipped apart, and that the outer.
         strides = strides._replace(inner=Int64(rows // 2) * strides.row, outer=strides.inner)
-        shape = rows // 2, sizes.k, Int32(2), sizes.inner
+        shape = rows // 2, k, Int32(2), sizes.inner
         return _broadcasting(address, dtype, shape, strides, k_major)
 
 

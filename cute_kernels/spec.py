@@ -9,12 +9,16 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 FP8_TYPES = "float8_e4m3fn", "float8_e5m2"
+FP4 = "float4_e2m1fn"  # outside the tensor cores, an element is a byte of two values along K
 ELEMENT_BYTES = (
-    dict.fromkeys((*FP8_TYPES, "int8", "bool"), 1)
+    dict.fromkeys((*FP8_TYPES, FP4, "int8", "bool"), 1)
     | dict.fromkeys(("float16", "bfloat16"), 2)
     | dict.fromkeys(("float32", "tfloat32", "int32"), 4)
+    | {"int64": 8}
 )
 SCALE_BLOCK = 128  # of K, and of the rows that may share a scale
+# Swizzled microscales lie in tiles of 128 rows by 4 blocks of K, which TMA moves as int64 words.
+SCALE_TILE_ROWS, SCALE_TILE_BLOCKS, SCALE_TILE_WORDS = 128, 4, 64
 REDUCED_RUN = 16  # how many neighbours an epilogue reduces to one partial result
 
 WARP_THREADS = 32
@@ -124,6 +128,13 @@ class BlockScales(NamedTuple):
     are_packed: tuple[bool, bool] = False, False
 
 
+class Microscales(NamedTuple):
+    """Swizzled 8-bit scales that the tensor cores apply themselves."""
+
+    dtype: str
+    block: int  # how much of K shares one
+
+
 @dataclass(frozen=True)
 class GemmSpec:
     """What a kernel computes, however it is tiled."""
@@ -148,6 +159,7 @@ class GemmSpec:
     # Offsets on the GPU cut this mode into groups, which the inner batch counts.
     ragged: Literal["m", "n", "k"] | None = None
     triangle: bool = False  # only the tiles that touch the lower triangle are computed
+    microscales: Microscales | None = None
 
     def __post_init__(self) -> None:
         if self.gated:
@@ -183,6 +195,7 @@ class GemmSpec:
             self.ragged and f"ragged_{self.ragged}",
             self.block_scales and "block_scales{}x{}".format(*self.block_scales[:2]),
             self.block_scales and any(self.block_scales.are_packed) and "packed",
+            self.microscales and "{}_scales1x{}".format(*self.microscales),
             self.epilogue.label,
             self.row_sums,
             self.products and "bf16x3",
@@ -196,6 +209,11 @@ class GemmSpec:
     @property
     def b_dtype(self) -> str:
         return self.other_dtype or self.dtype
+
+    @property
+    def packing(self) -> int:
+        """How many values along K one element of an operand holds."""
+        return 2 if self.dtype == FP4 else 1
 
     @property
     def acc_dtype(self) -> str:
@@ -236,7 +254,7 @@ class GemmSpec:
     @property
     def first_input(self) -> int:
         """A launch's addresses are A's and B's, their block scales', and then the inputs'."""
-        return 4 if self.block_scales else 2
+        return 4 if self.block_scales or self.microscales else 2
 
     @property
     def first_output(self) -> int:
@@ -253,7 +271,7 @@ class GemmSpec:
 
     def step_k(self, step_bytes: int) -> int:
         """How much of K is used up, on average, by a step that loads so many bytes of each row."""
-        elements = step_bytes // ELEMENT_BYTES[self.dtype]
+        elements = step_bytes // ELEMENT_BYTES[self.dtype] * self.packing
         if not self.products:
             return elements
         return elements * len(set(self._parts(0))) // len(self.products)
@@ -282,6 +300,7 @@ class TileRing:
     halves: int = 1  # 2: each tile stacks rows of the gate on the same rows of the up
     parts: tuple[int, ...] = ()  # which of a block's tiles successive K steps load
     is_read_by_threads: bool = False  # and not by the tensor cores
+    is_flat: bool = False  # TMA leaves each row as it lies in global memory
 
     @property
     def boxes(self) -> "TileRing":

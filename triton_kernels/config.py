@@ -251,6 +251,21 @@ class CopyConfig:
 
 
 @dataclass(frozen=True)
+class SwizzleConfig:
+    """A copy of microscales into swizzled tiles."""
+
+    module: ClassVar[str] = "launch"
+
+    unit_stride: Literal["row", "col"] | None
+    is_swizzled: bool  # the source
+    ragged: bool
+
+    def __str__(self) -> str:
+        source = "swizzled" if self.is_swizzled else f"unit_{self.unit_stride}"
+        return f"swizzle of {source} scales{' in groups' * self.ragged}"
+
+
+@dataclass(frozen=True)
 class MirrorConfig:
     """A copy of the lower triangle onto the upper."""
 

@@ -15,6 +15,7 @@ from .config import (
     PointwiseConfig,
     ReduceConfig,
     Strides,
+    SwizzleConfig,
 )
 from .epilogue.pointwise import pointwise
 from .epilogue.reduce import reduce_lines
@@ -26,12 +27,14 @@ from .repack import bf16x3
 from .repack.copy import repack
 from .repack.copy_bytes import repack_bytes
 from .repack.mirror import mirror
+from .repack.swizzle import BLOCKS, swizzle_scales
 from .runtime import Launcher, Specialisation
 from .target import KernelConfig, Target
 
 VECTOR_BYTES = 16
 STRIP_ELEMENTS = 512  # what one program of a parallel split's second kernel sums
 MIRROR_TILE = 64
+SWIZZLED_TILES = 8  # for one program, which then reads a 32-byte sector of each line
 REDUCED_LINES, REDUCED_LANES = 8, 256  # the block that `reduce_lines` loads at once
 
 GemmLaunch = Callable[..., None]  # (stream, partials, flags, addresses, scalars)
@@ -46,6 +49,8 @@ def specialise(config: KernelConfig, target: Target) -> list[Specialisation]:
         return [_specialise_mirror(config, target)]
     if isinstance(config, ReduceConfig):
         return [_specialise_reduce(config, target)]
+    if isinstance(config, SwizzleConfig):
+        return [_specialise_swizzle(config, target)]
     if isinstance(config, PointwiseConfig):
         return [_specialise_pointwise(config, target)]
     assert isinstance(config, GemmConfig)
@@ -96,6 +101,18 @@ def bind_reduce(
     count, lines, parts = shape
     programs = count * -(-lines // REDUCED_LINES)
     return lambda *arguments: kernel(programs, *arguments, lines, parts, *strides)
+
+
+def bind_swizzle(
+    count: int, shape: tuple[int, int, int, int, int], strides: Sequence[int], kernel: Launcher
+) -> Callable[[int, int, int, int], None]:
+    """From (stream, source, packed, offsets) to a launch, for `count` matrices.
+
+    `shape` is (groups, lines, blocks, halves, rows of tiles), and `strides` (batch, line, block).
+    """
+    _, _, blocks, _, rows = shape
+    programs = count * rows * -(-blocks // (SWIZZLED_TILES * BLOCKS.value))
+    return lambda *arguments: kernel(programs, *arguments, *shape, *strides)
 
 
 def bind_copy(
@@ -167,6 +184,21 @@ def _specialise_pointwise(config: PointwiseConfig, target: Target) -> Specialisa
     kernel = Specialisation(pointwise, config.tiling.warps, contracts=False)
     add_epilogue(kernel, config.epilogue, ([None, None], (), ()), config.wide_offsets, target)
     kernel.constants |= {"TILE_M": config.tiling.tile_m, "TILE_N": config.tiling.tile_n}
+    return kernel
+
+
+def _specialise_swizzle(config: SwizzleConfig, target: Target) -> Specialisation:
+    kernel = Specialisation(swizzle_scales, warps=4)
+    kernel.add_pointer("source", "uint8", 1)
+    kernel.add_pointer("packed", "uint8", VECTOR_BYTES)
+    kernel.add_pointer("offsets", "int32" if config.ragged else None, ELEMENT_BYTES["int32"])
+    kernel.types |= dict.fromkeys(("batch_stride", "row", "col"), "i64")
+    kernel.constants |= {config.unit_stride: 1} if config.unit_stride else {}
+    kernel.constants |= {
+        "TILES": SWIZZLED_TILES,
+        "IS_SWIZZLED": config.is_swizzled,
+        "PDL": target.has_dependent_launch,
+    }
     return kernel
 
 

@@ -7,8 +7,12 @@ from typing import ClassVar, NamedTuple
 
 from ..spec import (
     ELEMENT_BYTES,
+    FP4,
     FP8_TYPES,
     MBARRIER_BYTES,
+    SCALE_TILE_BLOCKS,
+    SCALE_TILE_ROWS,
+    SCALE_TILE_WORDS,
     WARP_THREADS,
     WARPGROUP_THREADS,
     GemmSpec,
@@ -17,7 +21,8 @@ from ..spec import (
 )
 
 TMEM_LANES = 128  # one for each row of a CTA's tile
-TMEM_MIN_COLUMNS = 32
+TMEM_COLUMNS, TMEM_MIN_COLUMNS = 512, 32
+SCALE_TILE_COLUMNS = 4  # of TMEM, which has a tile of microscales once in each quarter of its lanes
 TMEM_ADDRESS_BYTES = 4
 ACC_STAGES = 2
 SCALE_STAGES = 8  # of float32 block scales. Not fitted: enough steps to cover a load's latency
@@ -90,6 +95,7 @@ class Sm100Config:
         self._check_operands()
         self._check_shape()
         self._check_fusion()
+        self._check_microscales()
 
     def __str__(self) -> str:
         return f"{self.spec} {self.tiling} stages{self.stages}"
@@ -125,9 +131,39 @@ class Sm100Config:
     # Tensor memory
 
     @property
+    def scale_tiles(self) -> tuple[int, int, int]:
+        """The tiles of microscales that one step needs: along A's rows, along B's, and along K."""
+        if self.spec.microscales is None:
+            return 0, 0, 0
+        along_k = self.worker_tile[2] // (SCALE_TILE_BLOCKS * self.spec.microscales.block)
+        return 1, -(-self.tiling.tile_n // SCALE_TILE_ROWS), along_k
+
+    @property
+    def cta_scale_tiles(self) -> int:
+        """Each CTA of a pair needs the scales of all of B."""
+        of_a, of_b, along_k = self.scale_tiles
+        return (of_a + of_b) * along_k
+
+    @property
+    def shared_subtiles(self) -> int:
+        """How far the two accumulators overlap, where they would leave no room for the scales."""
+        wanted = ACC_STAGES * self.tiling.tile_n + self.cta_scale_tiles * SCALE_TILE_COLUMNS
+        return -(-max(wanted - TMEM_COLUMNS, 0) // SUBTILE_COLS)
+
+    @property
+    def acc_pitch(self) -> int:
+        """The columns from one accumulator to the next."""
+        return self.tiling.tile_n - self.shared_subtiles * SUBTILE_COLS
+
+    @property
+    def first_scale_column(self) -> int:
+        return self.acc_pitch + self.tiling.tile_n
+
+    @property
     def tmem_columns(self) -> int:
-        """Every accumulator, rounded up to the power of two that an allocation must be."""
-        return 1 << (ACC_STAGES * self.tiling.tile_n - 1).bit_length()
+        """Rounded up to the power of two that an allocation must be."""
+        used = self.first_scale_column + self.cta_scale_tiles * SCALE_TILE_COLUMNS
+        return 1 << (used - 1).bit_length()
 
     # Shared memory
 
@@ -173,11 +209,23 @@ class Sm100Config:
             rings.append(ScaleRing(sharing, each, rows // each))
         return tuple(rings)
 
+    @property
+    def microscale_rings(self) -> tuple[TileRing, ...]:
+        """A's and B's, or none. A slot is one row of tiles, and a stage of B may have two."""
+        *rows, along_k = self.scale_tiles
+        words, depths = along_k * SCALE_TILE_WORDS, (n * self.stages for n in rows if n)
+        return tuple(TileRing("int64", 1, words, True, depth, is_flat=True) for depth in depths)
+
+    @property
+    def cta_stage_bytes(self) -> int:
+        scale_bytes = self.cta_scale_tiles * SCALE_TILE_ROWS * SCALE_TILE_BLOCKS
+        return self.tiling.cta_stage_bytes + scale_bytes
+
     def _smem_bytes(self, stages: int) -> int:
         scale_stages = SCALE_STAGES if self.scale_rings else 0
         scales = sum(ring.values for ring in self.scale_rings) * ELEMENT_BYTES["float32"]
-        rings = stages * self.tiling.cta_stage_bytes + scale_stages * scales + STAGING_BYTES
-        barriers = 2 * (stages + ACC_STAGES + scale_stages) + self.has_handshake
+        rings = stages * self.cta_stage_bytes + scale_stages * scales + STAGING_BYTES
+        barriers = 2 * (stages + self.acc_stages + scale_stages) + self.has_handshake
         return rings + barriers * MBARRIER_BYTES + TMEM_ADDRESS_BYTES
 
     @property
@@ -188,7 +236,7 @@ class Sm100Config:
     def stages(self) -> int:
         """As many as fit. So an SM never has two of these CTAs, of which one could be waiting for
         the other's partial sums while holding the TMEM that the other needs."""
-        most = SMEM_LIMIT // self.tiling.cta_stage_bytes
+        most = SMEM_LIMIT // self.cta_stage_bytes
         return next(s for s in range(most, 0, -1) if self._smem_bytes(s) <= SMEM_LIMIT)
 
     # Barriers. The two full barriers each take one arrival, from one thread of the leader CTA.
@@ -196,12 +244,17 @@ class Sm100Config:
     @property
     def stage_bytes(self) -> int:
         """What a stage's full barrier expects. Both CTAs' loads report to the leader's barrier."""
-        return self.ctas * self.tiling.cta_stage_bytes
+        return self.ctas * self.cta_stage_bytes
 
     @property
     def stage_releases(self) -> int:
         """Arrivals that free a stage: the commit of its MMAs, and one from each reducer warp."""
         return 1 + self.reducer_warps
+
+    @property
+    def acc_stages(self) -> int:
+        """Overlapping accumulators share their barriers, which then guard the overlap."""
+        return 1 if self.shared_subtiles else ACC_STAGES
 
     @property
     def acc_releases(self) -> int:
@@ -216,8 +269,8 @@ class Sm100Config:
     def _check_operands(self) -> None:
         spec = self.spec
         require(
-            spec.dtype in (*FP8_TYPES, "int8", "float16", "bfloat16", "tfloat32"),
-            f"the operands must be 8-bit, float16, bfloat16 or tfloat32, not {spec.dtype}",
+            spec.dtype in (FP4, *FP8_TYPES, "int8", "float16", "bfloat16", "tfloat32"),
+            f"the operands must be FP4, 8-bit, float16, bfloat16 or tfloat32, not {spec.dtype}",
         )
         require(
             not spec.block_scales or spec.dtype in FP8_TYPES,
@@ -259,6 +312,25 @@ class Sm100Config:
         require(
             tiling.tile_n <= widest,
             f"the registers hold {widest} columns of promoted sums, not tile_n = {tiling.tile_n}",
+        )
+
+    def _check_microscales(self) -> None:
+        tile_n, spec = self.tiling.tile_n, self.spec
+        require(
+            spec.dtype != FP4 or (bool(spec.microscales) and spec.a_k_major and spec.b_k_major),
+            "FP4 needs microscales, and operands that run along K",
+        )
+        if spec.microscales is None:
+            return
+        require(spec.dtype in (FP4, *FP8_TYPES), f"{spec.dtype} has no microscales")
+        require(spec.ragged != "k", "a group along K may start within a block of scales")
+        require(
+            tile_n % (SCALE_TILE_ROWS // 2) == 0,
+            f"B's scales start on an even column of TMEM, so on a multiple of 64, not {tile_n}",
+        )
+        require(
+            not spec.gated or tile_n == 2 * SCALE_TILE_ROWS,
+            f"a gate and its up each need a whole tile of scales, so tile_n = 256, not {tile_n}",
         )
 
 

@@ -3,35 +3,54 @@
 from dataclasses import dataclass
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 from cutlass.pipeline import PipelineState, PipelineUmmaAsync
 
 from ..epilogue.output import Subtile, SubtileWriter
 from ..schedule.groups import AnyWorklist, group_origin
-from ..schedule.scheduler import Work, Worklist
+from ..schedule.scheduler import Work, Worklist, select
 from ..schedule.split_k import Semaphore, SerialSplitK
 from .block_scales import StagedScales, StepScales
-from .config import ACC_STAGES, EPILOGUE_WARPS, SCALE_STAGES, Sm100Config
-from .pipeline import consumer_start
+from .config import EPILOGUE_WARPS, SCALE_STAGES, Sm100Config
+from .pipeline import accumulator_of, consumer_start
 from .readout import Readout
 from .tmem import fence_after_sync, fence_before_sync
 
 
 @dataclass(frozen=True)
 class Accumulator:
-    """Sums in TMEM. Each subtile is taken once, and the last one last."""
+    """Sums in TMEM. Each subtile is taken once, in the order that `in_turn` gives.
 
-    subtiles: cutlass.Constexpr[int]
+    Where the two accumulators overlap, the end of the first is the start of the second. Those
+    subtiles are taken first, after which the next MMAs may start beside the rest.
+    """
+
+    config: cutlass.Constexpr[Sm100Config]
     accs: PipelineUmmaAsync
     readout: Readout
     slot: PipelineState
 
+    def in_turn(self, turn: Int32) -> Int32:
+        """Which of the output's subtiles to make."""
+        shared, subtiles = self.config.shared_subtiles, self.config.out_subtiles
+        return (turn + select(self._is_first, subtiles - shared, 0)) % subtiles if shared else turn
+
+    @property
+    def _is_first(self) -> Boolean:
+        return accumulator_of(self.slot) == 0
+
+    @property
+    def _last_awaited(self) -> Int32 | int:
+        """The last subtile that stands in the way of the next MMAs."""
+        shared, last = self.config.shared_subtiles, self.config.subtiles - 1
+        return select(self._is_first, last, shared - 1) if shared else last
+
     @cute.jit
     def take(self, index: Int32) -> cute.Tensor:
-        """One subtile's sums. Taking the last frees the accumulator, before that one is stored."""
+        """One subtile's sums. The MMAs are let go as soon as they can be, before it is stored."""
         cute.arch.sync_warp()  # a TMEM load needs the whole warp
-        sums = self.readout.load(self.slot.index, index)
-        if index == self.subtiles - 1:
+        sums = self.readout.load(accumulator_of(self.slot), index)
+        if index == self._last_awaited:
             fence_before_sync()
             cute.arch.sync_warp()  # one lane arrives for all 32
             with cute.arch.elect_one():
@@ -58,9 +77,9 @@ class Totals:
     @cute.jit
     def add(self, run: Accumulator, scales: StepScales | None = None) -> None:
         # Unrolled, ptxas would load several subtiles before adding one, and spill.
-        for index in cutlass.range(run.subtiles, unroll=1):
+        for index in cutlass.range(run.config.subtiles, unroll=1):
             factors, sums = _factors(scales, index), run.take(index)
-            for i in cutlass.range_constexpr(run.subtiles):
+            for i in cutlass.range_constexpr(run.config.subtiles):
                 if index == i:
                     self._add_to(i, sums, factors)
 
@@ -69,6 +88,9 @@ class Totals:
         for i in range(cute.size(total)):
             value = sums[i].to(Float32)
             total[i] = cute.math.fma(value, factors[i], total[i]) if factors else total[i] + value
+
+    def in_turn(self, turn: Int32) -> Int32:
+        return turn
 
     def take(self, index: Int32 | int) -> cute.Tensor:
         subtile = self.values[None, index]
@@ -89,7 +111,8 @@ class EpilogueWarps:
 
     @cute.jit
     def run(self, worklist: AnyWorklist) -> None:
-        config, acc, scale = self.config, consumer_start(ACC_STAGES), consumer_start(SCALE_STAGES)
+        config = self.config
+        acc, scale = consumer_start(config.acc_stages), consumer_start(SCALE_STAGES)
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
             self.writer.prefetch(self.place(worklist, work, 0), *config.out_block)
@@ -116,12 +139,13 @@ class EpilogueWarps:
     def wait_for(self, acc: PipelineState) -> Accumulator:
         self.accs.consumer_wait(acc)
         fence_after_sync()
-        return Accumulator(self.config.subtiles, self.accs, self.readout, acc)
+        return Accumulator(self.config, self.accs, self.readout, acc)
 
     @cute.jit
     def finish(self, worklist: AnyWorklist, work: Work, tile: Accumulator | Totals) -> None:
         if cutlass.const_expr(self.serial is None):
-            for index in cutlass.range(self.config.out_subtiles, unroll=self.unroll):
+            for turn in cutlass.range(self.config.out_subtiles, unroll=self.unroll):
+                index = tile.in_turn(turn)
                 self.writer.write(self.take(tile, index), self.place(worklist, work, index))
         else:
             self.finish_in_turn(worklist, work, tile)
@@ -134,7 +158,8 @@ class EpilogueWarps:
         semaphore = self.serial.semaphore(work, warp, config.semaphores, config.tiling.tile_n)
         if work.k_begin > 0:
             semaphore.wait(work.k_begin)
-        for index in cutlass.range(config.out_subtiles, unroll=self.unroll):
+        for turn in cutlass.range(config.out_subtiles, unroll=self.unroll):
+            index = tile.in_turn(turn)
             halves = self.take(tile, index)
             if work.k_begin > 0:
                 self.add_earlier_slices(semaphore, halves, index)

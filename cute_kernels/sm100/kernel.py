@@ -28,6 +28,7 @@ from .block_scales import ScaleSources, StagedScales
 from .config import FIRST_EXTRA_WARP, LEADER, MMA_WARP, TMA_WARP, Sm100Config
 from .epilogue_warps import EpilogueWarps
 from .group_edges import GroupEdges
+from .microscales import ScaleChannels, allocate_scales
 from .mma import TensorCore, accumulators, cta_group
 from .mma_warp import MmaWarp
 from .pipeline import acc_pipeline, stage_pipeline
@@ -41,10 +42,12 @@ STAGING_BARRIER = 1  # number 0 is `sync_threads`
 
 def launch(config: Sm100Config, call: Call, stream: CUstream) -> None:
     """Host side: build the descriptors and the schedule, and start the kernel."""
+    group, microscales = cta_group(config), zip("mn", config.microscale_rings, strict=False)
     blackwell_gemm(
         config,
-        TmaMatrix.for_load(call.a, config.a_ring, cta_group=cta_group(config)),
-        TmaMatrix.for_load(call.b, config.b_ring, cta_group=cta_group(config)),
+        TmaMatrix.for_load(call.a, config.a_ring, cta_group=group),
+        TmaMatrix.for_load(call.b, config.b_ring, cta_group=group),
+        tuple(TmaMatrix.for_load(call.microscales(x), ring, 1, group) for x, ring in microscales),
         Output.create(call, config.out_ring),
         make_schedule(call, config.worker_tile),
         SerialSplitK.create(call),
@@ -69,6 +72,7 @@ def blackwell_gemm(
     config: cutlass.Constexpr[Sm100Config],
     a: TmaMatrix,
     b: TmaMatrix,
+    microscales: tuple[TmaMatrix, ...],
     output: Output,
     schedule: Schedule | GroupSchedule,
     serial: SerialSplitK | None,
@@ -80,12 +84,12 @@ def blackwell_gemm(
     worker, rank = block // config.ctas, block % config.ctas
 
     if warp == TMA_WARP:
-        a.prefetch_descriptor()
-        b.prefetch_descriptor()
+        prefetch_descriptors(a, b, *microscales)
     smem = cutlass.memory.SmemAllocator()
     smem_a = allocate_ring(smem, config.a_ring)
     smem_b = allocate_ring(smem, config.b_ring)
     staging = allocate_ring(smem, config.out_ring)
+    smem_scales = allocate_scales(smem, config)
     scales = StagedScales.allocate(smem, config, scale_sources)
     stages, accs = stage_pipeline(smem, config), acc_pipeline(smem, config)
     edges = GroupEdges.create(smem, config, smem_a, smem_b)
@@ -95,12 +99,13 @@ def blackwell_gemm(
     cute.arch.griddepcontrol_wait()
 
     with tensor_memory(smem, config.tmem_columns, config.ctas) as tmem_base:
-        acc = accumulators(config, tmem_base)
         if warp == TMA_WARP:
-            TmaWarp(config, rank, stages, a.connect(smem_a), b.connect(smem_b)).run(worklist)
+            channels = ScaleChannels.connect(config, microscales, smem_scales)
+            from_a, from_b = a.connect(smem_a), b.connect(smem_b)
+            TmaWarp(config, rank, stages, from_a, from_b, channels).run(worklist)
         elif warp == MMA_WARP:
             if rank == LEADER:
-                tensor_core = TensorCore.create(config, smem_a, smem_b, acc)
+                tensor_core = TensorCore.create(config, smem_a, smem_b, smem_scales, tmem_base)
                 MmaWarp(config, stages, accs, tensor_core, edges).run(worklist)
             elif cutlass.const_expr(config.has_handshake):
                 assert edges is not None
@@ -114,6 +119,11 @@ def blackwell_gemm(
                 assert scales is not None
                 scales.load_all(worklist, rank)
         else:
-            readout = Readout.create(config, acc, thread)
+            readout = Readout.create(config, accumulators(config, tmem_base), thread)
             writer = output.writer(staging, readout.to_shared, thread, STAGING_BARRIER)
             EpilogueWarps(config, rank, accs, readout, writer, serial, scales).run(worklist)
+
+
+def prefetch_descriptors(*matrices: TmaMatrix) -> None:
+    for matrix in matrices:
+        matrix.prefetch_descriptor()

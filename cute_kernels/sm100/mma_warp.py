@@ -8,10 +8,10 @@ from cutlass.pipeline import PipelineState, PipelineTmaUmma, PipelineUmmaAsync
 
 from ..schedule.groups import AnyWorklist
 from ..schedule.scheduler import Work
-from .config import ACC_STAGES, Sm100Config
+from .config import Sm100Config
 from .group_edges import GroupEdges
 from .mma import TensorCore
-from .pipeline import consumer_start, producer_start
+from .pipeline import accumulator_of, consumer_start, producer_start
 from .tmem import fence_after_sync
 
 
@@ -27,7 +27,7 @@ class MmaWarp:
 
     @cute.jit
     def run(self, worklist: AnyWorklist) -> None:
-        stage, acc = consumer_start(self.config.stages), producer_start(ACC_STAGES)
+        stage, acc = consumer_start(self.config.stages), producer_start(self.config.acc_stages)
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
             if cutlass.const_expr(self.config.spec.promote_every):
@@ -49,7 +49,9 @@ class MmaWarp:
                 assert self.edges is not None
                 self.edges.lead(work, k, stage.index)
             fence_after_sync()
-            self.tensor_core.multiply(stage.index, acc.index, accumulate=k > k_begin)
+            self.tensor_core.multiply(
+                stage.index, accumulator_of(acc), work.col, accumulate=k > k_begin
+            )
             self.stages.consumer_release(stage)
             stage.advance()
         self.accs.producer_commit(acc)

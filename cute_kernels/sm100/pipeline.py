@@ -5,7 +5,7 @@ report to the leader's barriers, and its commits are multicast to both.
 """
 
 import cutlass
-from cutlass import Int64, cute, pipeline
+from cutlass import Int32, Int64, cute, pipeline
 from cutlass.pipeline import (
     PipelineCpAsync,
     PipelineState,
@@ -20,7 +20,8 @@ from .config import ACC_STAGES, EPILOGUE_WARPS, SCALE_STAGES, Sm100Config
 
 def stage_pipeline(smem: cutlass.memory.SmemAllocator, config: Sm100Config) -> PipelineTmaUmma:
     """A stage is full when its bytes have landed, and empty when all that read it are done."""
-    loaded = config.ctas * (config.a_ring.tile_bytes + config.b_ring.tile_bytes)
+    rings = config.a_ring, config.b_ring, *config.microscale_rings
+    loaded = config.ctas * sum(ring.bytes for ring in rings) // config.stages
     require(
         loaded == config.stage_bytes,
         f"a stage's barrier expects {config.stage_bytes} bytes, and its loads bring {loaded}",
@@ -39,8 +40,8 @@ def stage_pipeline(smem: cutlass.memory.SmemAllocator, config: Sm100Config) -> P
 def acc_pipeline(smem: cutlass.memory.SmemAllocator, config: Sm100Config) -> PipelineUmmaAsync:
     """An accumulator is full when its MMAs are done, and empty when the epilogue has read it."""
     return PipelineUmmaAsync.create(
-        barrier_storage=smem.allocate_array(Int64, 2 * ACC_STAGES),
-        num_stages=ACC_STAGES,
+        barrier_storage=smem.allocate_array(Int64, 2 * config.acc_stages),
+        num_stages=config.acc_stages,
         producer_group=_arrivals(1),
         consumer_group=_arrivals(config.acc_releases),
         cta_layout_vmnk=_cluster_layout(config),
@@ -65,6 +66,11 @@ def producer_start(depth: int) -> PipelineState:
 
 def consumer_start(depth: int) -> PipelineState:
     return pipeline.make_pipeline_state(PipelineUserType.Consumer, depth)
+
+
+def accumulator_of(state: PipelineState) -> Int32:
+    """The two take turns, even where they share their barriers."""
+    return Int32(state.count & ACC_STAGES - 1)
 
 
 def _arrivals(count: int) -> pipeline.CooperativeGroup:

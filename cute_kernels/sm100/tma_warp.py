@@ -10,6 +10,7 @@ from ..load.tma import TileRow, TmaChannel
 from ..schedule.groups import AnyWorklist, group_origin
 from ..schedule.scheduler import Work
 from .config import Sm100Config
+from .microscales import ScaleChannels
 from .pipeline import producer_start
 
 
@@ -22,6 +23,7 @@ class TmaWarp:
     stages: PipelineTmaUmma
     a: TmaChannel
     b: TmaChannel
+    microscales: ScaleChannels
 
     @cute.jit
     def run(self, worklist: AnyWorklist) -> None:
@@ -29,11 +31,13 @@ class TmaWarp:
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
             a_tiles, b_tiles = self.operands(work)
+            scales = self.microscales.of_tile(work, self.rank)
             for k in cutlass.range(work.k_begin, work.k_end, unroll=1):
                 self.stages.producer_acquire(stage)
                 stage_full = self.stages.producer_get_barrier(stage)
                 a_tiles.load(k, stage.index, stage_full)
                 b_tiles.load(k, stage.index, stage_full)
+                scales.load(k, stage.index, stage_full)
                 stage.advance()
         cute.arch.griddepcontrol_launch_dependents()
         self.stages.producer_tail(stage)  # the last commits must still find these barriers

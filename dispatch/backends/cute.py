@@ -16,6 +16,7 @@ from ...cute_kernels.spec import (
     GemmSpec,
     Geometry,
     KernelConfig,
+    Microscales,
     Partition,
     Sizes,
     Store,
@@ -29,7 +30,7 @@ from ..problem import Epilogue, Matrix, Problem, Scales, bf16x3, kernel_strides,
 from ..problem.arch import Arch
 from ..problem.epilogue.presets import label_of
 from ..problem.epilogue.program import Load, program_of
-from ..problem.formats import dtype_name
+from ..problem.formats import Format, dtype_name
 from ..problem.options import Options
 from ..problem.plan import Choice, Plan
 from ..problem.repack import by_rows, transposed
@@ -204,7 +205,7 @@ def _generalised(spec: GemmSpec, swapped: bool) -> GemmSpec:
 def _spec(problem: Problem, swapped: bool, promote_every: int | None) -> GemmSpec:
     tma_store, (problem, epilogue) = stores_by_tma(problem, swapped), oriented(problem, swapped)
     a, b, staged = problem.a, problem.b, _staged(epilogue, swapped)
-    out = next(iter(staged.values()), None)
+    out, blocks = next(iter(staged.values()), None), problem.block_scales
     return GemmSpec(
         dtype=a.format.mma,
         other_dtype=b.format.mma if a.format != b.format else None,
@@ -218,14 +219,20 @@ def _spec(problem: Problem, swapped: bool, promote_every: int | None) -> GemmSpe
         gated=("m" if swapped else "n") if problem.graph.gated else None,
         row_sums=problem.row_sums,
         products=bf16x3.PRODUCTS if problem.is_bf16x3 else (),
-        block_scales=_block_scales(*problem.block_scales) if problem.block_scales else None,
+        block_scales=_block_scales(*blocks) if blocks and problem.is_fp8 else None,
         ragged=problem.ragged,
+        microscales=_microscales(a.format) if problem.is_microscaled else None,
     )
 
 
 def _block_scales(of_a: Scales, of_b: Scales) -> BlockScales:
     packed = are_packed(of_a.matrix, of_a.lines), are_packed(of_b.matrix.T, of_b.lines)
     return BlockScales(of_a.lines, of_b.lines, packed)
+
+
+def _microscales(own: Format) -> Microscales:
+    assert own.scale_block is not None
+    return Microscales(dtype_name(own.scale_dtype), own.scale_block)
 
 
 def _staged(epilogue: Epilogue, swapped: bool) -> dict[int, Matrix]:

@@ -204,7 +204,10 @@ def _validate(problem: Problem, requirements: Requirements, options: Options) ->
             raise UnusableError("in parts, one row's Inf would change another's bits")
         if failure := health.failure("triton"):
             raise UnusableError(f"Triton cuts float32 into parts, and {failure}")
-    return validate(problem, requirements)
+    validated = validate(problem, requirements)
+    if any(x.swizzling for x in validated.repacks) and (failure := health.failure("triton")):
+        raise UnusableError(f"Triton swizzles the scales, and {failure}")
+    return validated
 
 
 def _repack_us(validated: Validated, arch: Arch) -> float:

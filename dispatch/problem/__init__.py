@@ -70,6 +70,7 @@ class Scales(NamedTuple):
     lines: int = 1  # how many rows of `a`, or columns of `b`, share one
     swizzled: bool = False  # a line of `matrix` is the tiles of 128 lines: see `microscaling`
     outer: Matrix | None = None  # float32 scales over those of blocks, which hold for all of K
+    repacked: bool = False  # by `swizzling`, which pads with zeros and aligns halves and groups
 
     @property
     def T(self) -> "Scales":

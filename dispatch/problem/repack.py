@@ -10,10 +10,26 @@ from .lowering import contiguous_strides
 
 PADDED_PITCH = 128  # bytes: a padded row starts a cache line, so each TMA row touches only one
 
-Action = Literal["copy", "round", "split", "join", "sum", "amax"]
+Action = Literal["copy", "round", "split", "join", "swizzle", "sum", "amax"]
 Packing = Callable[[Matrix, tuple[int, ...]], Matrix]  # a batch's layout in a fresh buffer
 
-_WORDS = {"copy": "padded", "round": "rounded", "split": "split", "join": "joined"}
+_WORDS = {
+    "copy": "padded",
+    "round": "rounded",
+    "split": "split",
+    "join": "joined",
+    "swizzle": "swizzled",
+}
+
+
+class Swizzling(NamedTuple):
+    """The microscales that a repack swizzles: see `swizzling`."""
+
+    lines: int  # of each half
+    blocks: int
+    halves: int  # 2 for a gate and its up
+    groups: int  # how many cut the lines, if any do
+    is_swizzled: bool  # already, but not in a way that suits the kernel
 
 
 class Repack(NamedTuple):
@@ -27,6 +43,7 @@ class Repack(NamedTuple):
     action: Action = "copy"
     by_torch: bool = False  # torch makes the copy, while our kernel compiles
     axis: Axis | None = None  # along which it reduces
+    swizzling: Swizzling | None = None
 
     @staticmethod
     def of(

@@ -15,6 +15,7 @@ from .formats import EPILOGUE_TYPES, FORMATS, FP8_TYPES, MICROSCALED, dtype_name
 from .lowering import contiguous_strides, merge_batches
 from .reductions import with_partials
 from .repack import Action, Packing, Repack, by_rows, padded, transposed
+from .swizzling import with_swizzled_scales
 
 TMA_STRIDE_LIMIT = 2**40  # bytes
 KERNEL_BATCH_DIMS = 2
@@ -49,6 +50,7 @@ class Requirements(NamedTuple):
     packed_scales: bool = False  # see `are_packed`
     transposes: Literal["a", "b"] | None = None  # "k_major" spares this operand
     reduces: bool = False  # see `reductions.with_partials`
+    swizzled_scales: bool = False  # see `swizzling`
 
 
 class Validated(NamedTuple):
@@ -90,6 +92,9 @@ def _with_repacks(problem: Problem, requirements: Requirements) -> Validated:
         if len(problem.batch) > 1:
             problem = merge_batches(problem)
         problem = problem._replace(rounded=requirements.form == "rounded")
+    if requirements.swizzled_scales:
+        problem, of_scales = with_swizzled_scales(problem)
+        repacks += of_scales
     return Validated(problem, repacks)
 
 

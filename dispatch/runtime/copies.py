@@ -6,7 +6,15 @@ from typing import Any, cast
 
 import torch
 
-from ...triton_kernels.config import Access, CopyConfig, MirrorConfig, Parts, ReduceConfig, Strides
+from ...triton_kernels.config import (
+    Access,
+    CopyConfig,
+    MirrorConfig,
+    Parts,
+    ReduceConfig,
+    Strides,
+    SwizzleConfig,
+)
 from .. import health
 from ..backends.triton import matrices
 from ..compiler.triton import load, target_of
@@ -20,8 +28,8 @@ from ..problem.workspace import FLAG_BYTES
 LONG_ROW = 256
 OVERREAD = 20  # bytes: how far past a line's end a copy in words may read
 
-# (the user's tensor, buffer, stream, the address of the flags that `bf16x3` describes, whether it
-# comes straight after another input's copy)
+# (the user's tensor, buffer, stream, the address of the groups' offsets or else of the flags that
+# `bf16x3` describes, whether it comes straight after another input's copy)
 Copy = Callable[[torch.Tensor, torch.Tensor, int, int, bool], None]
 Mirror = Callable[[torch.Tensor, int], None]  # (the matrices that the kernel wrote, stream)
 
@@ -31,10 +39,16 @@ def allocate(repack: Repack, device: torch.device) -> torch.Tensor:
     return torch.empty(repack.bytes // dtype.itemsize, dtype=dtype, device=device)
 
 
-def configs_of(plan: Plan) -> list[CopyConfig | MirrorConfig | ReduceConfig]:
+def configs_of(plan: Plan) -> list[CopyConfig | MirrorConfig | ReduceConfig | SwizzleConfig]:
     """The Triton kernels of a plan's copies."""
-    copies = filter(None, (_reduce_config(x) if x.axis else copy_config(x) for x in plan.repacks))
+    copies = filter(None, map(_config_of, plan.repacks))
     return [*copies, _mirror_config(plan.problem)] if plan.mirrors else [*copies]
+
+
+def _config_of(repack: Repack) -> CopyConfig | ReduceConfig | SwizzleConfig | None:
+    if repack.swizzling:
+        return _swizzle_config(repack)
+    return _reduce_config(repack) if repack.axis else copy_config(repack)
 
 
 def copy_config(repack: Repack) -> CopyConfig | None:
@@ -65,6 +79,8 @@ def bind(repack: Repack, arch: Arch, device: int) -> Copy:
     """The copy into the buffer or, for an output, back from it."""
     if repack.axis is not None:
         return _bind_reduction(repack, arch, device)
+    if repack.swizzling:
+        return _bind_swizzle(repack, arch, device)
     config = copy_config(repack)
     if repack.action != "copy" or (config and not health.failure("triton")):
         assert config is not None  # torch stands in only for a plain copy
@@ -118,6 +134,33 @@ def _bind_reduction(repack: Repack, arch: Arch, device: int) -> Copy:
     (kernel,) = load(_reduce_config(repack), target_of(arch), device)
     launch = bind_reduce(shape, strides, kernel)
     return lambda tensor, buffer, stream, *_: launch(stream, buffer.data_ptr(), tensor.data_ptr())
+
+
+def _swizzle_config(repack: Repack) -> SwizzleConfig:
+    assert repack.swizzling is not None
+    source, _ = _by_rows(repack)
+    return SwizzleConfig(
+        source.unit_stride, repack.swizzling.is_swizzled, bool(repack.swizzling.groups)
+    )
+
+
+def _bind_swizzle(repack: Repack, arch: Arch, device: int) -> Copy:
+    """A scaled product has at most one batch dimension."""
+    from ...triton_kernels.launch import bind_swizzle
+
+    assert repack.swizzling is not None
+    (lines, blocks, halves, groups, _), (source, packed) = repack.swizzling, _by_rows(repack)
+    (kernel,) = load(_swizzle_config(repack), target_of(arch), device)
+    row, col, batch_stride, _ = kernel_strides(source)
+    shape = groups, lines, blocks, halves, packed.rows
+    launch = bind_swizzle(math.prod(repack.batch), shape, (batch_stride, row, col), kernel)
+
+    def copy(
+        tensor: torch.Tensor, buffer: torch.Tensor, stream: int, offsets: int, _follows: bool
+    ) -> None:
+        launch(stream, tensor.data_ptr(), buffer.data_ptr(), offsets)
+
+    return copy
 
 
 def _mirror_config(problem: Problem) -> MirrorConfig:

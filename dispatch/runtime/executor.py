@@ -110,7 +110,8 @@ def _with_repacks(
                 used[slot] = copies.allocate(repack, device)
         except torch.OutOfMemoryError as error:
             raise RepackMemoryError(str(error)) from error
-        stream, flags = stream_of(index), 0
+        # Groups are never cut into parts, so their offsets take the place of the flags.
+        stream, flags = stream_of(index), address_of(tensors[-1]) if plan.problem.ragged else 0
         if flag_count:
             flag_buffer = torch.zeros(flag_count, dtype=torch.int32, device=device)
             flags = flag_buffer.data_ptr()

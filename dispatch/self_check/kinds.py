@@ -12,12 +12,11 @@ from ..problem import ROW_SUMS, Problem, Ragged
 from ..problem.arch import Arch
 from ..problem.epilogue.graph import Expr, Graph, Preset, Result
 from ..problem.epilogue.presets import BARE, graph_of
-from ..problem.formats import SCALE_BLOCK
+from ..problem.formats import E4M3, E5M2, FORMATS, SCALE_BLOCK
 from ..problem.plan import Choice, Split
 
 # For a feature that a split handles with code of its own.
 EVERY_SPLIT: tuple[Split | None, ...] = None, "parallel", "serial"
-E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 AFFINE = graph_of(Preset(addend=True, has_scalars=True))
 
 
@@ -27,6 +26,7 @@ class Scaling(NamedTuple):
     rows: int | None = None
     cols: int | None = None
     block: int | None = None
+    dtype: torch.dtype = torch.float32
 
     @property
     def of_a(self) -> tuple[int | None, int | None]:
@@ -61,6 +61,10 @@ class Kind(NamedTuple):
     splits: tuple[Split | None, ...] = (None,)
     exists_on: Callable[[Arch], bool] = lambda _: True
 
+    @property
+    def is_microscaled(self) -> bool:
+        return any(scaling.dtype != torch.float32 for scaling in self.scalings)
+
 
 def _split_kind(split: Split) -> Kind:
     return Kind(lambda _, choice: choice.split == split, splits=(split,))
@@ -90,7 +94,7 @@ def _stores_from_registers(problem: Problem) -> bool:
 def _block_kind(covers: Callable[[Problem], object], **traits: Any) -> Kind:
     """A float32 result is rounded only once, however large the scales make it."""
     return Kind(
-        lambda problem, _: bool(problem.block_scales and covers(problem)),
+        lambda problem, _: bool(problem.is_fp8 and problem.block_scales and covers(problem)),
         dtypes=(E4M3,),
         b_dtypes=(E4M3, E5M2, E4M3),
         out_dtype=torch.float32,
@@ -98,6 +102,19 @@ def _block_kind(covers: Callable[[Problem], object], **traits: Any) -> Kind:
         long_k=True,
         **traits,
     )
+
+
+def _microscaled_kind(name: str, covers: Callable[[Problem], object], **traits: Any) -> Kind:
+    """Its trials are of the named format."""
+    own = FORMATS[name]
+    return Kind(
+        lambda problem, _: problem.is_microscaled and bool(covers(problem)),
+        dtypes=(own.dtype,),
+        out_dtype=torch.bfloat16,
+        scalings=(Scaling(1, 1, own.scale_block, own.scale_dtype),),
+        long_k=True,
+        graphs=(BARE, AFFINE),
+    )._replace(**traits)
 
 
 GATES = _relus(Preset(addend=True, gated=True, has_scalars=True))
@@ -194,6 +211,25 @@ KINDS = {
     "block scales in groups": _block_kind(lambda problem: problem.ragged, ragged=("m", "n", "m")),
     "gated block scales": _block_kind(
         lambda problem: problem.graph.gated, graphs=GATES, splits=(None, "serial")
+    ),
+    "MXFP8": _microscaled_kind(
+        "mxfp8",
+        lambda problem: problem.a.format.packing == 1,
+        dtypes=(E4M3, E5M2, E4M3),
+        b_dtypes=(E4M3, E4M3, E5M2, E5M2),
+        splits=EVERY_SPLIT,
+    ),
+    "MXFP4": _microscaled_kind("mxfp4", lambda x: x.dtype == "mxfp4", splits=EVERY_SPLIT),
+    "NVFP4": _microscaled_kind("nvfp4", lambda x: x.dtype == "nvfp4", splits=EVERY_SPLIT),
+    "microscales in groups": _microscaled_kind(
+        "mxfp8", lambda problem: problem.ragged, ragged=("m", "n", "m")
+    ),
+    "gated microscales": _microscaled_kind(
+        "mxfp8",
+        lambda problem: problem.graph.gated,
+        out_dtype=torch.float32,
+        long_k=False,  # which would promote the sums
+        graphs=GATES,
     ),
 }
 

@@ -17,14 +17,15 @@ from ..planning import planner
 from ..problem import VECTOR_BYTES, Problem, Ragged, round_up
 from ..problem.arch import Arch
 from ..problem.epilogue.graph import Graph
-from ..problem.formats import TF32, format_of
+from ..problem.formats import E2M1_PAIR, E8M0, TF32
 from ..problem.lowering import Layout, input_shape, lower, lower_groups, output_shape, spread
+from ..problem.microscaling import with_microscales
 from ..problem.options import Options
 from ..problem.plan import Choice, Plan
 from ..problem.scaling import lower_scales
 from ..problem.validation import normalise, validate
 from .kinds import Kind, Scaling
-from .trial import Guarded, Trial
+from .trial import E2M1_INTEGERS, Guarded, Trial
 
 T = TypeVar("T")
 
@@ -83,14 +84,15 @@ def _trial(
     b_stack = () if ragged in ("n", "k") or graph.gated else stack
     out_stack = () if ragged in ("m", "n") else stack
 
-    a = _integers((*a_stack, m, k), dtype, device, a_transposed and ragged != "m")
-    b_transposed = b_transposed or ragged == "n" or graph.gated
+    a_transposed = a_transposed and not (ragged == "m" or dtype == E2M1_PAIR)
+    b_transposed = b_transposed or ragged == "n" or dtype == E2M1_PAIR or graph.gated
+    a = _integers((*a_stack, m, k), dtype, device, a_transposed)
     b = _integers((*b_stack, k, width), b_dtype, device, b_transposed)
     if kind.is_bf16x3:
         _give_parts(a, b)
-    is_scaled = kind.scalings and format_of(dtype).is_quantised
+    is_scaled = kind.scalings and dtype.itemsize == 1
     scaling = _in_turn(kind.scalings, turn // 2) if is_scaled else None
-    scales = _scales(a, b, scaling) if scaling else ()
+    scales = _scales((*a_stack, m, k), (*b_stack, k, width), scaling, device) if scaling else ()
     inputs = []
     for index, name in enumerate(graph.inputs):
         rows, cols = input_shape(index, graph, (m, width))
@@ -102,7 +104,9 @@ def _trial(
     problem = _lower(a, b, graph, inputs, [output.view for output in outputs], product, ragged)
     if dtype == torch.float32 and not kind.is_bf16x3:
         problem = problem.with_format(TF32)
-    if scales:
+    if kind.is_microscaled:
+        problem = with_microscales(problem, a, b, scales)
+    elif scales:
         problem = problem.with_scales(*lower_scales(a, b, *scales, problem.batch, ragged))
     if row_sums:
         problem = problem._replace(row_sums=row_sums)
@@ -144,6 +148,12 @@ def _integers(
     *stack, rows, cols = shape
     if transposed:
         return _integers((*stack, cols, rows), dtype, device).mT
+    if dtype == E2M1_PAIR:
+        pitch = round_up(cols // 2, VECTOR_BYTES)
+        codes = torch.tensor(list(E2M1_INTEGERS), dtype=torch.uint8)
+        low, high = codes[torch.randint(len(codes), (2, *stack, rows, pitch))]
+        pairs: Tensor = low | high << 4
+        return pairs.to(device).view(dtype)[..., : cols // 2]
     pitch = round_up(cols, VECTOR_BYTES // dtype.itemsize)
     return torch.randint(-3, 4, (*stack, rows, pitch)).to(dtype).to(device)[..., :cols]
 
@@ -161,13 +171,16 @@ def _give_parts(a: Tensor, b: Tensor) -> None:
     b.sign_().mul_(b_factors[:, None].to(b))
 
 
-def _scales(a: Tensor, b: Tensor, scaling: Scaling) -> tuple[Tensor, Tensor]:
+def _scales(
+    a: tuple[int, ...], b: tuple[int, ...], scaling: Scaling, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """Small integers, which keep the results exact. None is 1, which a kernel could leave out."""
+    choices = torch.tensor([2.0, 4.0] if scaling.dtype == E8M0 else [2.0, 3.0, 4.0, 5.0])
 
-    def of(x: Tensor, sharing: tuple[int | None, int | None]) -> Tensor:
-        counts = (-(-size // (n or size)) for size, n in zip(x.shape[-2:], sharing, strict=True))
-        shape = (*x.shape[:-2], *counts) if any(sharing) else ()
-        return torch.randint(2, 6, shape).float().to(x.device)
+    def of(shape: tuple[int, ...], sharing: tuple[int | None, int | None]) -> Tensor:
+        counts = (-(-size // (n or size)) for size, n in zip(shape[-2:], sharing, strict=True))
+        picks = torch.randint(len(choices), (*shape[:-2], *counts) if any(sharing) else ())
+        return choices[picks].to(scaling.dtype).to(device)
 
     return of(a, scaling.of_a), of(b, scaling.of_b)
 

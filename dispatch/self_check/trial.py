@@ -10,12 +10,14 @@ from torch import Tensor
 
 from ..problem.epilogue.graph import Graph
 from ..problem.epilogue.reference import evaluate
+from ..problem.formats import E2M1_PAIR
 from ..problem.lowering import Layout
 from ..problem.plan import Plan
 from ..runtime import executor
 from .kinds import Scaling
 
 SCALARS = 2.0, -3.0  # alpha and beta
+E2M1_INTEGERS = {0: 0, 2: 1, 4: 2, 5: 3, 10: -1, 12: -2, 13: -3}  # by their codes
 
 
 class Guarded(NamedTuple):
@@ -60,7 +62,7 @@ class Trial:
 
     def expected(self) -> list[Tensor]:
         """What each output's buffer must hold afterwards, from float64 on the CPU."""
-        a, b, *inputs = (x.cpu().double() for x in (self.a, self.b, *self.inputs))
+        a, b, inputs = _values(self.a), _values(self.b.mT).mT, list(map(_values, self.inputs))
         if self.scaling:
             a = a * _repeated(self.scales[0], self.scaling.of_a, a.shape)
             b = b * _repeated(self.scales[1], self.scaling.of_b, b.shape)
@@ -84,9 +86,18 @@ class Trial:
         return product
 
 
+def _values(x: Tensor) -> Tensor:
+    """float64 on the CPU. FP4 must run along its last dimension."""
+    if x.dtype != E2M1_PAIR:
+        return x.cpu().double()
+    table = torch.tensor([E2M1_INTEGERS.get(code, math.nan) for code in range(16)]).double()
+    pairs = x.view(torch.uint8).cpu().long()
+    return table[torch.stack((pairs % 16, pairs // 16), -1).flatten(-2)]
+
+
 def _repeated(scales: Tensor, sharing: tuple[int | None, int | None], shape: torch.Size) -> Tensor:
     """On the CPU, scales that broadcast to their operand's shape."""
-    scales = scales.cpu()
+    scales = scales.cpu().float()
     for dim, count in zip((-2, -1), sharing, strict=True):
         if count:
             scales = scales.repeat_interleave(count, dim).narrow(dim, 0, shape[dim])

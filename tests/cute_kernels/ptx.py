@@ -84,7 +84,8 @@ def tmem_faults(kernel):
         return bool(assignments) and all(map(keeps_base, assignments))
 
     faults = set()
-    for opcode, position in ("tcgen05.mma", 0), ("tcgen05.ld", 1), ("tcgen05.st", 0):
+    places = {"tcgen05.mma": 0, "tcgen05.ld": 1, "tcgen05.st": 0, "tcgen05.cp": 0}
+    for opcode, position in places.items():
         for access in kernel.find(opcode):
             if not is_base_plus_offset(kernel.resolve(access.operands[position])[0]):
                 faults.add(opcode)

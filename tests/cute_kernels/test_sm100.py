@@ -11,7 +11,7 @@ from cutlass import cute
 
 from hybrid.cute_kernels.build import build
 from hybrid.cute_kernels.sm100.config import HolderConfig, Sm100Config, Tiling
-from hybrid.cute_kernels.spec import BlockScales, ConfigError, GemmSpec
+from hybrid.cute_kernels.spec import FP4, BlockScales, ConfigError, GemmSpec, Microscales
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.planner import make_plan
@@ -138,7 +138,17 @@ GROUPED_AND_SCALED = [
         GemmSpec("int8", "float32", epilogue=FULLEST, promote_every=2**16), Tiling(128, 128)
     ),
 ]
-CONFIGS = [*sample_configs(), *FUSED_CONFIGS, *FP8_CONFIGS, *GROUPED_AND_SCALED]
+MX, NV = Microscales("float8_e8m0fnu", 32), Microscales("float8_e4m3fn", 16)
+MICROSCALED = [
+    Sm100Config(
+        GemmSpec(FP4, "bfloat16", epilogue=GATE, gated="n", microscales=NV), Tiling(256, 256)
+    ),
+    Sm100Config(
+        GemmSpec(FP4, "float32", epilogue=FULLEST, promote_every=1024, microscales=MX),
+        Tiling(128, 128),
+    ),
+]
+CONFIGS = [*sample_configs(), *FUSED_CONFIGS, *FP8_CONFIGS, *GROUPED_AND_SCALED, *MICROSCALED]
 each_config = pytest.mark.parametrize("config", CONFIGS, ids=str)
 
 
@@ -158,7 +168,9 @@ def test_compiled_kernel(config):
     assert tmem_faults(kernel) == set()
     assert_fits(kernel, config)
     assert_barriers_match_roles(kernel, config)
-    assert_instruction_descriptors(kernel, config)
+    (assert_scaled_mmas if config.spec.microscales else assert_instruction_descriptors)(
+        kernel, config
+    )
     assert_protocol(kernel, config)
 
 
@@ -168,6 +180,7 @@ def assert_fits(kernel, config):
     assert columns == kernel.constant(dealloc.operands[1])
     assert columns in (32, 64, 128, 256, 512)
     assert columns >= 2 * config.tiling.tile_n
+    assert columns >= config.first_scale_column + 4 * len(kernel.find("tcgen05.cp"))
 
     # The base's mailbox is allocated last, so it ends the shared memory that the launch asks for.
     _, mailbox = kernel.resolve(alloc.operands[0])
@@ -186,7 +199,7 @@ def assert_barriers_match_roles(kernel, config):
         (kernel.resolve(i.operands[0]), i.operands[1]) for i in kernel.find("mbarrier.init")
     )
     stage_full, stage_empty = [1] * config.stages, [1 + reducer_warps] * config.stages
-    acc_full, acc_empty = [1] * 2, [epilogue_warps * ctas] * 2
+    acc_full, acc_empty = [1] * config.acc_stages, [epilogue_warps * ctas] * config.acc_stages
     counts = [kernel.constant(count) for _, count in inits]
     scales = ([32] * 8 + [epilogue_warps] * 8) * scale_warps
     assert counts == scales + stage_full + stage_empty + acc_full + acc_empty + [1] * handshakes
@@ -194,11 +207,13 @@ def assert_barriers_match_roles(kernel, config):
     # Each MMA reads 32 bytes of K from every row of A and of B, whichever CTA loaded the row.
     (expect,) = kernel.find("mbarrier.arrive.expect_tx")
     read = len(kernel.find("tcgen05.mma")) * 32 * (tile_m + tile_n)
+    read += len(kernel.find("tcgen05.cp")) * 512 * ctas  # a copy reads a tile of scales in each CTA
     assert kernel.constant(expect.operands[-1]) == read
 
     # A plain arrival frees an accumulator, a reducer's stage or a step's scales, or shakes hands.
     arrivals = [i for i in kernel.find("mbarrier.arrive") if i is not expect]
-    assert len(arrivals) == 1 + bool(reducer_warps) + scale_warps + 2 * handshakes
+    frees = config.spec.halves if config.shared_subtiles else 1  # after a gate's load, or an up's
+    assert len(arrivals) == frees + bool(reducer_warps) + scale_warps + 2 * handshakes
     if reducer_warps:
         (_, first_stage_empty), _ = inits[config.stages]
         assert kernel.resolve(arrivals[0].operands[1])[1] == first_stage_empty
@@ -239,6 +254,13 @@ def assert_instruction_descriptors(kernel, config):
     assert descriptors == {sum(value << bit for bit, value in fields.items())}
 
 
+def assert_scaled_mmas(kernel, config):
+    """These descriptors depend on the scales' addresses, so only the emulator reads their bits."""
+    form = r"mxf4nvf4.block_scale.(block16|scale_vec::4X)"
+    form = form if config.spec.microscales == NV else r"mxf4(nvf4)?.block_scale"
+    assert all(re.search(form, mma.opcode) for mma in kernel.find("tcgen05.mma"))
+
+
 STEPS = {
     "mbarrier.init": "init",
     "fence.mbarrier_init": "publish",
@@ -259,6 +281,7 @@ STEPS = {
     "cp.async.ca": "copy",
     "cp.async.mbarrier.arrive.noinc": "landed",
     "fence.proxy.async": "proxy",
+    "tcgen05.cp": "scales",
     "tcgen05.mma": "mma",
     "tcgen05.commit": "commit",
     "tcgen05.ld": "ld",
@@ -281,9 +304,10 @@ def assert_protocol(kernel, config):
         assert "wait arrive proxy wait after mma commit" in steps
         assert "wait proxy arrive" in steps
     else:
-        assert "wait after mma commit" in steps
+        assert f"wait after {'scales ' * bool(config.spec.microscales)}mma commit" in steps
     assert not config.scale_rings or "wait copy landed" in steps
     loads = 1 if config.spec.promote_every else config.spec.halves  # a gate's, and then its up's
+    loads = 1 if config.shared_subtiles else loads
     assert f"wait after {'ld loaded ' * loads}before arrive" in steps
     assert not config.spec.row_sums or "wait read proxy arrive" in steps
     assert steps.endswith(f"{meet} dealloc")
@@ -398,6 +422,11 @@ def test_one_stray_address_is_caught(opcode, address):
         (GemmSpec("float32", "float32"), Tiling(128, 128), "or tfloat32, not float32"),
         (GemmSpec(*HALF, ragged="m", row_sums="sum"), Tiling(128, 128), "no schedule for groups"),
         (GemmSpec(*HALF, **LINES), Tiling(128, 128), "one step of FP8, and not of float16"),
+        (GemmSpec(FP4, "bfloat16"), Tiling(128, 128), "FP4 needs microscales"),
+        (GemmSpec(*HALF, microscales=MX), Tiling(128, 128), "float16 has no microscales"),
+        (GemmSpec(*FP8, microscales=MX), Tiling(128, 96), "a multiple of 64, not 96"),
+        (GemmSpec(*FP8, microscales=MX, ragged="k"), Tiling(128, 128), "within a block of scales"),
+        (GemmSpec(*FP8, microscales=MX, gated="n"), Tiling(128, 128), "tile_n = 256, not 128"),
         (GemmSpec(*HALF), Tiling(64, 128), "tile_m must be 128 or 256.*not 64"),
         (GemmSpec(*HALF), Tiling(128, 512), "half of TMEM.*not 512"),
         (GemmSpec(*HALF), Tiling(256, 96), "multiple of 64.*not 96"),

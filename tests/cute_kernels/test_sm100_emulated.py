@@ -10,7 +10,6 @@ from unittest import mock
 import pytest
 import torch
 
-import hybrid
 from hybrid.cute_kernels.sm100.config import HolderState, Tiling, widest_tile
 from hybrid.dispatch.backends.blackwell.candidates import WIDEST_SPLIT
 from hybrid.dispatch.backends.registry import REGISTRY
@@ -20,7 +19,13 @@ from hybrid.dispatch.self_check.kinds import KINDS, kinds_of
 from hybrid.dispatch.self_check.neighbour import Neighbour
 from hybrid.dispatch.self_check.sample import sample_for
 from hybrid.dispatch.self_check.trial import BoundTrial
-from tests import groups, quantised, support
+from tests import groups, microscaled, quantised, support
+from tests.cute_kernels.binaries import local_memory_bytes
+from tests.cute_kernels.blackwell import (
+    check_gated_groups,
+    check_microscaled,
+    check_microscaled_fusion,
+)
 from tests.cute_kernels.emulated import check_product, edited_ptx, needs_no_gpu
 from tests.cute_kernels.tilings import ALL_OF_BLACKWELL
 from tests.emulator import switch
@@ -71,24 +76,6 @@ def in_groups(choice, case, offsets=groups.OFFSETS["uneven"]):
     return groups.check(BACKEND, case, offsets, choice, sm_count=2)
 
 
-def reglu(acc, bias):
-    gate, up = (acc + bias).chunk(2, -1)
-    return (gate.relu() * up).float()
-
-
-def gated_groups(case, offsets=groups.OFFSETS["uneven"]):
-    """Through the public function. The up half starts within a block of scales."""
-    (a, b, offs, scale_a, scale_b), product = groups.inputs(case, offsets)
-    bias = support.integers(product.shape[-1:], FP32)
-    with (
-        hybrid.options(backend="cute", sm_count=2),
-        mock.patch.object(BACKEND, "bind", wraps=BACKEND.bind) as bind,
-    ):
-        result = hybrid.fused_matmul(a, b, reglu, bias, scale_a=scale_a, scale_b=scale_b, offs=offs)
-    support.assert_exact(result, reglu(product, bias.double()).to(result.dtype))
-    return bind.call_args.args[0]
-
-
 BLOCKS = groups.Case("m", (groups.TOTAL, 336, 272), dtypes=(E4M3, E4M3), scaling="block")
 LONG_BLOCKS = quantised.Case((280, 144, 1296), "line", bias=FP32)  # laps the ring of scales
 WEIGHT_GRADIENT = groups.Case("k", (152, 72, groups.TOTAL), "nn")  # one operand of each major
@@ -126,7 +113,22 @@ CASES = {
     "groups along K": partial(in_groups, Choice(PAIR), WEIGHT_GRADIENT),
     "block scales": partial(quantised.check, BACKEND, LONG_BLOCKS, Choice(PAIR), sm_count=2),
     "block scales in groups": partial(in_groups, Choice(NARROW), groups.SCALED[4]),
-    "gated block scales": partial(gated_groups, BLOCKS),
+    "gated block scales": partial(check_gated_groups, BLOCKS),  # its up starts within a block
+    "MXFP8": partial(
+        check_microscaled, Choice(ONE, True), microscaled.Case("mxfp8", (136, 136, 384), True)
+    ),
+    "MXFP4": partial(
+        check_microscaled, Choice(Tiling(256, 192)), microscaled.Case("mxfp4", (136, 400, 416))
+    ),
+    "NVFP4": partial(  # three tiles, in accumulators that overlap
+        check_microscaled,
+        Choice(Tiling(256, 256)),
+        microscaled.Case("nvfp4", (136, 536, 320), swizzled=True, two_levels=True),
+    ),
+    "microscales in groups": partial(
+        check_microscaled_fusion, "mxfp8", (304, 72, 160), False, "m", groups.OFFSETS["hostile"]
+    ),
+    "gated microscales": partial(check_microscaled_fusion, "nvfp4", (136, 336, 64), gated=True),
 }
 
 
@@ -134,6 +136,7 @@ CASES = {
 def test_every_kind(kind):
     plan = CASES[kind]()
     assert kind in kinds_of(plan.problem, plan.choice)
+    assert local_memory_bytes(BACKEND.compile(plan.config, plan.arch)["kernel.cubin"]) == 0
 
 
 @on_request
@@ -188,7 +191,7 @@ def test_groups_along_k_in_each_size_and_major(dtype, layout, tiling):
     ids=quantised.name_of,
 )
 def test_gates_in_groups(case):
-    gated_groups(case)
+    check_gated_groups(case)
 
 
 @on_request
@@ -290,6 +293,11 @@ HANDSHAKE = r"mbarrier\.try_wait\.parity\.acquire\.cluster\S+ (%?\w+),[^;]*;"
 # The same for the barriers that only some kinds have: the kind, and an edit of its case.
 FURTHER_FAULTS = {
     "no handshake": ("groups along K", (HANDSHAKE, r"mov.pred \1, 1;")),
+    "no copy of the microscales": ("MXFP8", (r"tcgen05\.cp\..*;", "")),
+    "no wait for the overlap": (
+        "NVFP4",
+        without_wait(r"mbarrier\.try_wait(?:(?!mbarrier\.try_wait)[\s\S])*?tcgen05\.cp"),
+    ),
     "no wait for the scales": ("block scales", without_wait(r"ld\.shared\S*\.[bf]32")),
     "no wait until they are read": ("block scales", without_wait(r"cp\.async\.ca")),
 }

@@ -5,15 +5,19 @@ import itertools
 import pytest
 import torch
 
+from hybrid.dispatch import health
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner
 from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.epilogue.graph import Preset
+from hybrid.dispatch.problem.epilogue.presets import graph_of
+from hybrid.dispatch.problem.formats import FORMATS
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.validation import normalise
 from tests.cute_kernels.tilings import ALL_OF_BLACKWELL
 from tests.dispatch.problems import fused_problem, meta, problem
-from tests.support import grouped_request
+from tests.support import grouped_request, scaled_request
 
 ARCH, OPTIONS = ARCHS["sm_100"], Options("cute")
 
@@ -63,3 +67,49 @@ def test_every_candidate_is_a_kernel_that_the_emulator_tries(fusion, out_dtype):
         call = fused_problem(m, n, 8192, fusion)
         for candidate in offered(call.with_matrices({"out": call.out._replace(dtype=out_dtype)})):
             assert planner.realise(candidate, ARCH).config.tiling in ALL_OF_BLACKWELL
+
+
+def microscaled(name, m=4096, n=4096, k=4096, swizzled=True, **keywords):
+    own = FORMATS[name]
+    a = meta(m, k // own.packing, dtype=own.dtype)
+    b = meta(k // own.packing, n, dtype=own.dtype, layout="t")
+    blocks = k // own.scale_block
+    shapes = (m, blocks), (blocks, n)
+    if swizzled:
+        shapes = ((-(-lines // 128) * -(-blocks // 4) * 512,) for lines in (m, n))
+    scales = (meta(*shape, dtype=own.scale_dtype) for shape in shapes)
+    return scaled_request(a, b, *scales, **keywords).problem
+
+
+@pytest.mark.parametrize("arch", ["sm_100", "sm_103"])
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    ("keywords", "reason"),
+    [({}, None), ({"swizzled": False}, "swizzled tiles"), ({"k": 2912}, "padding along K")],
+)
+def test_microscales_are_repacked_only_where_they_must_be(arch, name, keywords, reason):
+    plan = planner.make_plan(microscaled(name, **keywords), ARCHS[arch], Options())
+    assert plan.kernel == "sm100"
+    assert [reason in repack.reason for repack in plan.repacks] == [True, True] * bool(reason)
+
+
+def test_swizzling_needs_triton(monkeypatch):
+    monkeypatch.setattr(health, "failure", {"triton": "it cannot build"}.get)
+    assert planner.make_plan(microscaled("nvfp4"), ARCH, Options()).kernel == "sm100"
+    plan = planner.make_plan(microscaled("nvfp4", swizzled=False), ARCH, Options())
+    assert plan.rejected["sm100"] == "Triton swizzles the scales, and it cannot build"
+
+
+def gated(call):
+    out = call.out._replace(cols=call.n // 2)
+    return call.with_graph(graph_of(Preset(activation="silu", gated=True))).with_matrices(
+        {"out": out}
+    )
+
+
+def test_a_gates_microscales_take_the_widest_tile_or_go_to_triton():
+    for options in Options(), Options(batch_invariant=True):
+        plan = planner.make_plan(gated(microscaled("mxfp8", m=16)), ARCH, options)
+        assert (plan.kernel, plan.choice.tiling.tile_n) == ("sm100", 256)
+    plan = planner.make_plan(gated(microscaled("mxfp8", out_dtype=torch.float32)), ARCH, Options())
+    assert "too wide for promoted sums" in plan.rejected["sm100"]

@@ -278,11 +278,14 @@ def test_blackwells_trials_are_of_their_kind_in_every_form(name):
     for plan in plans:
         assert kinds_of(plan.problem, plan.choice)[-1] == name
         assert -(-plan.problem.k // plan.config.worker_tile[2]) > plan.config.stages
-        assert bool(plan.repacks) == (kind.is_bf16x3 or kind.graphs[0].reduces)
+        assert bool(plan.repacks) == (
+            kind.is_bf16x3 or kind.graphs[0].reduces or kind.is_microscaled
+        )
     sample = sample_for(kind)
     # Only a kernel that leaves some of TMEM's 512 columns can run beside the holder.
     beside_holder = {plan.config.ctas for plan in plans if plan.config.tmem_columns < 512}
-    assert beside_holder == {entry.tiling.cluster_ctas for entry in sample}
+    ctas = {entry.tiling.cluster_ctas for entry in sample}
+    assert beside_holder == (set() if name == "gated microscales" else ctas)
     assert {plan.choice.swapped for plan in plans} == {entry.swapped for entry in sample}
     assert {trial.graph for trial in suite} == set(kind.graphs)
     assert {trial.scaling for trial in suite} - {None} == set(kind.scalings)
@@ -292,7 +295,7 @@ def test_blackwells_trials_are_of_their_kind_in_every_form(name):
     assert {plan.choice.split for plan in plans} == set(kind.splits) - unusable
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [name for name in KINDS if not KINDS[name].is_microscaled])
 def test_hopper_has_trials_of_every_kind(name):
     plans = [trial.plan for trial in suite_of("sm90", name)]
     assert plans
@@ -433,7 +436,7 @@ def idle_neighbour(last_state=HolderState.INTACT):
 @pytest.mark.parametrize("kind", [pytest.param(kind, marks=needs_cute) for kind in KINDS])
 def test_the_real_child_passes_this_gpus_kernel_during_a_graph_capture(monkeypatch, kind):
     backend = REGISTRY[ARCH.backends[0]]
-    if ARCH.unproven_backend and not KINDS[kind].exists_on(ARCH):
+    if not KINDS[kind].exists_on(ARCH) if ARCH.unproven_backend else KINDS[kind].is_microscaled:
         pytest.skip(f"{ARCH.name} has no such kernels")
     monkeypatch.setattr(supervisor, "CHILD", ("-c", textwrap.dedent(REAL_CHILD)))
     monkeypatch.syspath_prepend(Path(__file__).parents[2])

@@ -14,6 +14,7 @@ from ...problem.plan import Choice, Plan
 from ...problem.validation import (
     BF16X3_DTYPES,
     FP8_DTYPES,
+    MICROSCALED_DTYPES,
     Requirements,
     UnusableError,
 )
@@ -25,6 +26,7 @@ from .candidates import Candidate, estimate_us, extent_of, has_int8, steps_of, t
 
 BATCH_INVARIANT_TILE_N = 128
 DTYPES = frozenset({"float16", "bfloat16", "tf32", "int8", *FP8_DTYPES})
+FP4_DTYPES = frozenset({"mxfp4", "nvfp4"})
 
 
 class BlackwellBackend(CuteBackend):
@@ -32,6 +34,8 @@ class BlackwellBackend(CuteBackend):
     requirements = (
         Requirements(DTYPES, "tma", MAX_EXTENT),
         Requirements(BF16X3_DTYPES, "tma", MAX_EXTENT, "bf16x3"),
+        Requirements(MICROSCALED_DTYPES - FP4_DTYPES, "tma", MAX_EXTENT, swizzled_scales=True),
+        Requirements(FP4_DTYPES, "tma", MAX_EXTENT, "k_major", swizzled_scales=True),
     )
 
     def describe(self, arch: Arch) -> str:
@@ -51,6 +55,8 @@ class BlackwellBackend(CuteBackend):
             raise UnusableError(f"a and b: tcgen05 has no int8 on {arch.name}")
         if problem.out.dtype == torch.int32 and problem.k > LONGEST_INT8_K:
             raise UnusableError(f"K: int32 sums could saturate over {problem.k} products")
+        if problem.is_microscaled and problem.graph.gated and self.promotion_run(problem):
+            raise UnusableError("b: a gate's microscales need a tile too wide for promoted sums")
         return super().ways(problem, arch, options)
 
     def promotion_run(self, problem: Problem) -> int | None:
@@ -97,7 +103,9 @@ class BlackwellBackend(CuteBackend):
         is_promoted = self.promotion_run(problem) is not None
         widest = widest_tile(is_promoted, bool(problem.row_sums))
         if options.batch_invariant:
-            return [Candidate(Tiling(TMEM_LANES, min(widest, BATCH_INVARIANT_TILE_N)))]
+            is_wide = problem.is_microscaled and problem.graph.gated  # it has no other tiling
+            tile_n = widest if is_wide else min(widest, BATCH_INVARIANT_TILE_N)
+            return [Candidate(Tiling(TMEM_LANES, tile_n))]
         m, n = (extent_of(problem, mode) for mode in "mn")
         # Rows come only in 128s, so a few of them fit better along a tile's columns.
         swaps = m <= widest and may_swap(problem) and not problem.graph.gated

@@ -3,9 +3,11 @@
 from . import (  # noqa: F401
     arithmetic,
     conversions,
+    decoding,
     lanes,
     mma,
     moves,
+    quantizing,
     synchronisation,
     tcgen05,
     tma,
