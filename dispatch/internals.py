@@ -100,6 +100,21 @@ def view_base(tensor: Tensor) -> Tensor:
     return tensor._base if _KNOWS_BASE and tensor._base is not None else tensor
 
 
+# Modules and their parameters
+
+_KNOWS_VERSION = _exists("Tensor._version", "the FP8 copies that it keeps of frozen weights")
+
+
+def version_of(tensor: Tensor) -> object:
+    """It changes with every write to the tensor, but for those through `.data`."""
+    return tensor._version if _KNOWS_VERSION else object()
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """Whether FSDP gathers a module's parameters for each call."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 # Torch's settings
 
 sm_carveout: Callable[[], int | None] = _private(

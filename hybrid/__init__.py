@@ -17,6 +17,8 @@ from .functional import (
     mm,
     scaled_mm,
 )
+from .layers.cross_entropy import linear_cross_entropy
+from .layers.moe import moe
 from .ops import flops
 from .quant.quantization import quantize
 from .scope import options
@@ -35,9 +37,11 @@ __all__ = [
     "grouped_mm",
     "is_enabled",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "matmul_reduce",
     "mm",
+    "moe",
     "nn",
     "options",
     "override",

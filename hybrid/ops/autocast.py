@@ -17,11 +17,15 @@ from .eager import PLAIN, is_eager
 DEVICE_TYPES = "cuda", "cpu"
 
 
+def dtype_on(device: torch.device) -> torch.dtype | None:
+    """What autocast casts a product's operands to, if it is on."""
+    is_enabled = device.type in DEVICE_TYPES and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_enabled else None
+
+
 def cast(a: Tensor, b: Tensor, addend: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    device_type = a.device.type
-    if device_type not in DEVICE_TYPES or not torch.is_autocast_enabled(device_type):
+    if (dtype := dtype_on(a.device)) is None:
         return a, b, addend
-    dtype = torch.get_autocast_dtype(device_type)
     left = _cast(a, dtype)
     right = left if b is a else _cast(b, dtype)
     if left is not a and right is not left and _is_transpose(b, a):
@@ -36,9 +40,7 @@ def cast_with_residual(
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, torch.dtype | None]:
     """Also gives the `out_dtype`: a float32 residual keeps its precision, as in torch's sum."""
     a, b, addend = cast(a, b, addend)
-    device_type = a.device.type
-    is_enabled = device_type in DEVICE_TYPES and torch.is_autocast_enabled(device_type)
-    if residual is None or not is_enabled or a.dtype not in HALF_TYPES:
+    if residual is None or dtype_on(a.device) is None or a.dtype not in HALF_TYPES:
         return a, b, addend, residual, None
     if residual.dtype == torch.float32:
         return a, b, addend, residual, torch.float32

@@ -18,6 +18,8 @@ import torch
 
 import hybrid
 from hybrid.dispatch.compiler import pool
+from hybrid.layers.routing import route, sum_rows
+from hybrid.layers.softmax import Loss, cross_entropy_, rescale_
 from hybrid.quant.layouts import quantize_both
 from hybrid.quant.quantization import by_torch
 from tests.support import HAS_GPU, output_of
@@ -137,6 +139,25 @@ def quantized_in_both_layouts():
     x = torch.randn(24, 160, generator=torch.Generator().manual_seed(0)).bfloat16()[:, :144]
     plain, transposed = quantize_both(x, square=False)
     return with_torchs_bits(plain, x, "1x128") + with_torchs_bits(transposed, x.T, "1x128")
+
+
+@launches("cross_entropy", "rescale")
+def cross_entropy_of_equal_logits():
+    """Four classes share each row's probability, and a fifth has none."""
+    logits = torch.tensor([[3.0] * 4 + [-torch.inf] + [torch.nan] * 11] * 3).half()[:, :5]
+    target, losses = torch.tensor([2, 7, 1]), torch.empty(3)
+    weight, factors = torch.arange(5.0), torch.tensor([1.0, 2.0, 8.0])
+    cross_entropy_(logits, target, weight, factors, losses, Loss(7, 0.0, None, 0.5, 0.0))
+    grad = rescale_(logits.contiguous(), torch.tensor(3.0))
+    expected = torch.tensor([[3, 3, -9, 3, 0], [0] * 5, [12, -36, 12, 12, 0]])
+    in_log_4 = (losses / math.log(4)).round(decimals=5)
+    return [(grad, expected), (in_log_4, torch.tensor([2, 0, 1]))]
+
+
+@launches("sum_rows")
+def rows_of_tokens():
+    rows, routing = integers(6, 1040), route(torch.tensor([[2, 0], [1, 2], [0, 1]]), 3)
+    return [(sum_rows(rows, routing), rows[routing.places].sum(1))]
 
 
 def passes(name, driver):

@@ -1,0 +1,1 @@
+"""Layers that are compositions of the products."""

@@ -1,0 +1,26 @@
+"""What the layers ask of their tensors."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..ops.plain.routing import is_dense
+from ..ops.plain.subclasses import is_distributed
+
+
+def are_ordinary(*tensors: Tensor | None) -> bool:
+    """Whether each is dense and whole, or else a tracer's stand-in for such a tensor."""
+    return all(x is None or (is_dense(x) and not is_distributed(type(x))) for x in tensors)
+
+
+def require_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
+    if tensor is not None and tuple(tensor.shape) != tuple(shape):
+        raise RuntimeError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
+
+
+def require_device(first: str, x: Tensor, others: dict[str, Tensor | None]) -> None:
+    for name, tensor in others.items():
+        if tensor is not None and tensor.device != x.device:
+            raise RuntimeError(
+                f"{name} must be on {first}'s device, {x.device}, not {tensor.device}"
+            )
