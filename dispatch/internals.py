@@ -115,6 +115,28 @@ def is_sharded(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 
 
+# Tensor subclasses
+
+_WEIGHTS = "its quantised weights"
+make_wrapper_subclass = _private("Tensor._make_wrapper_subclass", _WEIGHTS)
+without_subclass_functions = _private("_C.DisableTorchFunctionSubclass", _WEIGHTS)
+with_aliasing_of = _private("utils._python_dispatch.return_and_correct_aliasing", _WEIGHTS)
+map_only = _private("utils._pytree.tree_map_only", _WEIGHTS)
+
+
+def aten_operator(name: str) -> Any:
+    return getattr(torch.ops.aten, name).default
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator changes in place."""
+    return [
+        args[i] if i < len(args) else kwargs.get(x.name)
+        for i, x in enumerate(op._schema.arguments)
+        if x.alias_info and x.alias_info.is_write
+    ]
+
+
 # Torch's settings
 
 sm_carveout: Callable[[], int | None] = _private(

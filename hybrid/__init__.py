@@ -21,17 +21,21 @@ from .layers.cross_entropy import linear_cross_entropy
 from .layers.moe import moe
 from .ops import flops
 from .quant.quantization import quantize
+from .quant.weights.state_dicts import flatten_weights, unflatten_weights
+from .quant.weights.tensor import QuantizedWeight, quantize_weight
 from .scope import options
 
 flops.register()
 
 __all__ = [
+    "QuantizedWeight",
     "addmm",
     "baddbmm",
     "bmm",
     "disable",
     "enable",
     "explain",
+    "flatten_weights",
     "fused_matmul",
     "gated_linear",
     "grouped_mm",
@@ -46,6 +50,8 @@ __all__ = [
     "options",
     "override",
     "quantize",
+    "quantize_weight",
     "scaled_mm",
     "stats",
+    "unflatten_weights",
 ]

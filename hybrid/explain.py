@@ -11,6 +11,7 @@ from .dispatch.problem import ROW_SUMS
 from .dispatch.problem.plan import Plan
 from .ops import calls, checks, fused_matmul
 from .ops.scales import Scale
+from .quant.weights.tensor import with_codes
 from .scope import options
 
 
@@ -38,7 +39,7 @@ def explain(
 
     `activation` and `residual` ask about `linear(a, b.T, bias)`, `gated` about `gated_linear`, and
     `reduce` about `matmul_reduce`. Scales ask about `scaled_mm`, and `offs` about `grouped_mm`.
-    `fn` and `args` ask about `fused_matmul`.
+    `fn` and `args` ask about `fused_matmul`. `b` may be the transpose of a `QuantizedWeight`.
     Other keywords are those of `options`. With `arch=`, meta tensors stand in for that GPU's.
     """
     activation = "silu" if gated and activation is None else activation
@@ -51,7 +52,8 @@ def explain(
             a, b, fn, args, scale_a, scale_b, offs
         )
         with options(**choices):
-            return Request.of(*tensors, call=fused_matmul.call_of(text, settings)).plan()
+            call, tensors = with_codes(fused_matmul.call_of(text, settings), tensors)
+            return Request.of(*tensors, call=call).plan()
     is_scaled = scale_a is not None or scale_b is not None
     is_grouped = offs is not None or (is_scaled and a.ndim == b.ndim == 3)
     if (is_scaled or is_grouped) and (has_epilogue or reduce is not None):
@@ -80,4 +82,5 @@ def explain(
     else:
         call, tensors = calls.layer(a, b, bias, residual, activation, gated, None, out_dtype)
     with options(**choices):
+        call, tensors = with_codes(call, tensors)
         return calls.checked_request(*tensors, call=call, out=out).plan()

@@ -11,6 +11,7 @@ from .ops.fused_matmul import route_fused
 from .ops.plain.forms import ADDMM, BADDBMM, BMM, LINEAR, MATMUL, MM
 from .ops.plain.routing import route
 from .ops.scales import Scale
+from .quant.weights.tensor import QuantizedWeight, layer
 
 
 def matmul(
@@ -93,6 +94,8 @@ def linear(
     `activation` is "relu", "gelu", "gelu_tanh" or "silu". With neither it nor a residual, this is
     `torch.nn.functional.linear`.
     """
+    if type(weight) is QuantizedWeight:
+        return layer(x, weight, bias, residual, activation, False, backend)
     if activation is None and residual is None:
         return route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
     return routing.linear(x, weight, bias, residual, activation, False, backend)
@@ -110,6 +113,8 @@ def gated_linear(
 
     `weight` is `torch.cat([gate_weight, up_weight])`. "silu" gives SwiGLU, and "gelu" GeGLU.
     """
+    if type(weight) is QuantizedWeight:
+        return layer(x, weight, bias, None, activation, True, backend)
     return routing.linear(x, weight, bias, None, activation, True, backend)
 
 

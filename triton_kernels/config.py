@@ -1,7 +1,9 @@
 """What a Triton kernel is compiled for and what it is told at launch. Free of Triton."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple
+
+from .target import Target
 
 ELEMENT_BYTES = {
     **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "int8", "uint8", "bool"), 1),
@@ -11,7 +13,7 @@ ELEMENT_BYTES = {
 }
 PART_SCALE = 2.0**23  # makes the parts of every float32 value normal numbers, subnormals' too
 FLAG_LINES = 32  # the rows of A, or columns of B, that share a flag of `bf16x3.split`
-MICROSCALED_STEP = 32  # a whole block of scales, and one instruction for each half of FP4's bytes
+DECODED_STEP = 32  # a whole block of scales, and a whole run of a weight's codes
 REDUCED_RUN = 16  # how many neighbours an epilogue reduces to one partial result
 
 
@@ -68,6 +70,10 @@ class Tiling:
         return tile + " bf16x3" * self.bf16x3 + " symmetric" * self.symmetric
 
     @property
+    def T(self) -> "Tiling":
+        return replace(self, tile_m=self.tile_n, tile_n=self.tile_m)
+
+    @property
     def area(self) -> int:
         return self.tile_m * self.tile_n
 
@@ -105,6 +111,22 @@ class Microscales:
         return f"scales{self.block} {self.dtype}{' swizzled' * self.swizzled}"
 
 
+class Weight(NamedTuple):
+    """A packed weight, which registers decode to the activations' dtype."""
+
+    bits: int
+    kind: str  # "int", "uint" with zero points, "float8_e4m3fn" or "float4_e2m1fn"
+    scale_dtype: str  # int32 holds a scale and then its zero point
+    group: int  # how much of K shares a scale. 0 is all of it
+
+    def constant(self, target: Target) -> tuple[Any, ...]:
+        """As a kernel is told it."""
+        return "weight", *self, target.has_paired_fma
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.bits if 'int' in self.kind else ''} groups{self.group}"
+
+
 @dataclass(frozen=True)
 class GemmConfig:
     module: ClassVar[str] = "launch"
@@ -128,15 +150,14 @@ class GemmConfig:
     registers: int | None = None  # the most that a thread may use
     general: bool = False  # is told at launch where K is cut and promoted
     microscales: Microscales | None = None
+    weight: Weight | None = None  # `b` is its codes
 
     def __post_init__(self) -> None:
         block = self.block_scales and self.block_scales.block
         if block and block % self.tiling.tile_k:
             raise ValueError(f"tile_k must divide the scales' {block}, not {self.tiling.tile_k}")
-        if self.microscales and self.tiling.tile_k < MICROSCALED_STEP:
-            raise ValueError(
-                f"tile_k must be at least {MICROSCALED_STEP}, not {self.tiling.tile_k}"
-            )
+        if (self.microscales or self.weight) and self.tiling.tile_k < DECODED_STEP:
+            raise ValueError(f"tile_k must be at least {DECODED_STEP}, not {self.tiling.tile_k}")
         if self.row_sums and self.tiling.tile_k < 32:
             raise ValueError(f"row sums need a tile_k of at least 32, not {self.tiling.tile_k}")
         if self.tiling.bf16x3 and (self.b.dtype != "float32" or self.tf32 or self.row_sums):
@@ -170,7 +191,7 @@ class GemmConfig:
     def __str__(self) -> str:
         traits = (
             self.a.dtype != self.b.dtype and f"{self.a.dtype} by",
-            "tf32" if self.tf32 else self.b.dtype,
+            "tf32" if self.tf32 else str(self.weight or self.b.dtype),
             self.tf32 == "rounded" and "rounded",
             self.out.dtype != self.b.dtype and f"to {self.out.dtype}",
             str(self.tiling),

@@ -255,6 +255,11 @@ def _with_tiles(function: Any, config: GemmConfig, target: Target) -> Specialisa
 
 def _operands(config: GemmConfig) -> list[Slot]:
     """A and B, and then their block scales."""
+    if config.weight:
+        dtype = config.weight.scale_dtype
+        scales = Access("uint8" if dtype.startswith("float8") else dtype, "col")
+        # The codes' K is padded, so it says nothing of the product's.
+        return [(config.a, "mk"), (replace(config.b, whole_vectors=False), ""), (scales, "")]
     if config.microscales:
         a, b = (replace(x, dtype="uint8") for x in (config.a, config.b))
         return [(a, "mk"), (b, "kn"), *[(Access("uint8"), "")] * 2]
@@ -262,8 +267,7 @@ def _operands(config: GemmConfig) -> list[Slot]:
         replace(x, dtype="uint8") if config.decodes and x.dtype == "float8_e4m3fn" else x
         for x in (config.a, config.b)
     )
-    scales = [(Access("float32"), "")] * 2 if config.block_scales else []
-    return [(a, "mk"), (b, "kn"), *scales]
+    return [(a, "mk"), (b, "kn"), *[(Access("float32"), "")] * 2 * bool(config.block_scales)]
 
 
 def _tile_constants(config: GemmConfig) -> dict[Any, Any]:
@@ -273,7 +277,7 @@ def _tile_constants(config: GemmConfig) -> dict[Any, Any]:
 
 def _may_hold_tmem(config: GemmConfig, target: Target) -> bool:
     has_tmem = target.platform == "cuda" and int(target.instructions) in range(100, 120)
-    return has_tmem and config.tiling.fills_warpgroups
+    return has_tmem and (config.tiling.T if config.weight else config.tiling).fills_warpgroups
 
 
 def _form(config: GemmConfig, target: Target) -> str | None:
@@ -287,6 +291,8 @@ def _form(config: GemmConfig, target: Target) -> str | None:
 
 def _decode(config: GemmConfig, target: Target) -> tuple[Any, ...] | None:
     """What a step of `multiply_decoded` is told."""
+    if config.weight:
+        return config.weight.constant(target)
     if scales := config.microscales:
         types = config.a.dtype, config.b.dtype, scales.dtype
         return *types, scales.block, scales.swizzled, target.platform == "cuda"

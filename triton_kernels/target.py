@@ -24,6 +24,11 @@ class Target:
         return self.platform == "hip" or self._at_least(80)
 
     @property
+    def has_paired_fma(self) -> bool:
+        """Whether one PTX instruction takes two bfloat16 or two float16 values."""
+        return self._at_least(80)
+
+    @property
     def has_int8(self) -> bool:
         return self.platform != "cuda" or self._at_least(80)
 

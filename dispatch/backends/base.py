@@ -11,7 +11,7 @@ from ..problem import Epilogue, Matrix, Problem
 from ..problem.arch import Arch
 from ..problem.options import Options
 from ..problem.plan import Choice, Plan
-from ..problem.validation import Requirements, UnusableError
+from ..problem.validation import Requirements, UnusableError, unsupported
 from ..problem.workspace import Workspace
 
 # (stream, partials, flags, the addresses of the problem's `slots`, the graph's scalars)
@@ -39,8 +39,7 @@ class Backend(ABC):
         dtype = problem.dtype
         if ways := [way for way in self.requirements if dtype in way.dtypes]:
             return ways
-        supported = ", ".join(sorted({name for way in self.requirements for name in way.dtypes}))
-        raise UnusableError(f"a and b: it multiplies {supported}, not {dtype}")
+        raise unsupported(dtype, frozenset().union(*(way.dtypes for way in self.requirements)))
 
     @abstractmethod
     def estimates(
@@ -117,7 +116,7 @@ def with_most_slices(
 
 def with_operands_swapped(kernel: Kernel, problem: Problem) -> Kernel:
     """From the kernel of `problem.T`. Block scales go with their operands."""
-    order = (1, 0, 3, 2) if problem.block_scales else (1, 0)
+    order = (1, 0, 3, 2) if problem.block_scales[1:] else (1, 0)
     swap = operator.itemgetter(*order, *range(len(order), len(problem.slots)))
 
     def launch(

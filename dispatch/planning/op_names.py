@@ -8,7 +8,8 @@ from ..problem import ROW_SUMS, Problem, Ragged
 from ..problem.epilogue.activations import ACTIVATIONS
 from ..problem.epilogue.graph import Preset
 from ..problem.epilogue.presets import words_for
-from ..problem.formats import dtype_name
+from ..problem.formats import WEIGHT_FORMATS, dtype_name
+from ..problem.weights import Scheme, scheme_of
 
 PLAIN = "", "matmul", "mm", "bmm", "gemm", "linear", "none"
 GATES = {"swiglu": "gated_silu", "geglu": "gated_gelu", "reglu": "gated_relu"}
@@ -24,6 +25,7 @@ MICROSCALINGS = MICRO, SWIZZLED = "micro", "swizzled"
 _MEANINGS = {**SHORTHANDS, "tensorwise": TENSOR, "rowwise": ROW, "blockwise": SHORTHANDS["block"]}
 _GRAMMAR = re.compile(
     r"(ragged_(m_)?(?P<ragged>[mnk])_)?"  # so that grouped_k is ragged_k
+    rf"(weights_(?P<weight>({'|'.join(WEIGHT_FORMATS)})(_g\d+)?)_)?"
     rf"(scaled_(?P<of_a>{'|'.join(GRANULARITIES)})_((by_)?(?P<of_b>{'|'.join(GRANULARITIES)})_)?"
     r"(?P<fast>fast_(accum_)?)?"
     rf"|scaled_(?P<micro>{'|'.join(MICROSCALINGS)})_(?P<outer>{TENSOR}_)?)?"
@@ -86,11 +88,13 @@ class Op(NamedTuple):
     accumulate: bool = False  # a scaled product is added into `out`
     symmetric: bool = False
     digest: str | None = None  # of a user's own epilogue, which no words can describe
+    weight: Scheme | None = None
 
     @staticmethod
     def of(problem: Problem) -> "Op":
         """Of a normalised problem."""
-        preset, op = problem.graph.preset, Op(ragged=problem.ragged, scaling=Scaling.of(problem))
+        preset, weight = problem.graph.preset, scheme_of(problem)
+        op = Op(ragged=problem.ragged, scaling=Scaling.of(problem), weight=weight)
         if preset is None:
             return op._replace(digest=words_for(problem.graph).split()[-1])
         if op.scaling:
@@ -99,7 +103,7 @@ class Op(NamedTuple):
             return op._replace(bias=bias, accumulate=preset.residual or preset.addend != bias)
         a_dtype = dtype_name(problem.a.matrix.dtype) if problem.is_mixed else None
         work = preset.activation, preset.gated, preset.saves_derivative, preset.residual
-        op = Op(preset.addend, *work, problem.row_sums, a_dtype, problem.ragged)
+        op = Op(preset.addend, *work, problem.row_sums, a_dtype, problem.ragged, weight=weight)
         is_listable = op == Op() and problem.layout in SYMMETRIC_LAYOUTS
         return op._replace(symmetric=problem.symmetric and is_listable)
 
@@ -116,7 +120,8 @@ class Op(NamedTuple):
         if not (words and found):
             raise ValueError(
                 "op must be matmul, or some of these in this order: grouped (or grouped_n, "
-                "grouped_k), a scaling (scaled_tensor, scaled_row, scaled_block, scaled_1x128, "
+                "grouped_k), a weight (such as weights_int4_g128, weights_fp8 or weights_mxfp4) or "
+                "a scaling (scaled_tensor, scaled_row, scaled_block, scaled_1x128, "
                 "scaled_micro, scaled_swizzled, and either of those with _tensor), "
                 f"fast, bias, gated, an activation ({', '.join((*ACTIVATIONS, *GATES))}), slopes, "
                 f"residual, accumulate, {' or '.join(f'reduce_{name}' for name in ROW_SUMS)}, "
@@ -131,7 +136,8 @@ class Op(NamedTuple):
         if micro := found["micro"]:
             scaling = Scaling(micro, micro, has_outer=bool(found["outer"]))
         ragged = cast(Ragged | None, found["ragged"])
-        return Op(bias, *work, ragged, scaling, accumulate, digest=found["digest"])
+        weight = Scheme.parse(found["weight"]) if found["weight"] else None
+        return Op(bias, *work, ragged, scaling, accumulate, digest=found["digest"], weight=weight)
 
     @property
     def is_fused(self) -> bool:
@@ -147,6 +153,7 @@ class Op(NamedTuple):
         words = (
             self.symmetric and SYMMETRIC,
             self.ragged and ("grouped" if self.ragged == "m" else f"grouped_{self.ragged}"),
+            self.weight and f"weights_{self.weight}",
             self.scaling and str(self.scaling),
             self.digest and f"fused_{self.digest}",
             self.bias and "bias",

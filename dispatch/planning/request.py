@@ -41,7 +41,7 @@ class Request:
         allows_tf32 = b.dtype == torch.float32 and tf32_allowed()
         if allows_tf32 and (call.grouped or not _is_vector_product(problem, a, b, options)):
             problem = problem.with_format(TF32)
-        may_split = call.scaled or call.grouped or split_k_allowed(b.dtype)
+        may_split = call.scaled or call.grouped or bool(call.weight) or split_k_allowed(b.dtype)
         has_out, only_faster = out is not None, call.only_faster
         return Request(problem, outputs, a.device, options, has_out, only_faster, True, may_split)
 

@@ -45,17 +45,18 @@ class Shape:
     def of(problem: Problem) -> "Shape":
         """The shape of a call. Pass the request's problem: a plan's has been repacked."""
         problem = normalise(problem)
+        of_both = problem.b.format.name if problem.is_mixed else problem.dtype
         return Shape(
             problem.m,
             problem.n,
             problem.k,
             problem.batch_count,
-            problem.b.format.name if problem.is_mixed else problem.dtype,
+            problem.a.format.name if problem.weight else of_both,
             problem.layout,
             False,  # the op says
             dtype_name(problem.out.dtype),
             _unusual_alignment(problem.a.matrix, problem.batch_count),
-            _unusual_alignment(problem.b.matrix, problem.batch_count),
+            None if problem.weight else _unusual_alignment(problem.b.matrix, problem.batch_count),
             str(Op.of(problem)),
         )
 
@@ -84,7 +85,9 @@ class Shape:
     @property
     def is_grouped(self) -> bool:
         """Whether the call is `grouped_mm`, which is also the one that scales a batch."""
-        return bool(self.work.ragged or (self.work.scaling and self.batch > 1))
+        return bool(
+            self.work.ragged or ((self.work.scaling or self.work.weight) and self.batch > 1)
+        )
 
     @property
     def fast_accum(self) -> bool:
@@ -133,6 +136,8 @@ class Shape:
         """Without the bias, scales and offsets, which are small."""
         a = math.prod(self.a_size) * self.a_type.itemsize
         b = 0 if self.work.symmetric else math.prod(self.b_size) * self.operand_type.itemsize
+        if self.work.weight:
+            b = math.prod(self.b_size) * self.work.weight.format.bits // 8
         added = math.prod(self.result_size) * (self.work.residual or self.work.accumulate)
         return a + b + added * self.result_type.itemsize
 

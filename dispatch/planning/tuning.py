@@ -61,7 +61,7 @@ def admits_torch(options: Options) -> bool:
 
 def torch_may_win(shape: Shape) -> bool:
     """Not with scales or groups. Its kernels refuse many such calls, which then take a slow way."""
-    return not (shape.work.scaling or shape.work.ragged)
+    return not (shape.work.scaling or shape.work.ragged or shape.work.weight)
 
 
 def tuned_plan(

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from .epilogue.graph import Graph
-from .epilogue.presets import BARE, SCALES, with_scales, words_for
+from .epilogue.presets import BARE, SCALES, with_column_scales, with_scales, words_for
 from .formats import FLOAT32, TF32, Format, format_of
 
 VECTOR_BYTES = 16  # the widest access; no kernel cares about a coarser alignment
@@ -150,7 +150,14 @@ class Problem(NamedTuple):
 
     @property
     def k(self) -> int:
-        return self.a.matrix.cols * self.a.format.packing
+        matrix, own = self.a[:2]  # a weight's K is padded
+        return self.b.matrix.rows if own.kind == "weight" else matrix.cols * own.packing
+
+    @property
+    def weight(self) -> Operand | None:
+        """The operand that is a quantised weight. Only it has scales then."""
+        a, b = self.a, self.b
+        return b if b.format.kind == "weight" else a if a.format.kind == "weight" else None
 
     @property
     def graph(self) -> Graph:
@@ -167,14 +174,20 @@ class Problem(NamedTuple):
 
     @property
     def block_scales(self) -> tuple[Scales, ...]:
-        """Those of `a` and `b`, if the mainloop has to apply them."""
+        """Those of `a` and `b`, or of a weight, if the mainloop has to apply them."""
         of_a, of_b = self.a.scales, self.b.scales
-        return (of_a, of_b) if of_a and of_b and of_a.block else ()
+        if of_a and of_b:
+            return (of_a, of_b) if of_a.block else ()
+        return (of_a,) if of_a else (of_b,) if of_b else ()
 
     @property
     def scaled_epilogue(self) -> Epilogue:
-        """The one that a kernel runs. Scales that hold for all of K are its first two inputs."""
+        """The one that a kernel runs. Scales that hold for all of K are its first inputs."""
         of_a, of_b = self.a.scales, self.b.scales
+        if of_a is None and of_b and of_b.outer:
+            graph, inputs, outputs = self.epilogue
+            inputs = of_b.outer._replace(rows=self.m), *inputs
+            return Epilogue(with_column_scales(graph), inputs, outputs)
         if of_a is None or of_b is None:
             return self.epilogue
         rows, cols = (x.outer if x.block else x.matrix for x in (of_a, of_b))
@@ -208,10 +221,10 @@ class Problem(NamedTuple):
         """By name, in the order of a launch's tensors."""
         (a, _, of_a), (b, _, of_b), (graph, inputs, outputs) = self.a, self.b, self.epilogue
         named = {"a": a, "b": b}
-        if of_a and of_b:
-            named.update(zip(SCALES, (of_a.matrix, of_b.matrix), strict=True))
-            if of_a.outer and of_b.outer:
-                named.update(zip(OUTER_SCALES, (of_a.outer, of_b.outer), strict=True))
+        if of_a or of_b:
+            sides = [(side, x) for side, x in enumerate((of_a, of_b)) if x]
+            named.update((SCALES[side], x.matrix) for side, x in sides)
+            named.update((OUTER_SCALES[side], x.outer) for side, x in sides if x.outer)
         named.update(zip(graph.inputs + graph.output_names, inputs + outputs, strict=True))
         return named
 
@@ -256,7 +269,7 @@ class Problem(NamedTuple):
     @property
     def is_mixed(self) -> bool:
         """Whether a 16-bit `a` meets a float32 `b`."""
-        return self.a.format.kind != self.b.format.kind
+        return self.a.format.kind != self.b.format.kind and self.weight is None
 
     @property
     def is_bf16x3(self) -> bool:
@@ -284,10 +297,9 @@ class Problem(NamedTuple):
         """The names are those of `matrices`."""
         a, b, *rest = (self.matrices | changed).values()
         of_a, of_b = self.a.scales, self.b.scales
-        if of_a and of_b:
-            of_a, of_b = of_a._replace(matrix=rest.pop(0)), of_b._replace(matrix=rest.pop(0))
-            if of_a.outer:
-                of_a, of_b = of_a._replace(outer=rest.pop(0)), of_b._replace(outer=rest.pop(0))
+        if of_a or of_b:
+            of_a, of_b = (x and x._replace(matrix=rest.pop(0)) for x in (of_a, of_b))
+            of_a, of_b = (x and x._replace(outer=x.outer and rest.pop(0)) for x in (of_a, of_b))
         graph, count = self.graph, len(self.graph.inputs)
         operands = Operand(a, self.a.format, of_a), Operand(b, self.b.format, of_b)
         epilogue = Epilogue(graph, tuple(rest[:count]), tuple(rest[count:]))
@@ -311,6 +323,7 @@ class Problem(NamedTuple):
             self.ragged and f"{self.ragged.upper()} ragged in {self.batch_count} groups",
             f"{self.dtype} {self.layout}",
             self.a.scales and self.b.scales and _describe(self.a.scales, self.b.scales),
+            self.weight and (group := self.block_scales[0].block) and f"groups of {group}",
             self.fast_accum and "fast sums",
             words_for(self.graph),
             self.row_sums,

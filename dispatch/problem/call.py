@@ -14,6 +14,7 @@ from .lowering import Layout, lower, lower_groups, output_shape, result_shape, s
 from .microscaling import are_microscales, with_microscales
 from .scaling import lower_scales, scaled_result_dtype
 from .symbolic import surely
+from .weights import Scheme, as_dense, with_weight
 
 # By the dimensions of a and b. Two stacks of matrices are a plain batch.
 RAGGED: dict[tuple[int, int], Ragged | None] = {(2, 3): "m", (3, 2): "n", (2, 2): "k", (3, 3): None}
@@ -43,6 +44,7 @@ class Call(NamedTuple):
     fast_accum: bool = False
     only_faster: bool = False
     levels: int = 1  # of scales. At a second, each tensor has one over those of its blocks
+    weight: Scheme | None = None  # `b` is the codes of a packed weight, and only it has scales
 
     @property
     def scale_levels(self) -> int:
@@ -53,6 +55,8 @@ class Call(NamedTuple):
 
     def unpack(self, tensors: Sequence[Tensor]) -> Arguments:
         first = 2 + len(SCALES) * self.levels * self.scaled
+        if self.weight:
+            first = 3 + self.weight.has_row_scales
         end, b = first + len(self.graph.inputs), tensors[1].t() if self.transposed else tensors[1]
         offs = tensors[end] if len(tensors) > end else None
         return Arguments(tensors[0], b, tensors[2:first], tensors[first:end], offs)
@@ -61,6 +65,8 @@ class Call(NamedTuple):
     def names(self) -> tuple[str, ...]:
         """Of the tensors."""
         scales = (*SCALES, *OUTER_SCALES)[: len(SCALES) * self.scale_levels]
+        if self.weight:
+            scales = (SCALES[1], OUTER_SCALES[1])[: 1 + self.weight.has_row_scales]
         return "a", "b", *scales, *self.graph.inputs, "offs"
 
     @property
@@ -113,6 +119,7 @@ def lower_call(
 ) -> tuple[Problem, tuple[Layout, ...]]:
     """The problem, and the layouts of its outputs. `out` takes the place of the first."""
     a, b, scales, inputs, offs = call.unpack(tensors)
+    b = as_dense(a, b) if call.weight else b
     product = call.product_shape(a, b, offs)
     require_one_device(a, **dict(zip(call.names[1:], tensors[1:], strict=False)), out=out)
     dtype, preset = call.dtype(a, b), call.graph.preset
@@ -130,7 +137,9 @@ def lower_call(
     if call.row_sums:
         outputs.append(Layout.contiguous(torch.float32, product[:-1] if b.ndim > 1 else product))
         problem = problem._replace(row_sums=call.row_sums)
-    if are_microscales(scales):
+    if call.weight:
+        problem = with_weight(problem, call.weight, (tensors[1], *scales))
+    elif are_microscales(scales):
         problem = with_microscales(problem, a, b, scales)
     elif call.levels > 1:
         raise RuntimeError("only 8-bit block scales can have a tensor's scale over them")

@@ -12,13 +12,18 @@ class Format(NamedTuple):
     bits: int
     mma: str  # the type that the tensor cores see, or that a kernel decodes for them
     # What its products need. "half" and "single" are floats that need no scales.
-    kind: Literal["half", "single", "fp8", "integer", "microscaled", "unknown"]
+    kind: Literal["half", "single", "fp8", "integer", "microscaled", "weight", "unknown"]
     scale_block: int | None = None  # how much of K may have a scale of its own
-    scale_dtype: torch.dtype = torch.float32
+    scale_dtype: torch.dtype = torch.float32  # a weight keeps such scales in its own dtype
 
     @property
     def is_quantised(self) -> bool:
         return self.kind in ("fp8", "integer", "microscaled")
+
+    @property
+    def microscale_dtype(self) -> torch.dtype | None:
+        """That of its scales, if they have 8 bits."""
+        return self.scale_dtype if self.scale_dtype.itemsize == 1 else None
 
     @property
     def packing(self) -> int:
@@ -47,6 +52,20 @@ FORMATS = {
 }
 # By the dtypes of their values and of their scales.
 MICROSCALED = {(x.dtype, x.scale_dtype): x for x in FORMATS.values() if x.kind == "microscaled"}
+# Those that meet 16-bit activations. `weights` describes their packing. Integers are unsigned
+# codes, less a zero point that is the middle code unless the type is "uint".
+WEIGHT_FORMATS = {
+    word: Format(f"{word} weights", torch.int32, bits, mma, "weight", block, scale_dtype)
+    for word, bits, mma, block, scale_dtype in (
+        ("int4", 4, "int", None, torch.float32),
+        ("uint4", 4, "uint", None, torch.float32),
+        ("int8", 8, "int", None, torch.float32),
+        ("uint8", 8, "uint", None, torch.float32),
+        ("fp8", 8, "float8_e4m3fn", None, torch.float32),
+        ("mxfp4", 4, "float4_e2m1fn", 32, E8M0),
+        ("nvfp4", 4, "float4_e2m1fn", 16, E4M3),
+    )
+}
 FLOAT32, TF32 = FORMATS["float32"], FORMATS["tf32"]
 
 

@@ -11,7 +11,15 @@ import torch
 
 from . import VECTOR_BYTES, Epilogue, Matrix, Operand, Problem, bf16x3, round_up
 from .epilogue.presets import SCALES, with_factor
-from .formats import EPILOGUE_TYPES, FORMATS, FP8_TYPES, MICROSCALED, dtype_name
+from .formats import (
+    EPILOGUE_TYPES,
+    FORMATS,
+    FP8_TYPES,
+    HALF_TYPES,
+    MICROSCALED,
+    WEIGHT_FORMATS,
+    dtype_name,
+)
 from .lowering import contiguous_strides, merge_batches
 from .reductions import with_partials
 from .repack import Action, Packing, Repack, by_rows, padded, transposed
@@ -32,6 +40,9 @@ MICROSCALED_DTYPES = frozenset(
     for a in MICROSCALED.values()
     for b in MICROSCALED.values()
     if (a.bits, a.scale_dtype) == (b.bits, b.scale_dtype)
+)
+WEIGHT_DTYPES = frozenset(
+    f"{dtype_name(a)} by {b.name}" for a in HALF_TYPES for b in WEIGHT_FORMATS.values()
 )
 
 
@@ -105,6 +116,11 @@ def require_usable(problem: Problem, requirements: Requirements) -> None:
     _require_supported(problem, requirements)
     for repack in _with_repacks(problem, requirements).repacks:
         raise UnusableError(f"{repack.operand}: {repack.reason}")
+
+
+def unsupported(dtype: str, dtypes: frozenset[str]) -> UnusableError:
+    names = {"quantised weights" if name in WEIGHT_DTYPES else name for name in dtypes}
+    return UnusableError(f"a and b: it multiplies {', '.join(sorted(names))}, not {dtype}")
 
 
 def tma_fault(matrix: Matrix) -> str | None:
@@ -228,8 +244,7 @@ def _for_parts(requirements: Requirements) -> Requirements:
 
 def _require_supported(problem: Problem, requirements: Requirements) -> None:
     if problem.dtype not in requirements.dtypes:
-        supported = ", ".join(sorted(requirements.dtypes))
-        raise UnusableError(f"a and b: it multiplies {supported}, not {problem.dtype}")
+        raise unsupported(problem.dtype, requirements.dtypes)
     if requirements.form in ("rounded", "bf16x3") and len(problem.batch) > KERNEL_BATCH_DIMS:
         raise UnusableError(f"its repacks walk at most {KERNEL_BATCH_DIMS} batch dimensions")
     if requirements.form and problem.row_sums and problem.a.format.kind == "single":

@@ -66,6 +66,10 @@ CASES = (
     Case(Shape(200, 72, 96, batch=5, layout="nt", op="grouped")),
     Case(Shape(72, 80, 200, batch=3, layout="tn", op="grouped_k")),
     Case(Shape(200, 80, 144, batch=5, dtype=E4M3, layout="nt", op="grouped_scaled_row")),
+    Case(Shape(136, 80, 160, dtype="mxfp8", layout="nt", op="scaled_micro")),
+    Case(Shape(72, 144, 160, dtype="nvfp4", layout="nt", op="scaled_swizzled_tensor_bias")),
+    Case(Shape(5, 136, 320, layout="nt", op="weights_uint4_g128_bias")),
+    Case(Shape(40, 80, 96, batch=3, layout="nt", op="grouped_weights_mxfp4")),
 )
 GPU_CASES = (
     *CASES,

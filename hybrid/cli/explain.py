@@ -23,7 +23,7 @@ def explain(
     ] = "",
     batch: Annotated[str, typer.Option(help="How many matrices, or groups.")] = "1",
     bias: Annotated[bool, typer.Option("--bias", help="Add a bias to each row.")] = False,
-    op: Annotated[str, typer.Option(help="Such as swiglu, grouped or symmetric.")] = "matmul",
+    op: Annotated[str, typer.Option(help="Such as swiglu or weights_int4_g128.")] = "matmul",
     arch: ArchOption = None,
     backend: BackendOption = None,
     batch_invariant: BatchInvariantOption = False,

@@ -11,10 +11,12 @@ from typing import Any
 
 from ..dispatch.files import locked, require_replaceable, write_atomically
 from ..dispatch.planning.op_names import (
+    MICRO,
     NARROW_TYPES,
     ROW,
     SQUARE,
     STRIP,
+    SWIZZLED,
     SYMMETRIC_LAYOUTS,
     TENSOR,
     Op,
@@ -22,7 +24,7 @@ from ..dispatch.planning.op_names import (
 )
 from ..dispatch.planning.shape import DTYPES, LAYOUTS, Shape
 from ..dispatch.problem import VECTOR_BYTES
-from ..dispatch.problem.validation import FP8_DTYPES
+from ..dispatch.problem.validation import FP8_DTYPES, MICROSCALED_DTYPES
 from .spreadsheet import Row, Sheet, SheetError, whole_number
 
 __all__ = ["Shape", "SheetError", "read", "record"]
@@ -57,7 +59,7 @@ SPELLINGS = {
 }
 E4M3 = re.compile(r"(fp8|f8|float8)|((fp8|f8|float8)[-_ ]?)?e4m3(_?fn)?")
 E5M2 = re.compile(r"((fp8|f8|float8)[-_ ]?)?e5m2")
-BETWEEN_DTYPES = re.compile(r"[ _]by[ _]|(?<!comple)x|[\N{MULTIPLICATION SIGN}*@/]")
+BETWEEN_DTYPES = re.compile(r"[ _]by[ _]|(?<!comple)(?<!\bm)x|[\N{MULTIPLICATION SIGN}*@/]")
 SCALED_OUT_DTYPES = "bfloat16", "float16", "float32"
 BLOCK_SCALINGS = (STRIP, SQUARE), (STRIP, STRIP)
 
@@ -118,11 +120,12 @@ def parse(m: str, n: str, k: str, **optional: str) -> Shape:
 def _kind(**cells: str) -> tuple[Any, ...]:
     """The fields of a shape that follow its sizes."""
     dtype, work = _dtype(cells.get("dtype") or Shape.dtype), Op.parse(cells.get("op", ""))
-    if dtype in FP8_DTYPES and not work.scaling:  # FP8 always has scales
+    if dtype in FP8_DTYPES | MICROSCALED_DTYPES and not work.scaling:  # these always have scales
         if work.symmetric:
             raise ValueError(f"a symmetric product takes no scales, which {dtype} needs")
-        work = work._replace(scaling=Scaling(TENSOR, TENSOR))
-    layouts = SYMMETRIC_LAYOUTS if work.symmetric else LAYOUTS
+        usual = TENSOR if dtype in FP8_DTYPES else MICRO
+        work = work._replace(scaling=Scaling(usual, usual))
+    layouts = SYMMETRIC_LAYOUTS if work.symmetric else ("nt",) if work.weight else LAYOUTS
     bare = Shape(
         *(0, 0, 0),
         _size("batch", cells.get("batch") or "1"),
@@ -148,6 +151,8 @@ def _size_fault(shape: Shape) -> str | None:
     work = shape.work
     if work.gated and shape.n % 2:
         return f"n counts gate and up together, so for {work} it must be even, not {shape.n}"
+    if shape.microscaled and shape.k % shape.microscaled.packing:
+        return f"{shape.dtype} holds two values in a byte, so k must be even, not {shape.k}"
     if work.symmetric and shape.m != shape.n:
         return f"a symmetric product is square, and m is {shape.m} while n is {shape.n}"
     if shape.input_bytes + shape.result_bytes > MAX_BYTES:
@@ -160,11 +165,18 @@ def _kind_fault(shape: Shape) -> str | None:
     work, dtype, has_8_bits = shape.work, shape.dtype, shape.operand_type.itemsize == 1
     if dtype in TORCHS_DTYPES and (work.scaling or work.ragged):
         return f"{dtype} takes no scales or groups, and op is {work}"
+    if work.weight and (dtype not in NARROW_TYPES or work.row_sums or work.ragged in ("n", "k")):
+        return f"a weight needs bfloat16 or float16, no reduction and no groups but of m: {work}"
+    if work.scaling and work.scaling.is_micro != (dtype in MICROSCALED_DTYPES):
+        return f"scaled_{MICRO} and scaled_{SWIZZLED} are for mxfp8, mxfp4 and nvfp4: {work}"
+    is_swizzled = work.scaling and work.scaling.a == SWIZZLED
+    if shape.microscaled and shape.is_grouped and (is_swizzled or work.ragged == "k"):
+        return f"groups of {dtype} take plain scales and cannot cut k, and op is {work}"
     if work.symmetric and work.bias:
         return "a symmetric product takes no bias"
     if work.a_dtype and dtype not in ("float32", "tf32"):
         return f"dtype is b's, so for {work} it must be float32 or tf32, not {dtype}"
-    if work.is_fused and (has_8_bits or work.ragged):
+    if work.is_fused and (has_8_bits or shape.is_grouped):
         return f"op {work} is fused, so it cannot have groups or 8 bits, and dtype is {dtype}"
     if shape.is_grouped and (work.bias or work.accumulate):
         return f"groups and scaled batches take no bias and cannot accumulate, and op is {work}"
@@ -195,7 +207,8 @@ def _dtype(text: str) -> str:
     """One dtype, or `a`'s and then `b`'s."""
     names = [_spelled(name.strip()) for name in BETWEEN_DTYPES.split(text.lower(), maxsplit=1)]
     dtype = " by ".join(dict.fromkeys(names))
-    return dtype if dtype in (*DTYPES, *TORCHS_DTYPES) else _word("dtype", text, DTYPES)
+    known = *DTYPES, *sorted(MICROSCALED_DTYPES)
+    return dtype if dtype in (*known, *TORCHS_DTYPES) else _word("dtype", text, known)
 
 
 def _size(name: str, text: str) -> int:

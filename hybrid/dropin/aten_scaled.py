@@ -265,12 +265,12 @@ def _attempt(prepared: calls.Prepared, out: Tensor | None = None) -> Tensor | No
 def _grouped(call: tuple[Any, ...], dtype: torch.dtype, out: Tensor | None) -> Tensor | None:
     def compute() -> Tensor | None:
         result = _attempt(calls.grouped(*call))
-        return None if result is None else _with_padded_rows(result)
+        return None if result is None else with_padded_rows(result)
 
     return compute() if out is None else _stored(out, call[0], dtype, compute)
 
 
-def _with_padded_rows(result: Tensor) -> Tensor:
+def with_padded_rows(result: Tensor) -> Tensor:
     """Torch starts each row of a grouped result on 16 bytes, and compiled code counts on it."""
     *outer, width = result.shape
     pitch = round_up(width, VECTOR_BYTES // result.itemsize)

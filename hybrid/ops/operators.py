@@ -26,6 +26,8 @@ from .plain.operator import compute_gemm, gemm_op, multiply
 
 # From an operator's arguments to its call, its tensors, and then any scalars and `out`.
 Prepare = Callable[..., tuple[Any, ...]]
+# Each operator's, and what makes its return value of the call's results.
+FORMS: dict[Any, tuple[Prepare, Callable[[Sequence[Tensor]], Any]]] = {}
 
 never_compiled(run)
 
@@ -134,6 +136,7 @@ def _define(schema: str, prepare: Prepare, autocasts: bool = True, composes: boo
         return shaped(autograd.record(call, tensors, (), lambda: [redispatch()], PRODUCTS))
 
     op = define(schema, kernel(compute), kernel(_fake))
+    FORMS[op] = prepare, shaped
     if composes:
         for key in "Autograd", "FuncTorchDynamicLayerFrontMode":
             LIBRARY.impl(op, kernel(_differentiate), key)

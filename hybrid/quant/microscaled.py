@@ -38,7 +38,9 @@ def quantize_microscaled(
     return values, scale if outer is None else TwoLevelScale(scale, outer)
 
 
-def in_blocks(x: Tensor, own: Format) -> tuple[Tensor, Tensor, Tensor | None]:
+def in_blocks(
+    x: Tensor, own: Format, least_power: float = torch.finfo(torch.float32).tiny
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """The float32 values that are left to round, the blocks' scales, and any matrix's scale."""
     size, block, largest = x.shape[-1], own.scale_block, LARGEST[own.dtype]
     assert block is not None
@@ -46,7 +48,7 @@ def in_blocks(x: Tensor, own: Format) -> tuple[Tensor, Tensor, Tensor | None]:
     blocks = torch.unflatten(pad(x, (0, count * block - size)), -1, (count, block)).float()
     needed, outer = blocks.abs().amax(-1) / largest, None
     if own.scale_dtype == E8M0:
-        scale, factors = _powers_of_two(needed)
+        scale, factors = _powers_of_two(needed.clamp(min=least_power))
     else:
         scale, factors, outer = _two_levels(needed)
     # A NaN or an infinity stays in the scale, as FP4 has no code for either.
@@ -73,7 +75,7 @@ def _format(scaling: str, dtype: torch.dtype) -> Format:
 def _powers_of_two(needed: Tensor) -> tuple[Tensor, Tensor]:
     """The least that is not below each, so that no value saturates: as e8m0, and as float32."""
     bits = needed.view(torch.int32)
-    exponent = ((bits + (1 << FRACTION_BITS) - 1) >> FRACTION_BITS).clamp(min=1)
+    exponent = (bits + (1 << FRACTION_BITS) - 1) >> FRACTION_BITS
     exponent = torch.where(needed.isfinite(), exponent, E8M0_NAN)
     scale = exponent.to(torch.uint8).contiguous().view(E8M0)
     return scale, (exponent << FRACTION_BITS).view(torch.float32)

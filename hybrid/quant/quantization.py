@@ -1,4 +1,6 @@
-"""`quantize`: from a wide tensor to the 8-bit values and the scale that `scaled_mm` takes."""
+"""`quantize`: from a wide tensor to the narrow values and the scale that `scaled_mm` takes."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +14,7 @@ from ..ops.scales import spread
 from ..ops.straight_through import link_scale_op
 from . import kernels
 from .kernels import LARGEST, Block
+from .microscaled import MICROSCALINGS, quantize_microscaled
 
 SCALINGS: dict[str, Block] = {
     "tensor": (None, None),
@@ -25,13 +28,18 @@ SCALINGS: dict[str, Block] = {
 
 def quantize(
     x: Tensor, scaling: str = "tensor", dtype: torch.dtype = torch.float8_e4m3fn
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Any]:
     """Values of `dtype` in x's shape and layout, and the float32 scale that restores them.
 
     `scaling` says what shares a factor: the "tensor", a "row", a "column", or a block of "1x128",
     "128x1" or "128x128". Each one's largest magnitude becomes the largest value of `dtype`.
+
+    "mxfp8", "mxfp4" and "nvfp4" have blocks along the last dimension, and 8-bit scales. NVFP4's
+    comes in a pair with the tensor's scale.
     """
     _check(x, scaling, dtype)
+    if scaling in MICROSCALINGS:
+        return quantize_microscaled(x, scaling, dtype)
     # A tracer sees torch's operators, which Inductor fuses with whatever made `x`.
     found = kernels.quantize(x.detach(), SCALINGS[scaling], dtype) if is_eager(x) else None
     values, scale = found or by_torch(x.detach(), scaling, dtype)
@@ -53,8 +61,8 @@ def by_torch(x: Tensor, scaling: str, dtype: torch.dtype) -> tuple[Tensor, Tenso
 
 def _check(x: Tensor, scaling: str, dtype: torch.dtype) -> None:
     check_tensors({"x": x}, {})
-    check_name("scaling", scaling, tuple(SCALINGS))
-    if dtype not in LARGEST:
+    check_name("scaling", scaling, (*SCALINGS, *MICROSCALINGS))
+    if dtype not in LARGEST and scaling not in MICROSCALINGS:
         raise ValueError(f"dtype must be torch.float8_e4m3fn, float8_e5m2 or int8, not {dtype!r}")
     if x.dtype not in FLOAT_TYPES:
         raise RuntimeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")

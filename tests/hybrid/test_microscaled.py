@@ -9,12 +9,12 @@ from torch.nn.functional import ScalingType, SwizzleType
 from torch.testing._internal import common_quantized
 
 import hybrid
-from hybrid.quant.microscaled import encode_e2m1, quantize_microscaled
+from hybrid.quant.microscaled import encode_e2m1
 from tests import microscaled
 from tests.hybrid.test_dropin_scaled import _kernels_to_override  # noqa: F401 (a fixture)
 from tests.microscaled import CASES, E2M1, E4M3, FORMATS, FP4, Case, operand, transposed
 from tests.quantised import name_of
-from tests.support import DEVICE, assert_exact, expect_calls, runs_triton
+from tests.support import DEVICE, assert_exact, expect_calls, runs_triton, scaled_request
 
 pytestmark = runs_triton
 NAMES = "mxfp8", "mxfp4", "nvfp4"
@@ -114,8 +114,6 @@ def test_torchs_operators_reach_the_kernel(name, two_levels):
 
 
 def test_only_faster_takes_what_torch_cannot_run():
-    from tests.support import scaled_request
-
     given = [x.to("meta") for x in microscaled.arguments(Case("mxfp4", SMALL), "cpu")[0]]
     with hybrid.options(arch="sm_90"):
         assert scaled_request(*given, only_faster=True).plan().backend == "triton"
@@ -132,7 +130,7 @@ def test_e2m1_rounds_to_nearest_even():
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])
 def test_quantising_agrees_with_torchs_reference(name):
     x = (torch.randn(24, 128) * 2.0 ** torch.randint(-20, 20, (24, 1))).bfloat16()
-    values, scale = quantize_microscaled(x, name)
+    values, scale = hybrid.quantize(x, name)
     theirs, their_values = common_quantized.to_mxfp(x, 32, name)
     assert torch.equal(scale.view(torch.uint8), theirs.view(torch.uint8))
     assert torch.equal(microscaled.decoded(values), microscaled.decoded(their_values))
@@ -143,7 +141,7 @@ def test_quantising_restores_each_matrix(name, error):
     x = torch.randn(3, 50, 70, device=DEVICE).mT.mT * torch.tensor([[[1e-20]], [[1]], [[1e20]]]).to(
         DEVICE
     )
-    wide = microscaled.restored(*quantize_microscaled(x, name), FORMATS[name][2])
+    wide = microscaled.restored(*hybrid.quantize(x, name), FORMATS[name][2])
     assert ((wide - x).norm(dim=(1, 2)) < error * x.double().norm(dim=(1, 2))).all()
 
 
@@ -152,7 +150,7 @@ def test_quantising_restores_each_matrix(name, error):
 def test_zeros_stay_and_what_is_not_finite_shows(name, value):
     x = torch.zeros(2, 64, device=DEVICE)
     x[0, 3] = value
-    wide = microscaled.restored(*quantize_microscaled(x, name), FORMATS[name][2])
+    wide = microscaled.restored(*hybrid.quantize(x, name), FORMATS[name][2])
     assert wide[0, 3].isnan() if value else not wide.any()
 
 
@@ -160,7 +158,7 @@ def test_zeros_stay_and_what_is_not_finite_shows(name, value):
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients_go_straight_through(name, compiled):
     def layer(x, weight, bias):
-        (a, scale_a), (b, scale_b) = (quantize_microscaled(t, name) for t in (x, weight))
+        (a, scale_a), (b, scale_b) = (hybrid.quantize(t, name) for t in (x, weight))
         return hybrid.scaled_mm(a, b.T, scale_a, scale_b.T, bias=bias, out_dtype=torch.float32)
 
     leaves = [
@@ -169,7 +167,7 @@ def test_gradients_go_straight_through(name, compiled):
     run = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
     out, grad = run(*leaves), torch.randn(8, 24, device=DEVICE)
     x, weight = (
-        microscaled.restored(*quantize_microscaled(t.detach(), name), FORMATS[name][2]).float()
+        microscaled.restored(*hybrid.quantize(t.detach(), name), FORMATS[name][2]).float()
         for t in leaves[:2]
     )
     torch.testing.assert_close(out, x @ weight.T + leaves[2], rtol=1e-4, atol=1e-4)

@@ -3,6 +3,7 @@
 python -m tests.triton_kernels.test_decoded [CASE ...]
 """
 
+import functools
 import json
 import re
 import sys
@@ -12,8 +13,8 @@ import torch
 
 import hybrid
 from hybrid.dispatch.backends.registry import REGISTRY
-from tests import microscaled
-from tests.cute_kernels.binaries import local_memory_bytes
+from tests import microscaled, weights
+from tests.cute_kernels.binaries import local_memory_bytes, loops_of
 from tests.support import HAS_GPU, output_of
 
 
@@ -26,6 +27,10 @@ def microscaled_plan(name, m, arch, n=4096, k=4096):
 
 
 PLANS = {
+    "int4 on sm_80": lambda: weights.plan("int4_g128", 1, "sm_80", backend="triton"),
+    "int4 on sm_86, for many tokens": lambda: weights.plan("uint4_g32", 4096, "sm_86"),
+    "mxfp4 weights on sm_90": lambda: weights.plan("mxfp4", 64, "sm_90", backend="triton"),
+    "int8 on sm_100": lambda: weights.plan("int8", 300, "sm_100"),
     "mxfp8 on sm_80": lambda: microscaled_plan("mxfp8", 4096, "sm_80"),
     "nvfp4 on sm_90": lambda: microscaled_plan("nvfp4", 4096, "sm_90"),
     "mxfp4 on sm_120": lambda: microscaled_plan("mxfp4", 16, "sm_120"),
@@ -47,14 +52,35 @@ def test_plans_use_the_tensor_cores_and_fit_an_sm(name):
     assert local_memory_bytes(files["cubin"]) == 0
 
 
+@pytest.mark.parametrize("name", list(PLANS)[:3])
+def test_a_decoded_weight_stays_in_registers_and_no_load_waits(name):
+    loop = min((x for x in loops_of(main_kernel(PLANS[name]())["cubin"]) if "MMA" in x), key=len)
+    assert not re.search(r"\b(STS|STSM|LDG)\b", loop)
+
+
+def weight_case(case):
+    call, expected = weights.call_of(case, "cpu")
+    return [(call(), expected.to(case.dtype))]
+
+
+def every_code(name, dtype):
+    weight, wide = weights.every_code(name, dtype)
+    return [(weight.dequantize(), wide)]
+
+
 def microscaled_case(case):
     given, expected = microscaled.arguments(case, "cpu")
     return [(hybrid.scaled_mm(*given, out_dtype=torch.float32), expected)]
 
 
+Micro, Weight = microscaled.Case, weights.Case
 LAUNCHES = {
-    "nvfp4": lambda: microscaled_case(microscaled.Case("nvfp4", (20, 24, 160), True, True)),
-    "mxfp8": lambda: microscaled_case(microscaled.Case("mxfp8", (9, 24, 80), other="mxfp8_e5m2")),
+    "nvfp4": ("portable_gemm", microscaled_case, Micro("nvfp4", (20, 24, 160), True, True)),
+    "mxfp8": ("portable_gemm", microscaled_case, Micro("mxfp8", (9, 24, 80), other="mxfp8_e5m2")),
+    "int4": ("portable_gemm", weight_case, Weight("int4_g128", (5, 72, 328), op="bias")),
+    "experts": ("grouped_gemm", weight_case, Weight("nvfp4", (9, 24, 80), op="grouped_gated")),
+    "dequantize": ("dequantize_weight", every_code, "uint8_g64", torch.bfloat16),
+    "dequantize_float16": ("dequantize_weight", every_code, "fp8", torch.float16),
 }
 
 
@@ -68,5 +94,6 @@ if __name__ == "__main__":
     from tests.emulator.instructions import decoding  # noqa: F401 (registers itself)
     from tests.triton_kernels import test_launch
 
-    test_launch.CASES.update({name: (case, {"portable_gemm"}) for name, case in LAUNCHES.items()})
+    for name, (kernel, *call) in LAUNCHES.items():
+        test_launch.CASES[name] = functools.partial(*call), {kernel}
     sys.exit(test_launch.main(sys.argv[1:] or LAUNCHES))

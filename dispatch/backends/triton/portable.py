@@ -26,6 +26,7 @@ from ...problem.validation import (
     BF16X3_DTYPES,
     FP8_DTYPES,
     MICROSCALED_DTYPES,
+    WEIGHT_DTYPES,
     Requirements,
     UnusableError,
 )
@@ -40,6 +41,7 @@ from .matrices import (
     epilogue_config,
     has_wide_offsets,
     slot_strides,
+    weight_config,
     whole_access,
 )
 from .tilings import (
@@ -58,7 +60,7 @@ from .tilings import (
 
 MIXED = "bfloat16 by float32", "float16 by float32"
 BYTE_DTYPES = FP8_DTYPES | MICROSCALED_DTYPES | {"int8"}
-DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED, *BYTE_DTYPES})
+DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED, *BYTE_DTYPES, *WEIGHT_DTYPES})
 SPLITS: tuple[Split, ...] = "parallel", "serial"
 WARPS = 1, 2, 4, 8
 MANY_WAVES, TIGHT_COVER = 4, 1.1
@@ -91,7 +93,7 @@ class TritonBackend(TritonLanguage):
 
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
         ways = super().ways(problem, arch, options)
-        if options.batch_invariant and (problem.is_fp8 or problem.is_microscaled):
+        if options.batch_invariant and (problem.is_fp8 or is_decoded(problem)):
             # The order of a step's sums may follow the layout, which M must not sway.
             return ways[-1:]
         # What float32's forms gain depends on the GPU's rates, which only the table has.
@@ -155,6 +157,7 @@ class TritonBackend(TritonLanguage):
             triangle=choice.triangle,
             registers=split_registers(tiling, arch) if tiling.bf16x3 else None,
             microscales=_microscales(problem),
+            weight=problem.weight and weight_config(problem.weight),
         )
         if choice.imitates:
             config = generalised(config)
@@ -247,7 +250,8 @@ def _choices(
         # The workspace has room for every tile, which a forced split's limit must allow for.
         cuts = modes, options, every if options.split_k else tiles, step.area, -(-k // step.tile_k)
         splits = [*split_choices(*cuts, sm_count, row_sums=row_sums)]
-        if tiling.bf16x3 and step.resident > 1:  # it takes several CTAs to keep an SM busy
+        # With these, it takes several CTAs to keep an SM busy.
+        if (tiling.bf16x3 or problem.weight) and step.resident > 1:
             splits += (x for x in split_choices(*cuts, sm_count * step.resident) if x not in splits)
         for split, slices in splits:
             choice = Choice(tiling, False, split, slices, triangle)

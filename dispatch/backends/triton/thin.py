@@ -134,7 +134,8 @@ class ThinBackend(TritonLanguage):
 
 def _fault(problem: Problem, options: Options) -> str | None:
     """Why the kernels cannot run a call, whatever its shape."""
-    if problem.is_quantised or problem.is_mixed or problem.ragged or problem.row_sums:
+    is_of_one_float = problem.a.format.kind == problem.b.format.kind and not problem.is_quantised
+    if not is_of_one_float or problem.ragged or problem.row_sums:
         return "it takes a and b of one float type, without groups or row sums"
     if problem.graph.gated or problem.graph.reduces or len(problem.graph.results) > 1:
         return "its epilogue makes one matrix, and has no gate"

@@ -93,7 +93,7 @@ def decodes(problem: Problem, arch: Arch) -> bool:
 
 def is_decoded(problem: Problem) -> bool:
     """Whether its mainloop is `multiply_decoded`."""
-    return problem.is_microscaled
+    return problem.is_microscaled or problem.weight is not None
 
 
 def run_on(problem: Problem, arch: Arch) -> int | None:

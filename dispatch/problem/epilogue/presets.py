@@ -58,6 +58,19 @@ def with_factor(graph: Graph, factor: float) -> Graph:
     return graph.with_outputs(graph.outputs(lambda x: x * factor if x.op == "acc" else x))
 
 
+@functools.cache
+def with_column_scales(graph: Graph) -> Graph:
+    """The same of the accumulator times a weight's scales, which become its first input."""
+
+    def substitute(x: Expr) -> Expr:
+        if x.op == "acc":
+            return x * Expr("input", which=0, half=x.half)
+        return Expr("input", which=1 + x.which, half=x.half) if x.op == "input" else x
+
+    inputs = SCALES[1], *graph.inputs
+    return Graph.of(graph.outputs(substitute), inputs, graph.scalars, graph.gated, graph.preset)
+
+
 def words_for(graph: Graph) -> str:
     """What a graph does beyond scales, alpha and an addend. A user's own goes by its digest."""
     if (preset := graph.preset) is None:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...dispatch.internals import grouped_mm, int_mm, scaled_grouped_mm, scaled_mm
-from ...dispatch.planning.op_names import ROW, SQUARE, TENSOR
+from ...dispatch.planning.op_names import ROW, SQUARE, SWIZZLED, TENSOR, Scaling
 from ...dispatch.planning.shape import Shape
 from ...dispatch.problem import VECTOR_BYTES, round_up
 from ...dispatch.problem.formats import SCALE_BLOCK
@@ -31,7 +32,13 @@ class Equivalent(NamedTuple):
 
 def equivalents(shape: Shape, device: torch.device) -> Iterator[Equivalent]:
     """Best first. Each may still raise, for a rule of torch's or of this GPU's."""
-    if shape.is_grouped:
+    if shape.work.weight:
+        yield from _with_dense_weight(shape, device)
+    elif shape.microscaled:
+        # Torch's first operator takes one level of swizzled scales, and only on Blackwell.
+        if shape.work.scaling == Scaling(SWIZZLED, SWIZZLED):
+            yield Equivalent(AS_GIVEN, [_eight_bits(shape)])
+    elif shape.is_grouped:
         yield from _grouped(shape, device)
     elif shape.operand_type.itemsize > 1:
         yield Equivalent(AS_GIVEN, unfused.ways(shape, device))
@@ -58,6 +65,17 @@ def by_groups(shape: Shape, a: Tensor, b: Tensor, out: Tensor) -> Tensor:
                 left, right, result = a[:, start:end], b[start:end], out[group]
         torch.mm(left, right, out=result, **widening)
     return out
+
+
+def _with_dense_weight(shape: Shape, device: torch.device) -> Iterator[Equivalent]:
+    dense = replace(shape, op=str(shape.work._replace(weight=None)))
+    count = None if dense.is_grouped else 3 + shape.work.residual
+
+    def on_its_operands(call: Call) -> Call:
+        return lambda *operands: call(*operands[:count])
+
+    for label, calls in equivalents(dense, device):
+        yield Equivalent(f"{label}, with 16-bit weights", list(map(on_its_operands, calls)))
 
 
 def _grouped(shape: Shape, device: torch.device) -> Iterator[Equivalent]:

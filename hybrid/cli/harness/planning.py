@@ -16,6 +16,7 @@ from ...dispatch.problem.plan import Plan
 from ...dispatch.problem.validation import UnusableError
 from ...dispatch.runtime.executor import Tensors
 from ...ops import calls
+from ...quant.weights.tensor import with_codes
 from . import samples
 from .samples import Arguments
 
@@ -37,6 +38,11 @@ def call_of(shape: Shape, given: Arguments) -> tuple[Call, Tensors, Tensor | Non
     """A shape's call as the dispatcher takes it, and the tensor that it adds into, if any."""
     a, b, bias, residual, scale_a, scale_b, offs = given
     work, dtype, fast = shape.work, shape.result_type, shape.fast_accum
+    if work.weight:
+        tensors = tuple(x for x in (a, scale_b, bias, residual, offs) if x is not None)
+        return *with_codes(
+            Call(graph_of(work.preset), dtype, grouped=shape.is_grouped), tensors
+        ), None
     if shape.is_grouped:
         return *calls.grouped(a, b, offs, scale_a, scale_b, dtype, fast), None
     if work.scaling:

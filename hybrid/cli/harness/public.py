@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -19,6 +20,8 @@ class PublicCall(NamedTuple):
 
 def public_call(shape: Shape) -> PublicCall | None:
     """None for what only autograd or the dispatcher's own callers can ask for."""
+    if shape.work.weight:
+        return _with_weight(shape)
     if shape.is_grouped:
         return None if shape.out_dtype or shape.fast_accum else PublicCall(_grouped_mm, tuple)
     if shape.work.scaling:
@@ -31,6 +34,19 @@ def public_call(shape: Shape) -> PublicCall | None:
         return PublicCall(add, lambda given: (given.bias, given.a, given.b, dtype))
     multiply = functional.bmm if shape.batch > 1 else functional.mm
     return PublicCall(multiply, lambda given: (given.a, given.b, dtype))
+
+
+def _with_weight(shape: Shape) -> PublicCall | None:
+    dense = replace(shape, op=str(shape.work._replace(weight=None)))
+    if shape.is_grouped:
+        found = None if shape.out_dtype else PublicCall(_grouped_mm, tuple)
+    else:
+        found = _fused(dense)
+    if found is None:
+        return None
+    return found._replace(
+        arguments=lambda given: found.arguments(given._replace(b=given.scale_b, scale_b=None))
+    )
 
 
 def _fused(shape: Shape) -> PublicCall | None:

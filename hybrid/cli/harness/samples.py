@@ -15,6 +15,9 @@ from ...dispatch.planning.op_names import ROW, SQUARE, STRIP, TENSOR
 from ...dispatch.planning.shape import Shape
 from ...dispatch.problem import VECTOR_BYTES, round_up
 from ...dispatch.problem.formats import SCALE_BLOCK
+from ...ops.scales import by_levels, dequantize
+from ...quant.weights.tensor import quantize_weight
+from . import microscaled
 
 Device = torch.device | str
 Operands = tuple[Any, ...]  # the fields of `Arguments`: the first three, and any more that are used
@@ -28,7 +31,7 @@ class Arguments(NamedTuple):
     bias: Any = None
     residual: Any = None  # or the `out` that a call accumulates into
     scale_a: Any = None
-    scale_b: Any = None
+    scale_b: Any = None  # or the `QuantizedWeight`, transposed, of which `b` is a dense copy
     offs: Any = None
 
 
@@ -53,13 +56,21 @@ def operands(shape: Shape, device: Device) -> Operands:
     )
     if not a.is_meta:  # filling one would import torch's compiler stack, which takes seconds
         _fill(shape, made)
+    if work.weight:
+        weight = quantize_weight(b.mT, **work.weight.keywords).mT
+        return made._replace(b=b if b.is_meta else b.copy_(weight.dequantize()), scale_b=weight)
     return made if scaling or work.ragged else made[: 3 + adds_matrix]
 
 
 def dequantised(shape: Shape, given: Arguments) -> tuple[Tensor, Tensor]:
     """The float64 values that `a` and `b` stand for."""
+    if shape.work.weight and shape.work.weight.has_row_scales:  # the kernels do not round by them
+        return given.a.double(), given.scale_b.float().dequantize().double()
     if shape.work.scaling is None:
         return given.a.double(), given.b.double()
+    if shape.microscaled:
+        arguments = given.a, given.b, by_levels(given.scale_a, given.scale_b), given.offs
+        return dequantize(*arguments, 0).double(), dequantize(*arguments, 1).double()
     sides = _sides(shape, given)
     a, b = (x.double() * _spread(shape, x, granularity, scale) for x, granularity, scale in sides)
     return a, b.mT
@@ -84,7 +95,10 @@ def group_sizes(shape: Shape) -> tuple[int, ...]:
 
 
 def _fill(shape: Shape, made: Arguments) -> None:
-    if shape.operand_type.itemsize == 1:
+    if shape.microscaled:
+        microscaled.fill(shape, made.a, made.scale_a, is_b=False)
+        microscaled.fill(shape, made.b.mT, made.scale_b, is_b=True)
+    elif shape.operand_type.itemsize == 1:
         for side in _sides(shape, made):
             _quantise(shape, *side)
     else:
@@ -129,7 +143,9 @@ def _block_rows(granularity: str) -> int:
     return SCALE_BLOCK if granularity == SQUARE else 1
 
 
-def _empty_scale(shape: Shape, granularity: str, x: Tensor, is_b: bool) -> Tensor:
+def _empty_scale(shape: Shape, granularity: str, x: Tensor, is_b: bool) -> Any:
+    if shape.microscaled:
+        return microscaled.empty_scale(shape, x, is_b)
     *groups, rows, k = x.shape
     if granularity == TENSOR:
         return torch.empty((), device=x.device)

@@ -31,6 +31,8 @@ def _name(kind: type) -> str:
 def _takes_our_operators(kind: type) -> bool:
     if not issubclass(kind, Tensor):
         return False
+    if getattr(kind, "takes_hybrid_operators", False):
+        return True
     for base in kind.__mro__[: kind.__mro__.index(Tensor)]:
         name = _name(base)
         intercepts = "__torch_function__" in vars(base) or "__torch_dispatch__" in vars(base)

@@ -1,0 +1,1 @@
+"""Weights of 4 and 8 bits, which meet 16-bit activations."""
