@@ -103,11 +103,17 @@ def view_base(tensor: Tensor) -> Tensor:
 # Modules and their parameters
 
 _KNOWS_VERSION = _exists("Tensor._version", "the FP8 copies that it keeps of frozen weights")
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 
 def version_of(tensor: Tensor) -> object:
     """It changes with every write to the tensor, but for those through `.data`."""
     return tensor._version if _KNOWS_VERSION else object()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling a module does more than its `forward`."""
+    return any(len(getattr(module, name, "unknown")) > 0 for name in _HOOKS)
 
 
 def is_sharded(module: torch.nn.Module) -> bool:

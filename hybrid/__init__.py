@@ -19,6 +19,8 @@ from .functional import (
 )
 from .layers.cross_entropy import linear_cross_entropy
 from .layers.moe import moe
+from .models.convert import convert
+from .models.experts import register_experts
 from .ops import flops
 from .quant.quantization import quantize
 from .quant.weights.state_dicts import flatten_weights, unflatten_weights
@@ -32,6 +34,7 @@ __all__ = [
     "addmm",
     "baddbmm",
     "bmm",
+    "convert",
     "disable",
     "enable",
     "explain",
@@ -51,6 +54,7 @@ __all__ = [
     "override",
     "quantize",
     "quantize_weight",
+    "register_experts",
     "scaled_mm",
     "stats",
     "unflatten_weights",

@@ -86,5 +86,6 @@ def test_named_files_exist(page):
     """A page may name a file by the end of its path."""
     names = re.findall(r"`([\w.*]+/[\w./*]*|[\w*]+\.py)`", prose_of(page))
     modules = re.findall(r"python -m (\w+\.[\w.]+)", page.read_text())
-    names += [module.replace(".", "/") + ".py" for module in modules]
+    paths = (module.replace(".", "/") for module in modules)
+    names += [f"{path}/__main__.py" if (ROOT / path).is_dir() else f"{path}.py" for path in paths]
     assert [name for name in names if not any(path.match(name) for path in source_paths())] == []

@@ -109,7 +109,7 @@ def _quantized(weight: Tensor, transposed: bool, frozen: FrozenWeight | None) ->
         return frozen.quantized(weight, transposed)
     if weight.stride(0) == 1:  # square blocks are the same either way, so this needs no copy
         weight, transposed = weight.T, not transposed
-    return quantize_both(weight, True, not transposed, transposed)[transposed]
+    return quantize_both(weight, True, not transposed, transposed)[1 if transposed else 0]
 
 
 def _product(a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:

@@ -12,6 +12,7 @@ from hybrid.ops.plain.subclasses import takes_our_operators
 from tests.support import ROOT, output_of
 
 NOT_TORCHS = "_replace", "_asdict", "_fields", "_make", "_config"  # of tuples, and of a process
+NOT_TORCHS += ("_apply_gate",)  # of transformers' interface for experts
 
 WITHOUT = """
     import os, pkgutil, sys, warnings, torch

@@ -16,7 +16,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+import hybrid
 from tests.hybrid.pytorch import TORCH, WAYS, expect_ours, small, through
+from tests.hybrid.tiny_models import always_fp8, tiny, tokens_of
 from tests.support import DEVICE, assert_exact
 
 RANKS = 2
@@ -88,6 +90,30 @@ def check_compiled_shards(way, mesh):
     assert_local_exact(result, a.double() @ b.double(), mesh)
 
 
+def check_converted_model(shards, mesh):
+    """FP8 layers, experts and the loss. Each rank has one of two batches."""
+    batches = tokens_of(), tokens_of().flip(1)
+    reference, model = (tiny("qwen3_moe", num_hidden_layers=2, mlp_only_layers=[0]) for _ in "ab")
+    for each in reference, model:
+        hybrid.convert(each, fp8=True)
+        always_fp8(each).model.layers[0].mlp.down_proj.requires_grad_(False)
+    for tokens in batches:
+        (reference(tokens, labels=tokens).loss / RANKS).backward()
+    for module in [*model.model.layers, model] * shards:
+        fully_shard(module, mesh=mesh)
+    tokens = batches[mesh.get_rank()]
+    outputs = (wrapped := model if shards else ddp(model, mesh))(tokens, labels=tokens)
+    assert outputs.logits is None
+    outputs.loss.backward()
+    for parameter, whole in zip(wrapped.parameters(), reference.parameters(), strict=True):
+        if parameter.requires_grad:
+            grad, expected = parameter.grad, whole.grad
+            if shards:
+                expected = distribute_tensor(expected, mesh, grad.placements, src_data_rank=None)
+                grad, expected = grad.to_local(), expected.to_local()
+            torch.testing.assert_close(grad, expected)
+
+
 # The compiled one is first, so that the operator meets its first DTensor while being traced.
 CHECKS = {
     "compiled": check_compiled_shards,
@@ -117,6 +143,9 @@ def main(rank, store):
                 print(f"{name} {way}: passed", flush=True)
             except Exception:
                 traceback.print_exc()
+    for name, shards in ("ddp", False), ("fsdp2", True):
+        check_converted_model(shards, mesh)
+        print(f"{name} converted: passed", flush=True)
     dist.destroy_process_group()
 
 

@@ -23,5 +23,8 @@ def test_two_ranks(tmp_path):
         ranks = list(pool.map(run_rank, range(2)))
     for rank in ranks:
         passed = [line for line in rank.stdout.splitlines() if line.endswith("passed")]
-        assert passed == [f"{name} {way}: passed" for name in CHECKS for way in WAYS], rank.stderr
+        expected = [f"{name} {way}: passed" for name in CHECKS for way in WAYS]
+        assert passed == [*expected, "ddp converted: passed", "fsdp2 converted: passed"], (
+            rank.stderr
+        )
         assert rank.returncode == 0, rank.stderr

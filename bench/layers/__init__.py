@@ -1,0 +1,1 @@
+"""The layers and converted models, beside torch and their peers: `python -m bench.layers`."""

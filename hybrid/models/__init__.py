@@ -1,0 +1,1 @@
+"""Converting whole models. transformers and timm are known by their classes' names alone."""
