@@ -28,6 +28,25 @@ SYMMETRIC = [
         (1024, 16384, 1, "float32", "tn", "covariance"),
     ]
 ]
+LLAMA_WEIGHTS = (6144, 4096, "q, k and v"), (28672, 4096, "gate and up"), (4096, 14336, "down")
+WEIGHTS = [
+    Case(f"weights_{word[:5].rstrip('_')}", Shape(m, n, k, layout="nt", op=f"weights_{word}"), note)
+    for word in ("int4_g128", "mxfp4")
+    for n, k, note in LLAMA_WEIGHTS
+    for m in (1, 16, 64, 256, 4096)
+] + [
+    Case(
+        "weights_experts",
+        Shape(m, 1536, 2048, 128, layout="nt", op="grouped_weights_int4_g128"),
+        note,
+    )
+    for m, note in ((512, "Qwen3-30B decode"), (32768, "Qwen3-30B prefill"))
+]
+MICROSCALED = [
+    Case("microscaled", Shape(m, 4096, 4096, dtype=dtype, layout="nt", op="scaled_swizzled"), dtype)
+    for dtype in ("mxfp8", "mxfp4", "nvfp4")
+    for m in (16, 4096)
+]
 
 
 def load(path: Path = CASES_FILE, groups: Sequence[str] = ()) -> list[Case]:
@@ -39,6 +58,8 @@ def load(path: Path = CASES_FILE, groups: Sequence[str] = ()) -> list[Case]:
     ]
     if groups or path == CASES_FILE:
         cases += *SYMMETRIC, *ODD_FP8, *PRENORM
+    if groups:  # these have another baseline, or on most GPUs none
+        cases += *WEIGHTS, *MICROSCALED
     return in_groups(cases, groups)
 
 

@@ -22,6 +22,8 @@ from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem import VECTOR_BYTES
 
+from . import weight_peers
+
 REHEARSAL_LIMIT_S = 240
 HOPPER = 90
 INDUCTOR = "torch.compile"
@@ -54,6 +56,9 @@ class Peer(NamedTuple):
 
 
 def _quack(shape: Shape) -> Iterator[Contender]:
+    if shape.work.weight:
+        yield from weight_peers.quack(shape)
+        return
     work = shape.work._replace(bias=False)
     # Its `C` is added before an activation, so it is a residual only where there is none.
     activation = QUACK_ACTIVATIONS.get(work)
@@ -133,7 +138,8 @@ def _deep_gemm_module() -> Any:
 
 
 def _inductor(shape: Shape) -> Iterator[Contender]:
-    if shape.work.is_fused and not (shape.work.a_dtype or shape.work.saves_derivative):
+    work = shape.work
+    if work.is_fused and not (work.a_dtype or work.saves_derivative or work.weight):
         # Where it picks cuBLAS, the product is rounded before the rest, as in eager code.
         call = functools.partial(_call_inductor, shape)
         yield Contender(INDUCTOR, "max-autotune", call, roundings=2)
@@ -155,6 +161,8 @@ PEERS = {
     "QuACK": Peer("quack", _quack),
     "DeepGEMM": Peer("deep_gemm", _deep_gemm),
     INDUCTOR: Peer("triton", _inductor, needs_hopper=False),
+    "Humming": Peer("humming", weight_peers.humming, needs_hopper=False),
+    "int4pack": Peer("torch", weight_peers.int4pack, needs_hopper=False),
 }
 
 

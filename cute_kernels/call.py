@@ -110,6 +110,15 @@ class Call:
             for slot, rows, share in ((2, m, sharing.a_rows), (3, n, sharing.b_rows))
         )
 
+    @property
+    def weight_scales(self) -> cute.Tensor | None:
+        """With a row for each of A's, and a column for each group of K."""
+        if (weight := self.spec.weight) is None:
+            return None
+        sizes = self.geometry.sizes
+        groups = cute.ceil_div(sizes.k, weight.group) if weight.group else Int32(1)
+        return self._by_halves(2, "m", weight.scale_dtype, (sizes.m, groups), False)
+
     def microscales(self, mode: str) -> cute.Tensor:
         """A's, for mode "m", or B's: a row of words for each row of tiles.
 
@@ -169,14 +178,24 @@ class Call:
 
     def _operand(self, mode: str, rows: int, k_major: bool) -> cute.Tensor:
         sizes, dtype = self.geometry.sizes, self.spec.dtype if mode == "m" else self.spec.b_dtype
-        address, strides = self.addresses["mn".index(mode)], self._strides("mn".index(mode))
         k = sizes.k // self.spec.packing
+        if self.spec.weight and mode == "m":
+            runs = cute.ceil_div(sizes.k, 8 * VECTOR_BYTES // self.spec.weight.bits)
+            dtype, k = "int32", runs * (VECTOR_BYTES // ELEMENT_BYTES["int32"])
+        return self._by_halves("mn".index(mode), mode, dtype, (rows, k), k_major)
+
+    def _by_halves(
+        self, slot: int, mode: str, dtype: str, extents: tuple[Int32, Int32], row_major: bool
+    ) -> cute.Tensor:
+        """For TMA, a matrix whose rows are those of an operand, which may be gated."""
+        (rows, cols), sizes = extents, self.geometry.sizes
+        address, strides = self.addresses[slot], self._strides(slot)
         if self.spec.gated != mode:
-            return _broadcasting(address, dtype, (rows, k, *sizes[3:]), strides, k_major)
+            return _broadcasting(address, dtype, (rows, cols, *sizes[3:]), strides, row_major)
         # The halves become the inner batch, so that each is clipped apart, and that the outer.
         strides = strides._replace(inner=Int64(rows // 2) * strides.row, outer=strides.inner)
-        shape = rows // 2, k, Int32(2), sizes.inner
-        return _broadcasting(address, dtype, shape, strides, k_major)
+        shape = rows // 2, cols, Int32(2), sizes.inner
+        return _broadcasting(address, dtype, shape, strides, row_major)
 
 
 def _broadcasting(

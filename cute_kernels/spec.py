@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 FP8_TYPES = "float8_e4m3fn", "float8_e5m2"
 FP4 = "float4_e2m1fn"  # outside the tensor cores, an element is a byte of two values along K
 ELEMENT_BYTES = (
-    dict.fromkeys((*FP8_TYPES, FP4, "int8", "bool"), 1)
+    dict.fromkeys((*FP8_TYPES, FP4, "float8_e8m0fnu", "int8", "bool"), 1)
     | dict.fromkeys(("float16", "bfloat16"), 2)
     | dict.fromkeys(("float32", "tfloat32", "int32"), 4)
     | {"int64": 8}
@@ -135,6 +135,21 @@ class Microscales(NamedTuple):
     block: int  # how much of K shares one
 
 
+class Weight(NamedTuple):
+    """An A of int32 words, whose codes threads decode to B's dtype.
+
+    Each 16 bytes of a row are eight 16-bit fields, and field `i` holds values `i`, `i + 8`, ...
+    """
+
+    bits: int
+    kind: str  # "int", "uint" with zero points, "float8_e4m3fn" or FP4
+    scale_dtype: str  # int32 holds a scale and then its zero point
+    group: int  # how much of K shares a scale. 0 is all of it
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.bits if 'int' in self.kind else ''}_groups{self.group}"
+
+
 @dataclass(frozen=True)
 class GemmSpec:
     """What a kernel computes, however it is tiled."""
@@ -160,6 +175,7 @@ class GemmSpec:
     ragged: Literal["m", "n", "k"] | None = None
     triangle: bool = False  # only the tiles that touch the lower triangle are computed
     microscales: Microscales | None = None
+    weight: Weight | None = None
 
     def __post_init__(self) -> None:
         if self.gated:
@@ -188,6 +204,7 @@ class GemmSpec:
     def __str__(self) -> str:
         majors = "mk"[self.a_k_major] + "nk"[self.b_k_major] + "mn"[self.out_n_major]
         traits = (
+            self.weight and f"{self.weight} by",
             self.dtype,
             self.other_dtype and f"by {self.other_dtype}",
             self.out_dtype != self.dtype and f"to {self.out_dtype}",
@@ -254,7 +271,7 @@ class GemmSpec:
     @property
     def first_input(self) -> int:
         """A launch's addresses are A's and B's, their block scales', and then the inputs'."""
-        return 4 if self.block_scales or self.microscales else 2
+        return 4 if self.block_scales or self.microscales else 2 + bool(self.weight)
 
     @property
     def first_output(self) -> int:
@@ -282,6 +299,8 @@ class GemmSpec:
         k_major = self.a_k_major if mode == "m" else self.b_k_major
         halves, parts = 2 if self.gated == mode else 1, self._parts("mn".index(mode))
         cols = step_bytes // ELEMENT_BYTES[self.dtype]
+        if self.weight and mode == "m":
+            dtype, cols = "int32", cols * self.weight.bits // 32
         return TileRing(dtype, rows, cols, k_major, depth, halves, parts)
 
     def _parts(self, operand: int) -> tuple[int, ...]:

@@ -4,12 +4,16 @@ Each is made from the saved layout as the manual gives it, and decoded here with
 """
 
 import json
+from contextlib import contextmanager
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 import hybrid
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.problem.weights import Scheme
+from hybrid.dispatch.runtime.gemm import forget_plans
 from tests.microscaled import E2M1, E4M3, E8M0
 from tests.support import DEVICE, assert_exact, expect_calls, integers
 
@@ -125,6 +129,17 @@ def check(case, backend, **options):
     call, expected = call_of(case)
     with hybrid.options(backend=backend, **options), expect_calls(backend):
         assert_exact(call(), expected)
+
+
+@contextmanager
+def choosing(choice):
+    """Inside, Hopper's planner has only this choice."""
+    forget_plans()
+    with mock.patch.object(REGISTRY["sm90"], "candidates", return_value=[(0.0, choice)]):
+        try:
+            yield
+        finally:
+            forget_plans()
 
 
 def every_code(name, dtype):

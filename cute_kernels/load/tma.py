@@ -16,7 +16,8 @@ EVICT_FIRST = 0x12F0 << 48  # the L2 policy that `createpolicy.fractional.L2::ev
 def ring_layout(ring: TileRing) -> cute.ComposedLayout:
     """The (row, col, slot) layout of a ring. WGMMA and tcgen05 read the same swizzle atoms."""
     if ring.is_flat:
-        rows = cute.make_ordered_layout((ring.rows, ring.cols, ring.depth), (1, 0, 2))
+        order = (1, 0, 2) if ring.row_major else (0, 1, 2)
+        rows = cute.make_ordered_layout((ring.rows, ring.cols, ring.depth), order)
         return cute.make_composed_layout(cute.make_swizzle(0, 4, 3), 0, rows)
     swizzle = "INTER" if ring.swizzle_bytes == 16 else f"SW{ring.swizzle_bytes}"
     if ring.dtype == "tfloat32" and not (ring.row_major or ring.is_read_by_threads):

@@ -15,7 +15,7 @@ from cutlass import Float32, Int32, cute
 
 from ..call import VECTOR_BYTES, address_of
 from ..fragments import to_registers
-from ..load.predicated import load_if
+from ..load.predicated import copy_word_if, load_if
 from ..schedule.groups import GroupWorklist
 from ..schedule.scheduler import Work, Worklist, select
 from ..spec import WARP_THREADS
@@ -62,15 +62,8 @@ class StagedScales:
             row = cutlass.min(row_at(value) // ring.sharing, rows - 1)
             place = row, cutlass.min(column, blocks - 1), work.inner, work.outer
             target = self.staged.iterator + self.staged.layout((value, block, stage))
-            cute.arch.inline_ptx(
-                "cp.async.ca.shared.global [{$r0}], [{$r1}], 4, {$r2};",
-                read_only_args=[
-                    Int32(target.toint()),
-                    address_of(self.source, place).toint(),
-                    select(column < blocks, 4, 0),  # the bytes to read. Zeros make up the rest
-                ],
-                predicate=value < ring.values if first + WARP_THREADS > ring.values else None,
-            )
+            is_mine = value < ring.values if first + WARP_THREADS > ring.values else None
+            copy_word_if(column < blocks, target, address_of(self.source, place), is_mine)
 
     def fetch_shared(self, first_row: Int32, work: Work, k_step: Int32) -> cute.Tensor:
         """The few scales of a step, if many rows share each. Every lane asks for another step."""

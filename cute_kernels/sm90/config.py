@@ -20,7 +20,7 @@ from ..spec import (
     require,
 )
 from . import rules
-from .tiling import SCALE_LOADERS, SMEM_PER_CTA, WGMMA_M, Tiling
+from .tiling import DECODED_K, DECODED_PIECES, SCALE_LOADERS, SMEM_PER_CTA, WGMMA_M, Tiling
 
 MAX_REGISTERS = 255
 MAX_STAGES = 16
@@ -29,6 +29,7 @@ WORKING_REGISTERS = 32  # addresses, counters and the subtile on its way out
 ARITHMETIC_REGISTERS = 24  # for an activation or scales
 ACCESS_REGISTERS = 32  # for an epilogue whose threads read or write global memory themselves
 HEAVY_EPILOGUE_REGISTERS = 64
+NARROW_WEIGHT_SUMS = 16  # a thread's, up to which a weight's kernel needs few registers
 
 
 class RegisterSplit(NamedTuple):
@@ -169,6 +170,8 @@ class Sm90Config:
 
     @property
     def register_split(self) -> RegisterSplit | None:
+        if self.spec.weight and self.tiling.accumulator_registers <= NARROW_WEIGHT_SUMS:
+            return None  # which leaves registers for the next kernel's CTA
         is_producer_busy = self.spec.block_scales or self.spec.ragged
         if self.tiling.consumers == 2 and self._mainloop_registers >= 192 and not is_producer_busy:
             return WIDE_REGISTER_SPLIT
@@ -176,7 +179,9 @@ class Sm90Config:
 
     @property
     def spare_registers(self) -> int:
-        budget = self.register_split.consumer if self.register_split else MAX_REGISTERS
+        # Each of an SM's four schedulers has 512 registers for each lane.
+        equal_share = min(512 // -(-self.threads // WARPGROUP_THREADS) // 8 * 8, MAX_REGISTERS)
+        budget = self.register_split.consumer if self.register_split else equal_share
         return budget - self._mainloop_registers - WORKING_REGISTERS
 
     @property
@@ -184,7 +189,13 @@ class Sm90Config:
         run = self.run_rows * self.tiling.tile_n // WARPGROUP_THREADS
         # A's fragments for a whole step, and the four addresses that they come from.
         of_a = self.tiling.consumer_rows * self.tiling.step_bytes // 4 // WARPGROUP_THREADS + 4
-        return self.tiling.accumulator_registers + run + of_a * self.has_a_in_registers
+        of_a = self._decoding_registers if self.spec.weight else of_a * self.has_a_in_registers
+        return self.tiling.accumulator_registers + run + of_a
+
+    @property
+    def _decoding_registers(self) -> int:
+        """For each slab: the decoded pieces, and as many again for codes, scales and their work."""
+        return 2 * DECODED_PIECES * self.tiling.consumer_rows * DECODED_K // 2 // WARPGROUP_THREADS
 
     @property
     def spills(self) -> bool:
@@ -301,13 +312,32 @@ class Sm90Config:
     @property
     def stage_bytes(self) -> int:
         """Of both operands. A full barrier counts multicast and clipped tiles in full."""
-        tiling = self.tiling
-        return (tiling.tile_m + tiling.tile_n) * tiling.step_bytes
+        tiling, a_bits = self.tiling, self.spec.weight.bits if self.spec.weight else 16
+        return (tiling.tile_m * a_bits // 16 + tiling.tile_n) * tiling.step_bytes
+
+    @property
+    def loaded_bytes(self) -> int:
+        """All that TMA brings for one stage."""
+        scales = self._weight_scale_ring(1).bytes if self.spec.weight else 0
+        return self.stage_bytes + scales
+
+    @property
+    def weight_scale_ring(self) -> TileRing:
+        """A tile has a column for each group of K that its step touches."""
+        return self._weight_scale_ring(self.stages)
+
+    def _weight_scale_ring(self, stages: int) -> TileRing:
+        weight, tiling = self.spec.weight, self.tiling
+        assert weight is not None
+        groups, halves = max(tiling.tile_k // (weight.group or tiling.tile_k), 1), self.spec.halves
+        return TileRing(
+            weight.scale_dtype, tiling.tile_m, groups, False, stages, halves, is_flat=True
+        )
 
     def _smem_bytes(self, stages: int, out_ring: TileRing) -> int:
         staging = out_ring.bytes * self.tiling.consumers
         scales = sum(ring.bytes for ring in self._scale_rings(stages))
-        return stages * (self.stage_bytes + 2 * MBARRIER_BYTES) + staging + scales
+        return stages * (self.loaded_bytes + 2 * MBARRIER_BYTES) + staging + scales
 
     @property
     def smem_bytes(self) -> int:
@@ -348,6 +378,8 @@ class Sm90Config:
             or not all(term.is_vector for term in spec.epilogue.terms)  # a matrix may be the output
         ):
             return 0
+        if spec.weight and mode == "m":
+            return 16  # its scales run along M, and may be bytes
         is_k_major = (spec.a_k_major, spec.b_k_major)[index]
         has_vectors = (index and spec.epilogue.terms) or spec.block_scales
         is_strided = is_k_major and spec.out_n_major == (mode == "m") and not has_vectors
@@ -399,7 +431,9 @@ class Sm90Config:
         consumer would keep its stages for too long.
         """
         spec, tiling = self.spec, self.tiling
-        is_plain = not (spec.split or spec.ragged or spec.gated or spec.promote_every)
+        is_plain = not (
+            spec.split or spec.ragged or spec.gated or spec.promote_every or spec.weight
+        )
         is_one_slab = not tiling.pingpong and tiling.consumer_rows == WGMMA_M
         fits_b = tiling.tile_k == 64 and tiling.tile_n % 64 == 0 and spec.out_n_major
         suited = (t.suits_tma and ELEMENT_BYTES[t.dtype] == 2 for t in self.terms)

@@ -14,7 +14,7 @@ from ..call import Call
 from ..epilogue.output import Output
 from ..epilogue.slices import launch_reduction
 from ..load.tma import TmaChannel, TmaMatrix, allocate_ring, view_ring
-from ..schedule.groups import GroupSchedule
+from ..schedule.groups import GroupSchedule, make_schedule
 from ..schedule.scheduler import Schedule
 from ..schedule.split_k import SerialSplitK
 from .block_scales import ScaleLoader, StagedScales
@@ -32,11 +32,8 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
     sizes, partition = call.geometry.sizes, call.geometry.partition
     cluster_k = partition.slices if split == "cluster" else 1
     clustered = tiling.cluster_ctas > 1 or split == "cluster"
-    schedule: Schedule | GroupSchedule
-    if config.spec.ragged:
-        schedule = GroupSchedule.create(call, config.worker_tile)
-    else:
-        schedule = Schedule.create(config.spec, sizes, partition, config.worker_tile)
+    schedule = make_schedule(call, config.worker_tile)
+    weight_scales = call.weight_scales
     hopper_gemm(
         config,
         TmaMatrix.for_load(call.a, config.a_ring, sharers=tiling.cluster_n),
@@ -50,6 +47,9 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
         SerialSplitK.create(call),
         call.row_sums,
         call.block_scales,
+        None
+        if weight_scales is None
+        else TmaMatrix.for_load(weight_scales, config.weight_scale_ring),
     ).launch(
         grid=(partition.workers // cluster_k * tiling.cluster_m, tiling.cluster_n, cluster_k),
         cluster=(tiling.cluster_m, tiling.cluster_n, cluster_k) if clustered else None,
@@ -76,6 +76,7 @@ def hopper_gemm(
     serial: SerialSplitK | None,
     row_sums: cute.Tensor | None,
     block_scales: tuple[cute.Tensor, ...] | None,
+    weight_scales: TmaMatrix | None,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     coord = ClusterCoord.find(config)
@@ -88,6 +89,7 @@ def hopper_gemm(
     smem_a = allocate_ring(smem, config.a_ring)
     smem_b = allocate_ring(smem, config.b_ring)
     staging = allocate_ring(smem, config.staging_ring)
+    smem_scales = allocate_weight_scales(smem, weight_scales)
     scales = StagedScales.allocate(smem, config, block_scales)
     barriers = StageBarriers.allocate(smem, config, coord)
     barriers.initialise()
@@ -95,7 +97,7 @@ def hopper_gemm(
     if warp < config.producer_warp:
         if cutlass.const_expr(config.register_split):
             cute.arch.setmaxregister_increase(config.register_split.consumer)
-        mainloop = Mainloop.create(config, barriers, smem_a, smem_b, scales, row_sums)
+        mainloop = Mainloop.create(config, barriers, smem_a, smem_b, scales, row_sums, smem_scales)
         consumer = Consumer.create(config, placement, mainloop, staging, output, serial)
         consumer.run(schedule.worklist(coord.worker))
     else:
@@ -105,7 +107,8 @@ def hopper_gemm(
             from_a = a.connect(smem_a, coord.n, coord.a_sharers)
             from_b = b.connect(smem_b, coord.m, coord.b_sharers)
             from_term = connect_term(config, term, smem_b)
-            producer = Producer(config, placement, barriers, from_a, from_b, from_term)
+            from_scales = connect_weight_scales(weight_scales, smem_scales)
+            producer = Producer(config, placement, barriers, from_a, from_b, from_term, from_scales)
             producer.run(schedule.worklist(coord.worker))
         elif cutlass.const_expr(len(scales) > 0):
             loader = ScaleLoader(config, placement, barriers, scales)
@@ -116,3 +119,13 @@ def connect_term(
     config: Sm90Config, term: TmaMatrix | None, smem_b: cute.Tensor
 ) -> TmaChannel | None:
     return None if term is None else term.connect(view_ring(smem_b, config.term_ring))
+
+
+def allocate_weight_scales(
+    smem: cutlass.memory.SmemAllocator, scales: TmaMatrix | None
+) -> cute.Tensor | None:
+    return None if scales is None else allocate_ring(smem, scales.ring)
+
+
+def connect_weight_scales(scales: TmaMatrix | None, ring: cute.Tensor | None) -> TmaChannel | None:
+    return None if scales is None else scales.connect(ring)

@@ -15,8 +15,10 @@ from .block_scales import StagedScales
 from .config import Sm90Config
 from .masking import mask_stage
 from .pipeline import PipelineState, StageBarriers
+from .tiling import DECODED_K, DECODED_PIECES
 from .transposed import TransposedFragments
-from .wgmma import INSTRUCTION_BYTES, DslWgmma, Product, Tf32Wgmma, fragment_layout
+from .weights import WeightFragments
+from .wgmma import INSTRUCTION_BYTES, DslWgmma, Product, PtxWgmma, fragment_layout
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Mainloop:
     barriers: StageBarriers
     rings: tuple[cute.Tensor, cute.Tensor]  # A's stages and B's
     part: Int32  # which of the tile's consumers this is
-    wgmma: DslWgmma | Tf32Wgmma
+    wgmma: DslWgmma | PtxWgmma
     acc: cute.Tensor  # registers: (instruction, 64-row slab, 1)
     scales: tuple[StagedScales, ...]
     row_sums: RowSums | None
@@ -38,6 +40,7 @@ class Mainloop:
         smem_b: cute.Tensor,
         scales: tuple[StagedScales, ...] = (),
         sums_target: cute.Tensor | None = None,
+        weight_scales: cute.Tensor | None = None,
     ) -> "Mainloop":
         require_affine("a", smem_a)
         require_affine("b", smem_b)
@@ -45,9 +48,14 @@ class Mainloop:
         group = cute.arch.make_warp_uniform(cute.arch.warp_idx()) >> 2
         part = Int32(0) if config.tiling.pingpong else group
         my_rows = cute.local_tile(smem_a, (rows, config.a_ring.cols), (part, 0, None))
-        kind = Tf32Wgmma if spec.dtype == "tfloat32" else DslWgmma
-        wgmma, acc = kind.create(config, my_rows, smem_b), make_accumulators(config, rows)
-        row_sums = None
+        wgmma: DslWgmma | PtxWgmma
+        if weight_scales is None:
+            kind = PtxWgmma if spec.dtype == "tfloat32" else DslWgmma
+            wgmma = kind.create(config, my_rows, smem_b)
+        else:
+            fragments = WeightFragments.create(config, smem_a, weight_scales, part)
+            wgmma = PtxWgmma.of_weight(fragments, smem_b)
+        acc, row_sums = make_accumulators(config, rows), None
         if sums_target is not None:
             thread = cute.arch.thread_idx()[0] % WARPGROUP_THREADS
             row_sums = RowSums.create(spec, my_rows, sums_target, thread)
@@ -90,6 +98,8 @@ class Mainloop:
 
     def _start_stage(self, stage: Int32, accumulate: Boolean) -> int:
         """Returns how many groups of WGMMAs that took."""
+        if self.config.spec.weight:
+            return self._start_decoded(stage, accumulate)
         if self.config.has_a_in_registers:
             return self._start_from_registers(stage, accumulate)
         if self.row_sums is None:
@@ -113,6 +123,17 @@ class Mainloop:
             fragments.load(stage, piece)
             self._start_piece(stage, piece, accumulate)
         return fragments.instructions
+
+    def _start_decoded(self, stage: Int32, accumulate: Boolean) -> int:
+        """Each piece of a weight is decoded under the WGMMAs of the one before it."""
+        fragments = self.wgmma.a
+        assert isinstance(fragments, WeightFragments)
+        for piece in fragments.pieces(stage):
+            warpgroup.wait_group(DECODED_PIECES - 1)
+            piece.decode()
+            product = Product(stage, stage, 0, range(2 * piece.k, 2 * (piece.k + DECODED_K)))
+            self.start(self.acc, product, True if piece.k else accumulate)
+        return DECODED_PIECES
 
     def _start_piece(self, stage: Int32, piece: int, accumulate: Boolean) -> None:
         """One instruction's worth of K, as a group of its own."""

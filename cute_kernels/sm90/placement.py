@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32
 
-from ..schedule.groups import k_origin
+from ..schedule.groups import group_origin
 from ..schedule.scheduler import Work, select
 from .config import Sm90Config
 from .pipeline import ClusterCoord
@@ -19,11 +19,8 @@ class Placement:
 
     def shift(self, work: Work) -> list[Int32 | int]:
         """How many elements along M, N and K the tile lies from its place in the regular grid."""
-        spec, shift = self.config.spec, [self._inward(work, 0), self._inward(work, 1), 0]
-        if spec.ragged and work.span:
-            start = k_origin(spec, work.span.start) if spec.ragged == "k" else work.span.start
-            shift["mnk".index(spec.ragged)] = start
-        return shift
+        m, n, k = group_origin(self.config.spec, work)
+        return [m + self._inward(work, 0), n + self._inward(work, 1), k]
 
     def first(self, work: Work, mode: int) -> Int32:
         """The tile's first row of A, for mode 0, or of B."""

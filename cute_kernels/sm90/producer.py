@@ -25,6 +25,7 @@ class Producer:
     a: TmaChannel
     b: TmaChannel
     term: TmaChannel | None  # the epilogue's staged one
+    weight_scales: TmaChannel | None
 
     @cute.jit
     def run(self, worklist: Worklist | GroupWorklist) -> None:
@@ -35,10 +36,13 @@ class Producer:
         for step in cutlass.range(worklist.length, unroll=1):
             work = worklist[step]
             a_tiles, b_tiles = self.operands(work)
+            scale_tiles = self.scale_tiles(work)
             for k in cutlass.range(work.k_begin * each, work.k_end * each, unroll=1):
-                stage_full = self.barriers.acquire(state, self.config.stage_bytes)
+                stage_full = self.barriers.acquire(state, self.config.loaded_bytes)
                 a_tiles.load(k, state.stage, stage_full, self.config.tiling.streams_a)
                 b_tiles.load(k, state.stage, stage_full)
+                if cutlass.const_expr(scale_tiles is not None):
+                    scale_tiles.load(self.scale_column(k), state.stage, stage_full)  # type: ignore[union-attr]
                 state = state.next()
                 self.prefetch_term(work, k)
             state = self.load_term(state, work)
@@ -59,6 +63,8 @@ class Producer:
         k_end = cutlass.min(k_begin + self.config.tiling.prefetch, work.k_end * each)
         for k in cutlass.range(k_begin + work.col, k_end, order.columns, unroll=1):
             a_tiles.prefetch(k)
+            if cutlass.const_expr(self.weight_scales is not None):
+                self.scale_tiles(work).prefetch(self.scale_column(k))  # type: ignore[union-attr]
         for k in cutlass.range(k_begin + work.row, k_end, order.rows, unroll=1):
             b_tiles.prefetch(k)
 
@@ -88,3 +94,15 @@ class Producer:
             self.a.shifted(m, k).tile_row(row, work.inner, work.outer),
             self.b.shifted(n, k).tile_row(col, work.inner, work.outer),
         )
+
+    def scale_tiles(self, work: Work) -> TileRow | None:
+        if self.weight_scales is None:
+            return None
+        row, down = self.placement.coord.tile(work)[0], self.placement.shift(work)[0]
+        return self.weight_scales.shifted(down, 0).tile_row(row, work.inner, work.outer)
+
+    def scale_column(self, k_step: Int32) -> Int32:
+        """A group that is longer than a step has its scales loaded again for each."""
+        assert self.config.spec.weight is not None
+        group = self.config.spec.weight.group
+        return k_step // max(group // self.config.tiling.tile_k, 1) if group else Int32(0)

@@ -7,6 +7,7 @@ from ..spec import (
     MAX_TMA_BOX,
     SCALE_BLOCK,
     GemmSpec,
+    Weight,
     require,
 )
 from .tiling import WGMMA_M, WGMMA_N, Tiling
@@ -73,6 +74,9 @@ def check_operands(spec: GemmSpec, tiling: Tiling) -> None:
         spec.dtype not in FP8_TYPES or spec.promote_every in (None, SCALE_BLOCK),
         f"FP8 is promoted after every {SCALE_BLOCK} of K, not {spec.promote_every}",
     )
+    if spec.weight:
+        _check_weight(spec, spec.weight, tiling)
+        return
     require(
         tiling.tile_k == 64 or not (spec.dtype == "tfloat32" or spec.gated or spec.products),
         f"TF32, gates and parts need a step of one swizzle row, not tile_k = {tiling.tile_k}",
@@ -86,3 +90,19 @@ def check_operands(spec: GemmSpec, tiling: Tiling) -> None:
         f"each half of a gated B needs whole swizzle atoms, and tile_n = {tiling.tile_n}",
     )
     require(not (tiling.pingpong and spec.row_sums), "ping-pong does not reduce A")
+
+
+def _check_weight(spec: GemmSpec, weight: Weight, tiling: Tiling) -> None:
+    require(
+        spec.a_k_major and spec.b_k_major and not spec.row_sums and spec.gated in (None, "m"),
+        "a weight and its tokens run along K, and only the weight can be gated",
+    )
+    require(tiling.cluster_n == 1, "a weight's scales are not multicast, so cluster_n must be 1")
+    require(
+        not spec.gated or tiling.consumer_rows == 2 * WGMMA_M,
+        f"a consumer takes a slab of gate and a slab of up, not {tiling.consumer_rows} rows",
+    )
+    require(
+        not spec.gated or tiling.tile_k * weight.bits // 8 <= 128,
+        f"gate and up stack only in a step of one swizzle row, not tile_k = {tiling.tile_k}",
+    )

@@ -13,9 +13,11 @@ from ..spec import ELEMENT_BYTES, SWIZZLE_ALIGNMENT, WARPGROUP_THREADS, GemmSpec
 from .config import Sm90Config
 from .tiling import WGMMA_M
 from .transposed import TransposedFragments
+from .weights import WeightFragments
 
 INSTRUCTION_BYTES = 32  # of K
 SWIZZLE_BYTES = 128
+PTX_TYPES = {"tfloat32": "tf32", "bfloat16": "bf16", "float16": "f16"}
 # A matrix descriptor counts in 16 bytes. From bit 0: the address; from 16: an offset that this
 # swizzle ignores; from 32: the step between groups of 8 rows; from 62: the swizzle.
 DESCRIPTOR_UNIT = 16
@@ -89,31 +91,39 @@ class DslWgmma:
 
 
 @dataclass(frozen=True)
-class Tf32Wgmma:
-    """In inline PTX, as the DSL has no such operation. TMA has already rounded the operands."""
+class PtxWgmma:
+    """In inline PTX: for TF32, which the DSL lacks, and for an A that threads put in registers."""
 
     config: cutlass.Constexpr[Sm90Config]
-    a: "Int64 | TransposedFragments"  # the matrix descriptor of the first stage, if A is K-major
+    a: "Int64 | TransposedFragments | WeightFragments"  # or the first stage's matrix descriptor
     b: Int64
 
     @staticmethod
-    def create(config: Sm90Config, my_rows: cute.Tensor, smem_b: cute.Tensor) -> "Tf32Wgmma":
+    def create(config: Sm90Config, my_rows: cute.Tensor, smem_b: cute.Tensor) -> "PtxWgmma":
+        """For TF32, whose operands TMA has already rounded."""
         a = TransposedFragments.create if config.has_a_in_registers else _descriptor
-        return Tf32Wgmma(config, a(my_rows), _descriptor(smem_b))
+        return PtxWgmma(config, a(my_rows), _descriptor(smem_b))
+
+    @staticmethod
+    def of_weight(fragments: WeightFragments, smem_b: cute.Tensor) -> "PtxWgmma":
+        return PtxWgmma(fragments.config, fragments, _descriptor(smem_b))
 
     def issue(self, acc: cute.Tensor, product: Product, accumulate: Boolean | bool) -> None:
-        b = self.b + Int64(product.b_stage * (self.config.b_ring.tile_bytes // DESCRIPTOR_UNIT))
+        ring = self.config.b_ring
+        b = self.b + Int64(product.b_stage * (ring.tile_bytes // DESCRIPTOR_UNIT))
         for i, k_bytes in enumerate(_instructions(self.config, product)):
+            lines, within = divmod(k_bytes, SWIZZLE_BYTES)
             for slab in range(cute.size(acc, [1])):
-                _tf32_wgmma(
+                _wgmma(
+                    ring.dtype,
                     acc[None, slab, 0],
                     self._a(product.a_stage, product.part * cute.size(acc, [1]) + slab, k_bytes),
-                    b + k_bytes // DESCRIPTOR_UNIT,
+                    b + (lines * ring.rows * SWIZZLE_BYTES + within) // DESCRIPTOR_UNIT,
                     Boolean(accumulate if i == 0 else True),
                 )
 
     def _a(self, stage: Int32, slab: int, k_bytes: int) -> list[Int64] | list[Int32]:
-        if isinstance(self.a, TransposedFragments):
+        if isinstance(self.a, TransposedFragments | WeightFragments):
             return self.a.fragment(slab, k_bytes // INSTRUCTION_BYTES)
         stage_start = self.a + Int64(stage * (self.config.a_ring.tile_bytes // DESCRIPTOR_UNIT))
         return [stage_start + (slab * WGMMA_M * SWIZZLE_BYTES + k_bytes) // DESCRIPTOR_UNIT]
@@ -124,20 +134,21 @@ def _descriptor(tile: cute.Tensor) -> Int64:
     return Int64(address) | K_MAJOR_DESCRIPTOR
 
 
-def _tf32_wgmma(
-    acc: cute.Tensor, a: list[Int64] | list[Int32], b: Int64, accumulate: Boolean
+def _wgmma(
+    dtype: str, acc: cute.Tensor, a: list[Int64] | list[Int32], b: Int64, accumulate: Boolean
 ) -> None:
     """`a` is a matrix descriptor, or a fragment's four registers."""
     count = cute.size(acc)
     registers = ", ".join(f"${i}" for i in range(count))
     *of_a, of_b, of_accumulate = (f"${2 * count + i}" for i in range(len(a) + 2))
     a_operand, a_kinds = (of_a[0], "l") if len(a) == 1 else (f"{{{', '.join(of_a)}}}", "rrrr")
-    shape = f"m{WGMMA_M}n{2 * count}k{INSTRUCTION_BYTES // 4}"
+    shape = f"m{WGMMA_M}n{2 * count}k{INSTRUCTION_BYTES // ELEMENT_BYTES[dtype]}"
+    kind, b_is_transposed = PTX_TYPES[dtype], ", 0" * (ELEMENT_BYTES[dtype] == 2)
     sums = llvm.inline_asm(
         llvm.StructType.get_literal([Float32.mlir_type] * count),
         [value.ir_value() for value in (*(acc[i] for i in range(count)), *a, b, accumulate)],
-        f"wgmma.mma_async.sync.aligned.{shape}.f32.tf32.tf32 "
-        f"{{{registers}}}, {a_operand}, {of_b}, {of_accumulate}, 1, 1;",
+        f"wgmma.mma_async.sync.aligned.{shape}.f32.{kind}.{kind} "
+        f"{{{registers}}}, {a_operand}, {of_b}, {of_accumulate}, 1, 1{b_is_transposed};",
         ",".join([*["=f"] * count, *map(str, range(count)), *a_kinds, "l", "b"]),
         has_side_effects=True,
     )

@@ -22,6 +22,7 @@ from ...cute_kernels.spec import (
     Store,
     Strides,
     Term,
+    Weight,
     folded_grid,
 )
 from ..compiler import cute as compiler
@@ -42,6 +43,7 @@ from ..problem.validation import (
     tma_fault,
     vector_width,
 )
+from ..problem.weights import weight_fields
 from ..problem.workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
 from .base import Backend, Kernel, one_half, oriented, slot_matrices, with_operands_swapped
@@ -178,6 +180,8 @@ def _tiles(problem: Problem, choice: Choice) -> int:
 def _require_suited(problem: Problem, choice: Choice) -> None:
     if choice.swapped and not may_swap(problem):
         raise UnusableError(f"row sums and reductions need an unswapped tiling, not {choice}")
+    if problem.weight and not choice.swapped:
+        raise UnusableError(f"a weight is decoded as the kernel's A, and {choice} is not swapped")
     if choice.triangle and (choice.swapped or not problem.symmetric):
         raise UnusableError(f"a triangle needs a symmetric product and no swap, not {choice}")
     if choice.split == "cluster" and choice.slices * choice.tiling.cluster_ctas > MAX_CLUSTER_CTAS:
@@ -207,8 +211,8 @@ def _spec(problem: Problem, swapped: bool, promote_every: int | None) -> GemmSpe
     a, b, staged = problem.a, problem.b, _staged(epilogue, swapped)
     out, blocks = next(iter(staged.values()), None), problem.block_scales
     return GemmSpec(
-        dtype=a.format.mma,
-        other_dtype=b.format.mma if a.format != b.format else None,
+        dtype=(b if problem.weight else a).format.mma,
+        other_dtype=b.format.mma if a.format != b.format and not problem.weight else None,
         out_dtype=dtype_name(out.dtype) if out else "float32",
         a_k_major=a.matrix.row_major,
         b_k_major=not b.matrix.row_major,
@@ -222,6 +226,7 @@ def _spec(problem: Problem, swapped: bool, promote_every: int | None) -> GemmSpe
         block_scales=_block_scales(*blocks) if blocks and problem.is_fp8 else None,
         ragged=problem.ragged,
         microscales=_microscales(a.format) if problem.is_microscaled else None,
+        weight=problem.weight and Weight(*weight_fields(problem.weight)),
     )
 
 
@@ -294,7 +299,7 @@ def _partials(problem: Problem, spec: GemmSpec, slices: int) -> Matrix:
 
 def _geometry(problem: Problem, spec: GemmSpec, choice: Choice, partition: Partition) -> Geometry:
     matrices = slot_matrices(problem, choice.swapped)
-    for slot in (1, 3) if problem.block_scales else (1,):  # a kernel sees B as (N, K)
+    for slot in (1, 3) if problem.block_scales[1:] else (1,):  # a kernel sees B as (N, K)
         matrices[slot] = cast(Matrix, matrices[slot]).T
     problem = problem.T if choice.swapped else problem
     partials = _partials(problem, spec, choice.slices) if choice.split == "parallel" else None

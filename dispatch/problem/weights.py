@@ -95,6 +95,13 @@ def scheme_of(problem: Problem) -> Scheme | None:
     return Scheme(weight.format.name.split()[0], weight.scales.block)
 
 
+def weight_fields(weight: Operand) -> tuple[int, str, str, int]:
+    """Those of each kernel package's `Weight`."""
+    own, scales = weight.format, weight.scales
+    assert scales is not None
+    return own.bits, own.mma, dtype_name(scales.matrix.dtype), scales.block or 0
+
+
 def as_dense(a: Tensor, codes: Tensor) -> Tensor:
     """A tensor without memory, of the shape and dtype that a weight has as `b`."""
     shape = *codes.shape[:-2], a.shape[-1], codes.shape[-2]
@@ -122,12 +129,12 @@ def with_weight(problem: Problem, scheme: Scheme, tensors: Sequence[Tensor]) -> 
 
     # A scale and its zero point are read as one word.
     words = torch.int32 if scheme.has_zeros else dtype
-    of_groups = matrix(scales, words, scheme.groups(k), scales.stride(-3), 1, pair)
+    of_groups = matrix(scales, words, scheme.groups(k), scales.shape[-2] * pair, 1, pair)
     of_rows = None
     for x in row_scales:
         _require("row scales", x, torch.float32, (*stack, n))
         of_rows = matrix(x, torch.float32, 1, 0, x.stride(-1))
-    b = matrix(codes, torch.int32, scheme.words(k), 1, codes.stride(-2))
+    b = matrix(codes, torch.int32, scheme.words(k), 1, codes.shape[-1])
     return problem._replace(b=Operand(b, own, Scales(of_groups, scheme.group_size, outer=of_rows)))
 
 

@@ -38,3 +38,20 @@ def loops_of(cubin):
     for end, text in code:
         if (branch := re.search(r"BRA\S* (?:\S+, )?(0x\w+)", text)) and int(branch[1], 16) < end:
             yield "\n".join(text for at, text in code if int(branch[1], 16) <= at <= end)
+
+
+def most_groups_in_flight(cubin):
+    """Of a mainloop's WGMMAs that take A from registers, none of which it may write meanwhile."""
+    loop = min((loop for loop in loops_of(cubin) if "HGMMA" in loop), key=len)
+    groups, unfinished, most = [], set(), 0
+    for instruction in loop.splitlines() * 2:
+        if found := re.search(r"HGMMA\S* R\d+, R(\d+)", instruction):
+            unfinished |= set(range(int(found[1]), int(found[1]) + 4))
+            if "gsb0" in instruction:  # which ends a group
+                groups, unfinished = [*groups, unfinished], set()
+                most = max(most, len(groups))
+        elif found := re.search(r"DEPBAR.LE gsb0, 0x(\d)", instruction):
+            del groups[: max(len(groups) - int(found[1]), 0)]
+        elif found := re.match(r"(?:@\S+ )?(?!ST)\S+ R(\d+)", instruction):
+            assert int(found[1]) not in unfinished.union(*groups), instruction
+    return most

@@ -28,7 +28,11 @@ from hybrid.dispatch.problem.lowering import Layout
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.plan import Choice
 from tests.cute_kernels import tilings
-from tests.cute_kernels.binaries import local_memory_bytes, loops_of, overlaps_wgmmas
+from tests.cute_kernels.binaries import (
+    local_memory_bytes,
+    most_groups_in_flight,
+    overlaps_wgmmas,
+)
 from tests.dispatch.problems import fused_problem, problem
 
 PLAIN = GemmSpec("bfloat16", "bfloat16")
@@ -117,17 +121,7 @@ def test_no_register_of_a_is_written_while_its_wgmma_may_run():
     assert not chosen.repacks
     cubin = build(chosen.config, "sm_90a").cubin
     assert local_memory_bytes(cubin) == 0
-    loop = min((loop for loop in loops_of(cubin) if "HGMMA" in loop), key=len)
-    in_flight, most = [], 0  # each WGMMA here is a group of its own
-    for instruction in loop.splitlines() * 2:
-        if found := re.search(r"HGMMA\S* R\d+, R(\d+)", instruction):
-            in_flight.append(range(int(found[1]), int(found[1]) + 4))
-            most = max(most, len(in_flight))
-        elif found := re.search(r"DEPBAR.LE gsb0, 0x(\d)", instruction):
-            del in_flight[: max(len(in_flight) - int(found[1]), 0)]
-        elif found := re.match(r"(?:@\S+ )?\S+ R(\d+)", instruction):
-            assert not any(int(found[1]) in registers for registers in in_flight), instruction
-    assert most == 4
+    assert most_groups_in_flight(cubin) == 4
 
 
 def test_tf32_describes_its_tiles_as_the_dsl_describes_16_bit_ones():

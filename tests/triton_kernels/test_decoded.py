@@ -91,7 +91,6 @@ def test_compiled_kernels_give_exact_results():
 
 
 if __name__ == "__main__":
-    from tests.emulator.instructions import decoding  # noqa: F401 (registers itself)
     from tests.triton_kernels import test_launch
 
     for name, (kernel, *call) in LAUNCHES.items():

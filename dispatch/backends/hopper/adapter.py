@@ -9,13 +9,14 @@ from typing import Any
 from ....cute_kernels.sm90.config import Sm90Config
 from ....cute_kernels.sm90.tiling import Tiling
 from ....cute_kernels.spec import GemmSpec
-from ...problem import Problem
+from ...problem import VECTOR_BYTES, Problem
 from ...problem.arch import Arch
 from ...problem.options import Options
 from ...problem.plan import Choice, Plan, Split
 from ...problem.validation import (
     BF16X3_DTYPES,
     FP8_DTYPES,
+    WEIGHT_DTYPES,
     Requirements,
     UnusableError,
     unpacked_scales,
@@ -30,6 +31,7 @@ from .kernels import complete, kernels_of, unsplit_mode
 from .workload import Workload
 
 GENERAL = Tiling(128, 128)  # has the shortest K step, and room for every kind of call
+GENERAL_GATED_WEIGHT = Tiling(128, 64, consumers=1)
 
 _checked_config = functools.cache(Sm90Config)
 _workload = functools.lru_cache(1)(Workload.of)  # a problem's views come one after another
@@ -41,6 +43,7 @@ class HopperBackend(CuteBackend):
         Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT),
         Requirements(frozenset({"tf32", "int8", *FP8_DTYPES}), "tma", MAX_EXTENT, "k_major"),
         Requirements(BF16X3_DTYPES, "tma", MAX_EXTENT, "bf16x3"),
+        Requirements(WEIGHT_DTYPES, "tma", MAX_EXTENT, "k_major"),
     )
 
     def describe(self, arch: Arch) -> str:
@@ -58,6 +61,8 @@ class HopperBackend(CuteBackend):
     def ways(self, problem: Problem, arch: Arch, options: Options) -> list[Requirements]:
         if problem.dtype == "int8" and promotion_run(problem):
             raise UnusableError(f"K: int32 sums could overflow over {problem.k} products")
+        if problem.weight:
+            _require_decodable(problem)
         ways = super().ways(problem, arch, options)
         if problem.dtype == "tf32" and not problem.ragged:
             # Whichever operand becomes the kernel's A may run either way.
@@ -82,6 +87,8 @@ class HopperBackend(CuteBackend):
     def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
+        if problem.weight:  # the pruning rests on dense rates, and a weight has few tilings anyway
+            return iter(candidates.listed(self.views(problem), arch, options))
         return iter(candidates.likeliest(self.views(problem), arch, options))
 
     def alternatives(
@@ -103,11 +110,14 @@ class HopperBackend(CuteBackend):
         split: Split | None = None if problem.ragged else "serial"
         if problem.row_sums and choice.split == "cluster" and choice.slices > 1:
             split = "cluster"  # which adds up row sums in an order of its own
+        if problem.weight:
+            tiling = GENERAL_GATED_WEIGHT if problem.graph.gated else GENERAL
+            return Choice(tiling, True, split, choice.slices, imitates=choice)
         swapped = problem.tf32 and problem.b.matrix.row_major
         return Choice(GENERAL, swapped, split, choice.slices, imitates=choice)
 
     def views(self, problem: Problem) -> tuple[View, ...]:
-        views = [self.view(problem)]
+        views = [] if problem.weight else [self.view(problem)]  # only A can come from registers
         if problem.symmetric:
             views.append(self.view(problem, triangle=True))
         elif may_swap(problem):
@@ -119,3 +129,12 @@ class HopperBackend(CuteBackend):
         if triangle:
             work, spec = work._replace(triangle=True), replace(spec, triangle=True)
         return View(work.T if swapped else work, kernels_of(spec), swapped)
+
+
+def _require_decodable(problem: Problem) -> None:
+    if not may_swap(problem):
+        raise UnusableError("b: a weight needs a swapped tiling, and a reduction an unswapped one")
+    if problem.graph.gated and problem.n // 2 % VECTOR_BYTES:
+        raise UnusableError(
+            f"b: TMA finds the scales of up only at a multiple of 16 rows, not at {problem.n // 2}"
+        )

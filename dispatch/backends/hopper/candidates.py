@@ -21,12 +21,11 @@ from ...problem.repack import PADDED_PITCH
 from ...problem.workspace import PARTIAL_BYTES
 from ..splits import MAX_SLICES, split_choices
 from .cost import estimate_us, least_split_us
-from .kernels import ANYWHERE, Crew, Kernel, Kernels, Placement, unsplit_mode
+from .kernels import ANYWHERE, SLIM, Crew, Kernel, Kernels, Placement, unsplit_mode
 from .workload import Workload
 
 FEW_WAVES = 4  # beyond them, small steps in width gain too little to be worth a compile
 COARSE_WIDTH = 64
-SLIM = 16  # the widest tile whose stages cover the latency in half an SM's shared memory
 CLUSTER_SLICES = 8, 6, 4, 3, 2
 PARTIALS_PER_LINE = PADDED_PITCH // PARTIAL_BYTES
 
@@ -78,6 +77,11 @@ def likeliest(views: tuple[View, ...], arch: Arch, options: Options) -> list[Est
         tiles = [tile for view in views for tile in _cut_tiles(view, arch, options, prunes=True)]
         found += _weighed(tiles, arch, prunes=True)
     return found
+
+
+@functools.lru_cache(1024)
+def listed(views: tuple[View, ...], arch: Arch, options: Options) -> list[Estimate]:
+    return list(every(views, arch, options))
 
 
 def every(views: tuple[View, ...], arch: Arch, options: Options) -> Iterator[Estimate]:

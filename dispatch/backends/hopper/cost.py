@@ -145,6 +145,8 @@ def _step_us(kernel: Kernel, arch: Arch, rates: Rates) -> float:
     width = tile_n if tile_n >= WGMMA_M else (tile_n + WGMMA_M) / 2  # narrow WGMMAs wait for A
     multiply = 2 * tile_m * width * kernel.tiling.tile_k / arch.tensor_flops_per_sm * rates.multiply
     multiply *= kernel.slowdown
+    if decode := kernel.decoding_cycles / arch.clock_mhz:
+        multiply = (multiply**SOFTNESS + decode**SOFTNESS) ** (1 / SOFTNESS)
     loading = max(kernel.stage_bytes / rates.sm_load, kernel.load_lines * rates.sm_line)
     return max(multiply, kernel.loads * max(loading, rates.latency / (kernel.stages - 1)))
 
@@ -172,6 +174,7 @@ def _rows_read(
     """How many rows of the operands L2 serves for each CTA."""
     tiling = kernel.tiling
     a_rows, b_rows = tiling.tile_m * (1 + rates.large_a * work.m / (work.m + work.n)), tiling.tile_n
+    a_rows *= kernel.a_share
     if tiling.cluster_ctas > 1:
         return (a_rows / tiling.cluster_n + b_rows / tiling.cluster_m) * rates.multicast_reads
     if kernel.split == "cluster":

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from ....cute_kernels.sm90.config import FEWEST_GOOD_STAGES, Sm90Config
 from ....cute_kernels.sm90.tiling import SMEM_PER_CTA, WGMMA_M, WGMMA_N, Tiling
-from ....cute_kernels.spec import ConfigError, GemmSpec
+from ....cute_kernels.spec import WARPGROUP_THREADS, ConfigError, GemmSpec
 from ...problem.plan import Split
 
 STEP_K = 64  # of 16-bit values: one line of the widest swizzle
 NARROW_BELOW = 96  # such tiles wait for memory, so they need many bytes in flight
+SLIM = 16  # the widest tile whose stages cover the latency in half an SM's shared memory
 PREFETCHED_STEPS, NARROW_PREFETCHED_STEPS = 4, 6
 TWO_SLAB_STAGES, TWO_SLAB_STAGING_BYTES = 3, 32 * 1024
 
@@ -24,6 +25,10 @@ DIRECT_STORE_SLOWDOWN = 2.0
 PROMOTION_SLOWDOWN = {64: 2.6, 128: 1.18, 192: 1.07, 256: 1.06}
 STRIDED_SCALES_SLOWDOWN = 1.1
 A_IN_REGISTERS_SLOWDOWN = 1.03
+# For one register of a weight's fragment, by the instructions in the compiled loops, and the share
+# of a scheduler's cycles that one, two and three consumers can use. Estimates too.
+INTEGER_PAIR_CYCLES, FLOAT_PAIR_CYCLES = 5, 9
+DECODING_SHARE = {1: 0.6, 2: 0.85, 3: 0.95}
 
 
 class Crew(NamedTuple):
@@ -76,6 +81,8 @@ class Kernel:
     slowdown: float  # of its WGMMAs
     drifts: bool  # tiles take unequal times, so neighbours fall out of step
     leaves_room: bool
+    a_share: float  # of the bytes that 16-bit values of A would take
+    decoding_cycles: float  # of an SM, for one step
 
     @staticmethod
     def of(config: Sm90Config) -> "Kernel":
@@ -104,6 +111,8 @@ class Kernel:
             slowdown=_slowdown(config),
             drifts=bool(spec.ragged) or is_direct,
             leaves_room=2 * config.smem_bytes <= SMEM_PER_CTA,
+            a_share=spec.weight.bits / 16 if spec.weight else 1,
+            decoding_cycles=_decoding_cycles(config),
         )
 
 
@@ -115,7 +124,9 @@ class Kernels:
         self.get = functools.cache(self._get)
         self.at_least = functools.cache(self._at_least)
         self.step_k = STEP_K * (len(spec.products) or 1)  # the shortest, as `Kernel.step_k`
-        crews = (GATE_AND_UP,) if spec.gated == "m" else CREWS
+        # Threads read a weight's rows, so each of two consumers can pick its own of both halves.
+        gated = (GATE_AND_UP, Crew(256, 2))[: 1 + bool(spec.weight)]
+        crews = gated if spec.gated == "m" else CREWS
         self.crews = [(crew, widest) for crew in crews if (widest := self._widest(crew))]
 
     def _get(
@@ -171,8 +182,17 @@ def _slowdown(config: Sm90Config) -> float:
     return (
         (PROMOTION_SLOWDOWN[config.tiling.tile_m] if config.promotes_blocks else 1)
         * (STRIDED_SCALES_SLOWDOWN if has_strided_scales else 1)
-        * (A_IN_REGISTERS_SLOWDOWN if config.has_a_in_registers else 1)
+        * (A_IN_REGISTERS_SLOWDOWN if config.has_a_in_registers or config.spec.weight else 1)
     )
+
+
+def _decoding_cycles(config: Sm90Config) -> float:
+    weight, tiling = config.spec.weight, config.tiling
+    if weight is None:
+        return 0
+    each = INTEGER_PAIR_CYCLES if weight.kind in ("int", "uint") else FLOAT_PAIR_CYCLES
+    pairs = tiling.tile_m * tiling.tile_k // 2 // WARPGROUP_THREADS
+    return pairs * each / DECODING_SHARE[tiling.consumers_per_tile]
 
 
 def _tiling(spec: GemmSpec, crew: Crew, tile_n: int, placement: Placement) -> Tiling:
@@ -184,7 +204,9 @@ def _tiling(spec: GemmSpec, crew: Crew, tile_n: int, placement: Placement) -> Ti
     if tile_n >= NARROW_BELOW or pingpong:
         return tiling
     # Steps of two lines make better use of each page of memory, if enough of them fit.
-    deep = replace(tiling, tile_k=2 * STEP_K, streams_a=spec.row_sums is not None)
+    # Those of a 4-bit weight make one line only at four times the length.
+    lines = 4 if spec.weight and spec.weight.bits == 4 and tile_n <= SLIM else 2
+    deep = replace(tiling, tile_k=lines * STEP_K, streams_a=spec.row_sums is not None)
     try:
         return deep if Sm90Config(spec, deep).stages >= FEWEST_GOOD_STAGES else tiling
     except ConfigError:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ....triton_kernels.config import Access, EpilogueConfig, Weight
-from ...problem import Matrix, Operand, Problem, kernel_strides
+from ....triton_kernels.config import Access, EpilogueConfig
+from ...problem import Matrix, Problem, kernel_strides
 from ...problem.epilogue.presets import label_of
 from ...problem.epilogue.program import program_of
 from ...problem.formats import dtype_name
@@ -61,12 +61,6 @@ def epilogue_config(
         graph.gated,
         label_of(graph),
     )
-
-
-def weight_config(weight: Operand) -> Weight:
-    own, scales = weight.format, weight.scales
-    assert scales is not None
-    return Weight(own.bits, own.mma, dtype_name(scales.matrix.dtype), scales.block or 0)
 
 
 def slot_strides(problem: Problem, swapped: bool = False) -> tuple[tuple[int, ...], ...]:

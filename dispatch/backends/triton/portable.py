@@ -12,6 +12,7 @@ from ....triton_kernels.config import (
     Geometry,
     Microscales,
     Tiling,
+    Weight,
     holds_runs,
 )
 from ....triton_kernels.target import KernelConfig
@@ -30,6 +31,7 @@ from ...problem.validation import (
     Requirements,
     UnusableError,
 )
+from ...problem.weights import weight_fields
 from ...problem.workspace import Workspace, row_sums_of
 from ..base import Backend, Kernel, likely_tiles, with_operands_swapped, with_tiling
 from ..splits import require_cuttable, split_choices, usable_splits
@@ -41,7 +43,6 @@ from .matrices import (
     epilogue_config,
     has_wide_offsets,
     slot_strides,
-    weight_config,
     whole_access,
 )
 from .tilings import (
@@ -157,7 +158,7 @@ class TritonBackend(TritonLanguage):
             triangle=choice.triangle,
             registers=split_registers(tiling, arch) if tiling.bf16x3 else None,
             microscales=_microscales(problem),
-            weight=problem.weight and weight_config(problem.weight),
+            weight=problem.weight and Weight(*weight_fields(problem.weight)),
         )
         if choice.imitates:
             config = generalised(config)

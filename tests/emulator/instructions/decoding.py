@@ -1,7 +1,9 @@
 """What the kernels that decode 4-bit and 8-bit codes use, and no other does."""
 
 import numpy as np
+import torch
 
+from ..formats import byte_values
 from .arithmetic import lanewise
 from .table import decodes
 
@@ -26,3 +28,9 @@ def three_input_logic(slots, target, first, second, third, table):
         return result
 
     return lanewise(slots, function, target, (first, second, third), ["b32"] * 3)
+
+
+@decodes(r"cvt.rn.f16x2.e4m3x2")
+def from_e4m3(slots, target, source):
+    values = byte_values(torch.float8_e4m3fn).astype(np.float16)
+    return lanewise(slots, lambda pairs: values[pairs.view(np.uint8)], target, [source], ["b16"])
