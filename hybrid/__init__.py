@@ -21,6 +21,7 @@ from .layers.cross_entropy import linear_cross_entropy
 from .layers.moe import moe
 from .models.convert import convert
 from .models.experts import register_experts
+from .models.loading import load_quantized
 from .ops import flops
 from .quant.quantization import quantize
 from .quant.weights.state_dicts import flatten_weights, unflatten_weights
@@ -45,6 +46,7 @@ __all__ = [
     "is_enabled",
     "linear",
     "linear_cross_entropy",
+    "load_quantized",
     "matmul",
     "matmul_reduce",
     "mm",

@@ -116,6 +116,8 @@ def test_importing_and_explaining_load_no_compiler_and_leave_cuda_alone():
         import sys, torch, hybrid
         a = torch.empty(64, 64, dtype=torch.bfloat16, device="meta")
         backend = hybrid.explain(a, a, arch="sm_90").backend
-        print(backend, torch.cuda.is_initialized(), sorted({"cutlass", "typer"} & set(sys.modules)))
+        hybrid.convert(torch.nn.Linear(2, 2))
+        loaded = {"cutlass", "transformers", "typer"} & set(sys.modules)
+        print(backend, torch.cuda.is_initialized(), sorted(loaded))
     """
     assert output_of(code) == "cute False []\n"

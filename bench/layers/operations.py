@@ -15,6 +15,7 @@ from hybrid.quant.layouts import quantize_both
 from .contest import Case, Contenders, Step, differentiated
 
 INPUT_SETS = 3  # which together are larger than L2
+FEW_TOKENS = 64  # up to which the experts are bound by reading their weights
 LIGER_CUTE = (
     "liger_kernel.ops.cutedsl.ops.fused_linear_cross_entropy_sm90:"
     "LigerFusedLinearCrossEntropySM90Function.apply"
@@ -106,7 +107,22 @@ def experts(device: torch.device, sizes: Sequence[int], trains: bool) -> Contend
         return torch.no_grad()(lambda: [forward()])
 
     functions: dict[str, Any] = {"torch": torch_moe, "hybrid": hybrid.moe, "SonicMoE": sonic_moe}
-    return {name: functools.partial(step, function) for name, function in functions.items()}
+    contenders: Contenders = {name: functools.partial(step, x) for name, x in functions.items()}
+
+    def with_int4() -> Step:
+        """Its error includes the rounding of the weights."""
+        packed = [
+            hybrid.quantize_weight(w.detach(), "int4", group_size=128) for w in (gate_up, down)
+        ]
+        return step(
+            lambda x, _gate_up, _down, *routing: hybrid.moe(x, packed[0], packed[1], *routing)
+        )
+
+    return (
+        contenders | {"hybrid, int4": with_int4}
+        if tokens <= FEW_TOKENS and not trains
+        else contenders
+    )
 
 
 def _experts(sizes: tuple[int, ...], trains: bool, target: str) -> Case:
@@ -133,6 +149,6 @@ LOSS = [
 ]
 EXPERTS = [
     *(_experts((8192, 2048, 768, 8, 128), x, "1.7, and SonicMoE") for x in (False, True)),
-    _experts((64, 2048, 768, 8, 128), False, "1.2"),
+    _experts((64, 2048, 768, 8, 128), False, "1.2; int4: 2.5"),
     *(_experts((4096, 4096, 14336, 2, 8), x, "1.1") for x in (False, True)),
 ]

@@ -38,7 +38,7 @@ def losses_and_gradients(
     of_x = x.new_empty(x.shape) if needs[0] else None
     of_weight = x.new_zeros(linear_weight.shape) if needs[1] and not tokens else None
     of_bias = x.new_zeros(classes, dtype=wide) if needs[2] else None
-    target = target.contiguous()
+    target, weight = target.contiguous(), None if weight is None else weight.contiguous()
     with disable_autocast(), torch.no_grad():
         for start in range(0, tokens, step):
             rows, logits = slice(start, start + step), buffer[: tokens - start, :classes]

@@ -49,7 +49,7 @@ def linear_cross_entropy(
     _check_tensors(x, linear_weight, bias, target, weight)
 
     wide, flat = widest(x.dtype), target.reshape(-1).long()
-    weight = None if weight is None else weight.to(wide).contiguous()
+    weight = None if weight is None else weight.to(wide)
     if reduction != "mean":
         divisor = x.new_ones((), dtype=wide)
     elif weight is None:

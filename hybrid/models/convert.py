@@ -12,9 +12,11 @@ from ..dispatch.problem.formats import FLOAT_TYPES
 from ..layers.float8 import FrozenWeight, fewest_tokens
 from ..layers.tensors import are_ordinary
 from ..nn import Float8Linear, Linear
+from ..quant.weights.tensor import QuantizedWeight
 from . import blocks, causal_lm, experts, known
 from .classes import name_of, original_class, replace_forward
 from .report import Report
+from .weights import Quantizer, Shrinker
 
 # A class with such a name does work that `convert` could fuse, so the report says that it did not.
 LOOKS_FUSABLE = re.compile(r"(MLP|Mlp|RMSNorm|Experts|ForCausalLM)$")
@@ -22,20 +24,35 @@ NO_LOGITS = (
     "In training mode, a call with labels returns logits=None. Call eval(), leave out the labels, "
     "or pass skip=['lm_head'] to get them."
 )
+NEEDS_16_BITS = (
+    "The kernels for quantised weights take 16-bit activations. In float32, each call multiplies "
+    "a temporary dequantised copy, which is slow."
+)
 
 
 class LeftAloneError(Exception):
     """Why a module stays as it is."""
 
 
-def convert(model: Module, *, fp8: bool = False, skip: Iterable[str] = ()) -> Report:
+def convert(
+    model: Module,
+    *,
+    fp8: bool = False,
+    weights: str | Quantizer | None = None,
+    skip: Iterable[str] = (),
+) -> Report:
     """Fuse a model's linear layers, MLPs, experts, norms and loss, in place.
 
-    Its parameters and state dict stay as they are. With `fp8`, large linear layers train in FP8.
-    `skip` holds the names, or patterns of names, of modules to leave alone with all inside them.
+    With `fp8`, large linear layers train in FP8. `weights` is a format of `quantize_weight`, or a
+    function that makes such a weight, and freezes and quantises the layers and experts. Otherwise
+    the parameters stay as they are. `skip` holds the names, or patterns of names, of modules to
+    leave alone with all inside them.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if fp8 and weights is not None:
+        raise ValueError("fp8 trains the weights and weights= freezes them, so give only one")
+    shrinker = None if weights is None else Shrinker(model, weights)
     modules, report = dict(model.named_modules()), Report()
     skipped, heads = _skipped(modules, skip), _heads(model)
     # Children come first, as a block asks what became of its layers.
@@ -45,23 +62,30 @@ def convert(model: Module, *, fp8: bool = False, skip: Iterable[str] = ()) -> Re
                 report.left[name] = "it matches skip"
             continue
         try:
-            if change := _convert(module, fp8, module in heads):
+            if change := _convert(module, fp8, shrinker, module in heads):
                 report.changed[name] = change
         except LeftAloneError as reason:
             report.left[name] = str(reason)
     report.changed, report.left = (dict(reversed(x.items())) for x in (report.changed, report.left))
     if any(name_of(type(modules[name])) in known.CAUSAL_LMS for name in report.changed):
         report.notes.append(NO_LOGITS)
+    if any(isinstance(x, QuantizedWeight) and x.dtype == torch.float32 for x in model.parameters()):
+        report.notes.append(NEEDS_16_BITS)
     return report
 
 
-def _convert(module: Any, fp8: bool, is_head: bool) -> str | None:
+def _convert(module: Any, fp8: bool, shrinker: Shrinker | None, is_head: bool) -> str | None:
     """What the module now does. None says that it is of no concern."""
     kind = original_class(module)
     name = name_of(kind)
     if isinstance(module, torch.nn.Linear) or name == known.CONV1D:
         _require_own_forward(module)
-        return _convert_linear(module, fp8, is_head)
+        change = _convert_linear(module, fp8, is_head)
+        if shrinker is None:
+            return change
+        if is_head:
+            return f"{change}, unquantised as it is the output layer"
+        return f"{change}, {shrinker.shrink(module, 'weight', name == known.CONV1D)}"
     if name in known.GATED_MLPS:
         activation = _activation(module, module.act_fn)
         replace_forward(module, blocks.gated_mlp, activation)
@@ -81,7 +105,7 @@ def _convert(module: Any, fp8: bool, is_head: bool) -> str | None:
         replace_forward(module, causal_lm.causal_lm, causal_lm.recipe_of(kind, family))
         return "runs linear_cross_entropy when it trains with labels"
     if experts.has_interface(module):
-        return _convert_experts(module, fp8)
+        return _convert_experts(module, fp8, shrinker)
     if LOOKS_FUSABLE.search(kind.__name__) and not _is_covered(module):
         raise LeftAloneError(f"{kind.__name__} is not a class that hybrid knows")
     return None
@@ -94,10 +118,11 @@ def _convert_linear(layer: Any, fp8: bool, is_head: bool) -> str:
         raise LeftAloneError("it is already hybrid's")
     if not (is_conv1d or kind in (torch.nn.Linear, Linear)):
         raise LeftAloneError(f"{kind.__name__} may do more than a linear layer")
-    if not are_ordinary(layer.weight):
-        raise LeftAloneError("its weight is a tensor subclass, or is not dense")
+    _require_known(layer.weight)
     if layer.weight.dtype not in FLOAT_TYPES:
         raise LeftAloneError(f"no kernel takes {layer.weight.dtype}")
+    if fp8 and isinstance(layer.weight, QuantizedWeight):
+        raise LeftAloneError("its weight is already quantised")
     takes_fp8 = fp8 and not is_head
     if takes_fp8:
         layer.min_tokens = None
@@ -117,15 +142,18 @@ def _convert_linear(layer: Any, fp8: bool, is_head: bool) -> str:
     return f"runs in FP8 from {tokens:,} tokens"
 
 
-def _convert_experts(module: Any, fp8: bool) -> str:
+def _convert_experts(module: Any, fp8: bool, shrinker: Shrinker | None) -> str:
     _require_own_forward(module)
     if reason := experts.why_unfit(module):
         raise LeftAloneError(reason)
-    if not are_ordinary(module.down_proj):
-        raise LeftAloneError("its weights are a tensor subclass")
+    _require_known(module.down_proj)
     replace_forward(module, experts.converted)
     gate = "" if experts.gate_of(module) else " with its own gate"
-    return f"runs hybrid.moe{gate}" + ", without FP8" * fp8
+    if shrinker is None:
+        return f"runs hybrid.moe{gate}" + ", without FP8" * fp8
+    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    forms = dict.fromkeys(shrinker.shrink(module, name, module.is_transposed) for name in names)
+    return f"runs hybrid.moe{gate}, {' and '.join(forms)}"
 
 
 def _activation(module: Module, activation: Any) -> str:
@@ -138,6 +166,11 @@ def _activation(module: Module, activation: Any) -> str:
 def _require_own_forward(module: Module) -> None:
     if "forward" in vars(module):
         raise LeftAloneError("something else has replaced its forward")
+
+
+def _require_known(weight: torch.Tensor) -> None:
+    if not (are_ordinary(weight) or isinstance(weight, QuantizedWeight)):
+        raise LeftAloneError("its weight is a tensor subclass, or is not dense")
 
 
 def _is_covered(module: Module) -> bool:

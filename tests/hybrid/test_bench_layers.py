@@ -35,7 +35,8 @@ def test_ours_does_the_baselines_work(case):
     baseline, *ours = outcomes = contest.run(case, torch.device(DEVICE), [])
     assert all(x.ms for x in outcomes), outcomes
     assert {x.name.partition(",")[0] for x in ours} == {"hybrid"}
-    assert not case.compares or max(x.error for x in ours) < 0.03 + baseline.error
+    for outcome in ours if case.compares else ():
+        assert baseline.error == 0 <= outcome.error < (0.3 if "int4" in outcome.name else 0.03)
     assert {len(row) for row in rows(outcomes)} == {len(COLUMNS)}
 
 

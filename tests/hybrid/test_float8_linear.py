@@ -38,7 +38,7 @@ def gradients(layer, x, call=None):
 
 
 def test_the_three_products_are_those_of_the_quantised_tensors():
-    layer, x, grad = layer_of(141, 133), leaf(2, 69, 141), leaf(2, 69, 133).detach()
+    layer, x, grad = layer_of(141, 29), leaf(2, 69, 141), leaf(2, 69, 29).detach()
     with launched() as steps, expect_ours(3):
         y = layer(x)
         results = y, *torch.autograd.grad(y, (x, *layer.parameters()), grad)

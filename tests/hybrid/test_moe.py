@@ -15,9 +15,11 @@ from tests.hybrid.pytorch import (
     doubled,
     expect_ours,
     fresh_compiler,  # noqa: F401
+    planned,
+    through,
     with_gradients,
 )
-from tests.support import DEVICE, runs_triton
+from tests.support import DEVICE, on_gpu_but, runs_triton
 from tests.triton_kernels.steps import launched, names_of
 
 pytestmark = runs_triton
@@ -73,7 +75,7 @@ def test_a_swiglu_mixture_is_six_products():
     assert not results[2][2].any()
 
 
-@pytest.mark.parametrize("backend", ["ours", "torch"])
+@pytest.mark.parametrize("backend", on_gpu_but(["ours", "torch"], 1))
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_biases_and_the_clamped_gate(backend, interleaved):
     index, leaves = inputs_of(F32, has_biases=True)
@@ -90,6 +92,25 @@ def test_fp8_weights(scaling):
     wide = [restored(*pair) for pair in pairs]
     exact = with_gradients(lambda x, w: reference(index, x, *wide, w), *doubled([x, weights]))
     assert_all_near(results, exact, 0.07)  # each of two roundings to e4m3 costs 3 to 4%
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "keywords"),
+    [("int4", {}), ("fp8", {}), ("mxfp4", {"activation": "gpt_oss", "interleaved": True})],
+    ids=str,
+)
+def test_quantised_weights(format, keywords):
+    index, (x, gate_up, down, *rest) = inputs_of(has_biases=bool(keywords), width=64, inner=32)
+    packed = [hybrid.quantize_weight(w.detach() / 8, format) for w in (gate_up, down)]
+    with through("direct"), expect_ours(), planned() as requests:
+        results = with_gradients(lambda x, *r: ours(index, x, *packed, *r, **keywords), x, *rest)
+    assert sum(request.problem.b.format.bits < 16 for request in requests) == 2
+    wide = [w.dequantize().double() for w in packed]
+    exact = with_gradients(
+        lambda x, *r: reference(index, x, *wide, *r, **keywords), *doubled([x, *rest])
+    )
+    assert_all_near(results, exact, BF16)
 
 
 @pytest.mark.parametrize("tokens", [0, 3])
@@ -113,7 +134,9 @@ def test_autocast_and_checkpointing():
     assert [out.dtype, *{grad.dtype for grad in grads}] == [BF16, F32]
 
 
-@pytest.mark.parametrize("keywords", [{}, {"activation": "gpt_oss", "interleaved": True}], ids=str)
+@pytest.mark.parametrize(
+    "keywords", on_gpu_but([{}, {"activation": "gpt_oss", "interleaved": True}], 0), ids=str
+)
 def test_one_graph_serves_every_size(keywords):
     def layer(*tensors, **_):
         return ours(*tensors, **keywords)

@@ -9,7 +9,7 @@ import hybrid
 from hybrid.quant.layouts import quantize_both
 from hybrid.quant.quantization import LARGEST, SCALINGS, by_torch
 from tests.cute_kernels.binaries import local_memory_bytes
-from tests.support import DEVICE, embedded, on_gpu_but, reading_only, runs_triton
+from tests.support import DEVICE, HAS_GPU, embedded, on_gpu_but, reading_only, runs_triton
 from tests.triton_kernels.steps import assert_same_bits, compiled, launched, names_of
 
 pytestmark = runs_triton
@@ -48,10 +48,11 @@ def check(x, scaling, dtype=E4M3):
 def test_every_scaling_of_ragged_stacks(scaling, source, dtype, layout):
     strided = "row" if layout[0] == "t" else "column"
     first = ["find_peaks"] * (scaling in ("tensor", strided))
-    x = spread_widely((2, 130, 259), source, *layout)
+    x = spread_widely((2, 130, 259 if HAS_GPU else 131), source, *layout)
     assert check(x, scaling, dtype) == [*first, "quantize_tiles"]
 
 
+@pytest.mark.gpu
 def test_a_row_longer_than_any_tile():
     assert check(spread_widely((2, 33000), BF16), "row") == ["find_peaks", "quantize_tiles"]
 
@@ -77,6 +78,7 @@ def test_every_ratio_of_two_bfloat16_values(dtype):
     peaks = 1 + torch.arange(128, device=DEVICE) / 128
     values = (peaks * 2.0 ** -torch.arange(1, 33, device=DEVICE)[:, None]).flatten()
     x = torch.cat([peaks[:, None], values[:-1].expand(128, -1)], 1).to(BF16)
+    x = x if HAS_GPU else x[::16]  # the interpreter takes a program for each row
     x[:, ::2] *= -1
     assert check(x, "row", dtype) == ["quantize_tiles"]
 
@@ -91,7 +93,9 @@ def test_extremes_zeros_and_what_is_not_finite(dtype):
 
 
 @pytest.mark.parametrize("square", [False, True])
-@pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True)], ids=str)
+@pytest.mark.parametrize(
+    "wanted", on_gpu_but([(True, True), (True, False), (False, True)], 0), ids=str
+)
 def test_both_layouts_come_from_one_kernel(square, wanted):
     x = spread_widely((130, 259), BF16, "n", 2)
     with launched() as configs:
