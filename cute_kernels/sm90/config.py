@@ -210,7 +210,12 @@ class Sm90Config:
             tiling.accumulator_registers + beside_sums > (128 if tiling.consumers == 3 else 200)
             or (spec.epilogue.matrices > 1 and tiling.tile_n > 192)
             or self._scale_loaders_spill
+            or (bool(spec.weight) and self._reads_matrix and tiling.accumulator_registers > 96)
         )
+
+    @property
+    def _reads_matrix(self) -> bool:
+        return not all(term.is_vector for term in self.terms)
 
     @property
     def _scale_loaders_spill(self) -> bool:

@@ -1,15 +1,17 @@
 """Our operators' formulas for `FlopCounterMode`. As in torch, only multiply-adds count, as two."""
 
+import functools
 import importlib.util
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from ..dispatch.problem.formats import E2M1_PAIR
 from ..dispatch.problem.lowering import result_shape
 
 COUNTER = "torch.utils.flop_counter"
@@ -17,24 +19,24 @@ COUNTER = "torch.utils.flop_counter"
 Shape = Sequence[int]
 
 
-def _product(a: Shape, b: Shape, *_rest: Any, **_results: Any) -> int:
+def _product(a: Shape, b: Shape, *_rest: Any) -> int:
     return 2 * math.prod(result_shape(a, b)) * a[-1]
 
 
-def _product_into(_out: Shape, _accumulate: bool, *rest: Any, **_results: Any) -> int:
+def _product_into(_out: Shape, _accumulate: bool, *rest: Any) -> int:
     return _product(*rest)
 
 
-def _weight_gradient(x: Shape, grad: Shape, *_rest: Any, **_results: Any) -> int:
+def _weight_gradient(x: Shape, grad: Shape, *_rest: Any) -> int:
     return _product(x[::-1], grad)
 
 
-def _grouped(a: Shape, b: Shape, *_rest: Any, **_results: Any) -> int:
+def _grouped(a: Shape, b: Shape, *_rest: Any) -> int:
     """The groups share out the mode that is cut, and are taken to cover all of it."""
     return _product(a, b) if len(a) == len(b) else _product(a[-2:], b[-2:])
 
 
-def _any_call(tensors: Sequence[Shape], *settings: Any, **_results: Any) -> int:
+def _any_call(tensors: Sequence[Shape], *settings: Any) -> int:
     *_, is_grouped, _backend = settings
     return (_grouped if is_grouped else _product)(*tensors)
 
@@ -63,7 +65,22 @@ def register() -> None:
 
 def _add_formulas(counter: ModuleType) -> None:
     for name, formula in FORMULAS.items():
-        counter.register_flop_formula(getattr(torch.ops.hybrid, name))(formula)
+        counter.register_flop_formula(getattr(torch.ops.hybrid, name), get_raw=True)(
+            functools.partial(_count, formula)
+        )
+
+
+def _count(formula: Callable[..., int], *arguments: Any, **_results: Any) -> int:
+    """An element of FP4 holds two values along K."""
+    packings = [1]
+
+    def shape_of(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            packings.append(1 + (x.dtype == E2M1_PAIR))
+            return x.shape
+        return list(map(shape_of, x)) if isinstance(x, list | tuple) else x
+
+    return formula(*map(shape_of, arguments)) * max(packings)
 
 
 class _AfterImport:

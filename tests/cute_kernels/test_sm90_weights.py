@@ -34,6 +34,7 @@ def swapped(*sizes, split=None, slices=1, **settings):
 # N leaves a last tile that moves inward, and K ends inside a step, a group and a run.
 SIZES = 13, 296, 600
 NARROW = swapped(128, 16, 256, split="cluster", slices=2)
+RESIDUAL = torch.empty(4096, 6144, dtype=BF16, device="meta")
 ALWAYS = [
     (Case("int4_g128", SIZES, op="bias"), NARROW),
     (Case("nvfp4", (20, 288, 200), op="grouped_gated"), swapped(256, 16, 64)),
@@ -121,6 +122,7 @@ def test_decoding_under_a_wgmma_that_reads_the_registers_is_caught():
     ("name", "m", "more"),
     [
         ("int4_g128", 4096, {}),
+        pytest.param("uint4_g32", 4096, {"residual": RESIDUAL}, marks=on_hopper),
         *(
             pytest.param(name, m, more, marks=on_hopper)
             for name in ("uint4_g32", "uint8", "nvfp4")

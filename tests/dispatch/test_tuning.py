@@ -66,6 +66,7 @@ def runner_up(card=HOPPER):
         (Shape(8, 512, 512, 4), BLACKWELL, {"sm100", "triton", "thin"}),
         (Shape(512, 512, 512, dtype="tf32"), HOPPER, {"sm90", "triton", "thin"}),
         (Shape(768, 768, 512, dtype="float32", layout="nt", op="symmetric"), HOPPER, {"triton"}),
+        (Shape(16, 512, 1024, layout="nt", op="weights_int4_g128"), HOPPER, {"sm90", "triton"}),
     ],
     ids=lambda value: str(value) if isinstance(value, Shape) else "",
 )

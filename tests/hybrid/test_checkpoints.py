@@ -145,6 +145,7 @@ def compressed(*groups, **settings):
     [
         ({"g_idx": torch.arange(K, dtype=torch.int32) % 2}, {}, "act-order"),
         ({"g_idx": torch.zeros(K // 2, dtype=torch.int32)}, {}, "g_idx must have shape"),
+        ({"g_idx": None}, {"desc_act": True}, "g_idx is missing"),
         ({"qzeros": None}, {}, "qzeros is missing"),
         ({"scales": torch.ones(N, 2, dtype=FP16)}, {}, r"scales must have shape \(2, 64\)"),
         ({"qweight": torch.zeros(K // 8, N)}, {}, "qweight must be int32"),

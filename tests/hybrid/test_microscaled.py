@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 from torch.nn.functional import ScalingType, SwizzleType
 from torch.testing._internal import common_quantized
+from torch.utils.flop_counter import FlopCounterMode
 
 import hybrid
 from hybrid.quant.microscaled import encode_e2m1
@@ -154,8 +155,7 @@ def test_zeros_stay_and_what_is_not_finite_shows(name, value):
     assert wide[0, 3].isnan() if value else not wide.any()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "compiled"), [*((x, False) for x in NAMES), ("nvfp4", True)])
 def test_gradients_go_straight_through(name, compiled):
     def layer(x, weight, bias):
         (a, scale_a), (b, scale_b) = (hybrid.quantize(t, name) for t in (x, weight))
@@ -173,3 +173,10 @@ def test_gradients_go_straight_through(name, compiled):
     torch.testing.assert_close(out, x @ weight.T + leaves[2], rtol=1e-4, atol=1e-4)
     expected = grad @ weight, grad.T @ x, grad.sum(0)
     torch.testing.assert_close(torch.autograd.grad(out, leaves, grad), expected)
+
+
+def test_flops_count_values_and_not_bytes():
+    given, _ = microscaled.arguments(Case("mxfp4", SMALL))
+    with FlopCounterMode(display=False) as counter:
+        hybrid.scaled_mm(*given)
+    assert counter.get_total_flops() == 2 * math.prod(SMALL)

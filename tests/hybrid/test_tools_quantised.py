@@ -9,7 +9,7 @@ from hybrid.cli.harness.planning import request_for
 from hybrid.cli.harness.public import public_call
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem.options import Options
-from tests.support import DEVICE, runs_triton
+from tests.support import DEVICE, on_gpu_but, runs_triton
 
 pytestmark = runs_triton
 KINDS = [
@@ -25,7 +25,7 @@ KINDS = [
 ]
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: " ".join(kind.values()))
+@pytest.mark.parametrize("kind", on_gpu_but(KINDS, 1, 5), ids=lambda kind: " ".join(kind.values()))
 def test_a_listed_call_is_made_judged_and_recorded(kind, tmp_path):
     shape = shapes.parse("20", "48", "160", **kind)
     assert Shape.of(request_for(shape).problem) == shape

@@ -42,7 +42,7 @@ def _gptq(tensors: Tensors, config: Config) -> Unpacked:
         raise ValueError(f"GPTQ's checkpoint_format must be gptq or gptq_v2, not {layout!r}")
     bits = _bits(config.get("bits"), (4, 8))
     codes = _fields(_matrix(tensors, "qweight").T, bits)
-    if "g_idx" in tensors:  # it alone tells a K that ends within a word
+    if config.get("desc_act") or "g_idx" in tensors:  # it alone tells a K that ends within a word
         k = len(take(tensors, "g_idx", (torch.int32, torch.int64)))
         if not 0 <= codes.shape[1] - k < 32 // bits:
             raise ValueError(f"g_idx must have shape {codes.shape[1:2]}, not {(k,)}")

@@ -15,7 +15,7 @@ HEADER = "quantization"  # JSON, as uint8
 _DTYPES = {dtype_name(dtype): dtype for dtype in FLOAT_TYPES}
 
 
-def to_tensors(weight: Unpacked) -> dict[str, Tensor]:
+def to_tensors(weight: Unpacked, transposed: bool) -> dict[str, Tensor]:
     scheme, dtype, codes, scales, zeros, row_scales = weight
     header = {
         "version": VERSION,
@@ -23,6 +23,7 @@ def to_tensors(weight: Unpacked) -> dict[str, Tensor]:
         "group_size": scheme.group_size,
         "shape": list(codes.shape),
         "dtype": dtype_name(dtype),
+        "transposed": transposed,
     }
     named = {
         HEADER: torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8, device="cpu"),
@@ -35,8 +36,9 @@ def to_tensors(weight: Unpacked) -> dict[str, Tensor]:
     return {name: x.clone(memory_format=contiguous) for name, x in named.items() if x is not None}
 
 
-def from_tensors(tensors: Mapping[str, Tensor]) -> Unpacked:
-    scheme, shape, dtype = _read_header(take(tensors, HEADER, torch.uint8))
+def from_tensors(tensors: Mapping[str, Tensor]) -> tuple[Unpacked, bool]:
+    """Also says whether the tensor that was saved is this weight's transpose."""
+    scheme, shape, dtype, transposed = _read_header(take(tensors, HEADER, torch.uint8))
     (*rows, k), own = shape, scheme.format
     of_groups = *rows, scheme.groups(k)
     codes = take(tensors, "codes", torch.uint8, (*rows, -(-k * own.bits // 8)))
@@ -53,7 +55,7 @@ def from_tensors(tensors: Mapping[str, Tensor]) -> Unpacked:
         if own.mma == "float8_e4m3fn" and ((codes & 0x7F) == 0x7F).any():
             raise ValueError("codes must be finite, and one is e4m3's NaN")
     codes = split_nibbles(codes)[..., :k] if own.bits == 4 else codes
-    return Unpacked(scheme, dtype, codes, scales, zeros, of_rows)
+    return Unpacked(scheme, dtype, codes, scales, zeros, of_rows), transposed
 
 
 def take(
@@ -76,7 +78,7 @@ def take(
     return found.detach()
 
 
-def _read_header(text: Tensor) -> tuple[Scheme, tuple[int, ...], torch.dtype]:
+def _read_header(text: Tensor) -> tuple[Scheme, tuple[int, ...], torch.dtype, bool]:
     try:
         header = json.loads(bytes(text.tolist()))
         if (version := header["version"]) == VERSION:
@@ -84,7 +86,7 @@ def _read_header(text: Tensor) -> tuple[Scheme, tuple[int, ...], torch.dtype]:
             if len(shape) not in (2, 3) or not all(isinstance(n, int) and n > 0 for n in shape):
                 raise ValueError(f"its shape is {shape}")
             scheme = Scheme.of(header["format"], header["group_size"])
-            return scheme, shape, _DTYPES[header["dtype"]]
+            return scheme, shape, _DTYPES[header["dtype"]], bool(header.get("transposed"))
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{HEADER} is not the header of a quantised weight: {error!r}") from None
     raise ValueError(f"the weight has version {version} of the layout, and this is {VERSION}")

@@ -5,6 +5,7 @@ as its `b` goes to a kernel. Any other operator that only reads, a backward prod
 a dequantised copy, which lives no longer than its result needs it.
 """
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -83,13 +84,12 @@ class QuantizedWeight(Tensor):
 
     @staticmethod
     def from_state_dict(tensors: Mapping[str, Tensor]) -> "QuantizedWeight":
-        return QuantizedWeight(pack(saving.from_tensors(tensors)))
+        weight, transposed = saving.from_tensors(tensors)
+        return QuantizedWeight(pack(weight), transposed)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Plain tensors, in a layout that no GPU or kernel has a say in."""
-        if self.transposed:
-            raise RuntimeError("a transposed QuantizedWeight cannot be saved: save its transpose")
-        return saving.to_tensors(unpack(self.packed))
+        return saving.to_tensors(unpack(self.packed), self.transposed)
 
     def dequantize(self) -> Tensor:
         """The plain tensor that it stands for."""
@@ -120,14 +120,33 @@ class QuantizedWeight(Tensor):
             tensors += (self.row_scales,)
         return Packed(self.scheme, self.value_dtype, self.k, tensors)
 
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """Torch's own setter would keep the old codes."""
+        if not isinstance(other, QuantizedWeight):
+            raise RuntimeError("a QuantizedWeight's data must be another. Replace the parameter")
+        with without_subclass_functions():
+            Tensor.data.__set__(self, other)  # type: ignore[attr-defined]
+        QuantizedWeight.__init__(self, other.packed, other.transposed)
+
+    def _stable_hash_for_caching(self) -> str:
+        """For the cache of `torch.compile`."""
+        layouts = [(x.shape, x.stride(), x.device) for x in self.packed.tensors]
+        described = self.__tensor_flatten__(), self.shape, self.requires_grad, layouts
+        return hashlib.sha256(repr(described).encode()).hexdigest()
+
     def __repr__(self) -> str:  # type: ignore[override]
         words = tuple(self.shape), self.scheme, dtype_name(self.dtype), self.device
         return f"QuantizedWeight({', '.join(map(str, words))})"
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        tensors = saving.to_tensors(unpack(self.packed))
+        tensors = self.state_dict()
         header = tensors.pop(saving.HEADER).tolist()  # so that it survives any `map_location`
-        return restore_weight, (header, tensors, self.transposed, isinstance(self, Parameter))
+        return restore_weight, (header, tensors, isinstance(self, Parameter))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         names = list(INNER[: 2 + self.scheme.has_row_scales])
@@ -238,14 +257,10 @@ def with_codes(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
     return found.call._replace(weight=b.scheme), (a, *b.packed.tensors, *rest)
 
 
-def restore_weight(
-    header: list[int], tensors: dict[str, Tensor], transposed: bool, is_parameter: bool
-) -> Tensor:
+def restore_weight(header: list[int], tensors: dict[str, Tensor], is_parameter: bool) -> Tensor:
     """Pickles hold this function's name."""
     text = torch.tensor(header, dtype=torch.uint8, device="cpu")
-    weight = QuantizedWeight(
-        pack(saving.from_tensors({**tensors, saving.HEADER: text})), transposed
-    )
+    weight = QuantizedWeight.from_state_dict({**tensors, saving.HEADER: text})
     return Parameter(weight, requires_grad=False) if is_parameter else weight
 
 
@@ -292,7 +307,7 @@ def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any
 # The operators whose result is a quantised weight too. Each returns None where it cannot be.
 
 
-def _mapped(
+def _view(
     weight: QuantizedWeight, change: Callable[[Tensor], Tensor] = aten.alias, flips: bool = False
 ) -> QuantizedWeight:
     packed = weight.packed
@@ -303,26 +318,26 @@ def _mapped(
 
 def _transpose(weight: QuantizedWeight, first: int = 0, second: int = 1) -> Tensor | None:
     dims = {first % weight.ndim - weight.ndim, second % weight.ndim - weight.ndim}
-    return _mapped(weight, flips=len(dims) == 2) if dims <= {-2, -1} else None
+    return _view(weight, flips=len(dims) == 2) if dims <= {-2, -1} else None
 
 
 def _permute(weight: QuantizedWeight, dims: Sequence[int]) -> Tensor | None:
     *stack, first, second = (dim % weight.ndim for dim in dims)
-    return _mapped(weight, flips=first > second) if stack in ([], [0]) else None
+    return _view(weight, flips=first > second) if stack in ([], [0]) else None
 
 
 def _reshape(weight: QuantizedWeight, shape: Sequence[int], **_how: Any) -> Tensor | None:
-    return _mapped(weight) if tuple(shape) == weight.shape else None
+    return _view(weight) if tuple(shape) == weight.shape else None
 
 
 def _select(weight: QuantizedWeight, dim: int, index: int) -> Tensor | None:
     is_of_experts = weight.ndim == 3 and dim % 3 == 0
-    return _mapped(weight, lambda x: x.select(0, index)) if is_of_experts else None
+    return _view(weight, lambda x: x.select(0, index)) if is_of_experts else None
 
 
 def _slice(weight: QuantizedWeight, dim: int = 0, *bounds: Any) -> Tensor | None:
     is_of_experts = weight.ndim == 3 and dim % 3 == 0
-    return _mapped(weight, lambda x: aten.slice(x, 0, *bounds)) if is_of_experts else None
+    return _view(weight, lambda x: aten.slice(x, 0, *bounds)) if is_of_experts else None
 
 
 def _to_copy(
@@ -330,7 +345,7 @@ def _to_copy(
 ) -> Tensor | None:
     """Another float dtype rounds the scales that have the weight's own."""
     scheme, own, k, tensors = weight.packed
-    if dtype not in (None, *FLOAT_TYPES):
+    if not _keeps_codes(weight, dtype, how):
         return None
     dtype, is_async = dtype or own, how.get("non_blocking", False)
     copies = (
@@ -338,6 +353,22 @@ def _to_copy(
         for x, kind in zip(tensors, dtypes_of(scheme, dtype), strict=False)
     )
     return QuantizedWeight(Packed(scheme, dtype, k, tuple(copies)), weight.transposed)
+
+
+def _empty_like(
+    weight: QuantizedWeight, dtype: Any = None, device: Any = None, **how: Any
+) -> Tensor | None:
+    if not _keeps_codes(weight, dtype, how):
+        return None
+    packed = empty(
+        weight.scheme, dtype or weight.dtype, weight.packed.shape, device or weight.device
+    )
+    return QuantizedWeight(packed, weight.transposed)
+
+
+def _keeps_codes(weight: QuantizedWeight, dtype: Any, how: dict[str, Any]) -> bool:
+    reorders = weight.transposed and how.get("memory_format") == torch.contiguous_format
+    return dtype in (None, *FLOAT_TYPES) and not reorders
 
 
 def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -> Tensor | None:
@@ -351,9 +382,10 @@ def _copy(weight: QuantizedWeight, source: Tensor, non_blocking: bool = False) -
 
 
 _KEEP_CODES: dict[Any, Callable[..., Tensor | None]] = {
-    aten.detach.default: _mapped,
-    aten.alias.default: _mapped,
-    aten.clone.default: lambda weight, **_how: _mapped(weight, torch.clone),
+    aten.detach.default: _view,
+    aten.alias.default: _view,
+    aten.clone.default: _to_copy,
+    aten.empty_like.default: _empty_like,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.permute.default: _permute,
