@@ -291,11 +291,12 @@ def _form(config: GemmConfig, target: Target) -> str | None:
 
 def _decode(config: GemmConfig, target: Target) -> tuple[Any, ...] | None:
     """What a step of `multiply_decoded` is told."""
+    has_wgmma = target.platform == "cuda" and target.instructions == 90
     if config.weight:
-        return config.weight.constant(target)
+        return *config.weight.constant(target), has_wgmma
     if scales := config.microscales:
         types = config.a.dtype, config.b.dtype, scales.dtype
-        return *types, scales.block, scales.swizzled, target.platform == "cuda"
+        return *types, scales.block, scales.swizzled, target.platform == "cuda", has_wgmma
     return None
 
 

@@ -150,8 +150,11 @@ class Problem(NamedTuple):
 
     @property
     def k(self) -> int:
-        matrix, own = self.a[:2]  # a weight's K is padded
-        return self.b.matrix.rows if own.kind == "weight" else matrix.cols * own.packing
+        a = self.a
+        if a.scales is None:
+            return a.matrix.cols
+        # A weight's K is padded.
+        return self.b.matrix.rows if a.format.kind == "weight" else a.matrix.cols * a.format.packing
 
     @property
     def weight(self) -> Operand | None:

@@ -41,7 +41,7 @@ def _any_call(tensors: Sequence[Shape], *settings: Any) -> int:
     return (_grouped if is_grouped else _product)(*tensors)
 
 
-FORMULAS = {
+FORMULAS: dict[str, Callable[..., int]] = {
     "fused_matmul": _any_call,
     "gemm": _product,
     "fused_gemm": _product,

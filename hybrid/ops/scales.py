@@ -27,12 +27,13 @@ class TwoLevelScale(NamedTuple):
 
 
 Scale = Tensor | Sequence[Tensor]
+_PAIRS = tuple, list
 
 
 def by_levels(scale_a: Any, scale_b: Any) -> tuple[Any, ...]:
     """The scales in the order of a call's tensors."""
-    are_pairs = [isinstance(x, tuple | list) for x in (scale_a, scale_b)]
-    if not any(are_pairs):
+    are_pairs = isinstance(scale_a, _PAIRS), isinstance(scale_b, _PAIRS)
+    if True not in are_pairs:
         return scale_a, scale_b
     if not (all(are_pairs) and len(scale_a) == len(scale_b) == 2):
         raise TypeError(

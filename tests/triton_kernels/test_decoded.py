@@ -58,9 +58,10 @@ def test_a_decoded_weight_stays_in_registers_and_no_load_waits(name):
     assert not re.search(r"\b(STS|STSM|LDG)\b", loop)
 
 
-def weight_case(case):
+def weight_case(case, arch=None):
     call, expected = weights.call_of(case, "cpu")
-    return [(call(), expected.to(case.dtype))]
+    with hybrid.options(arch=arch):
+        return [(call(), expected.to(case.dtype))]
 
 
 def every_code(name, dtype):
@@ -77,7 +78,9 @@ Micro, Weight = microscaled.Case, weights.Case
 LAUNCHES = {
     "nvfp4": ("portable_gemm", microscaled_case, Micro("nvfp4", (20, 24, 160), True, True)),
     "mxfp8": ("portable_gemm", microscaled_case, Micro("mxfp8", (9, 24, 80), other="mxfp8_e5m2")),
+    "mxfp4": ("portable_gemm", microscaled_case, Micro("mxfp4", (64, 24, 384))),
     "int4": ("portable_gemm", weight_case, Weight("int4_g128", (5, 72, 328), op="bias")),
+    "sm_80": ("portable_gemm", weight_case, Weight("uint4_g32", (5, 80, 328), op="gated"), "sm_80"),
     "experts": ("grouped_gemm", weight_case, Weight("nvfp4", (9, 24, 80), op="grouped_gated")),
     "dequantize": ("dequantize_weight", every_code, "uint8_g64", torch.bfloat16),
     "dequantize_float16": ("dequantize_weight", every_code, "fp8", torch.float16),

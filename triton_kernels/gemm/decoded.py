@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..runtime import loop
+from .mainloop import awaited
 from .microscaled import microscaled_step
 from .weights import locate_weight, weight_step
 
@@ -19,6 +20,7 @@ def multiply_decoded(
     """`lines` are pointers to the tile's rows of A and columns of B, and which of each are inside.
 
     `place` is their numbers, and the inner and outer batch. `sizes` is (M, N, K) of the product.
+    DECODE describes the operands, and ends in whether the GPU has WGMMA.
     """
     if DECODE[0] == "weight":
         rows, cols, inner, outer = place
@@ -57,4 +59,6 @@ def _step(
         acc = weight_step(tile, step, acc, TILE_K, MASKED, DECODE, INDEX, SOFT_BFLOAT16)
     else:
         acc = microscaled_step(tile, step, acc, TILE_K, MASKED, DECODE, INDEX, SOFT_BFLOAT16)
+    if DECODE[len(DECODE) - 1]:  # WGMMA reads the decoded registers as it runs
+        acc = awaited(acc)
     return acc

@@ -164,12 +164,12 @@ def _step(
         a = widen(a, SOFT_BFLOAT16)
     acc = multiply_add(a, b, acc, FORM, SOFT_BFLOAT16)
     if ROW_SUMS is not None:
-        acc = _awaited(acc)
+        acc = awaited(acc)
     return acc, lanes
 
 
 @triton.jit
-def _awaited(acc: tl.tensor) -> tl.tensor:
+def awaited(acc: tl.tensor) -> tl.tensor:
     """The same values, by an operation that outlives Triton's pipeliner and that LLVM removes.
 
     A dot whose result is used ends within its step. Where registers also read A, Triton would

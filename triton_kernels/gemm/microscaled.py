@@ -14,7 +14,7 @@ def microscaled_step(
     DECODE: tl.constexpr, INDEX: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
-    """DECODE is (A's type, B's, the scales', their block, whether they are swizzled, has PTX)."""
+    """DECODE starts: A's type, B's, the scales', their block, whether swizzled, whether PTX."""
     _, strides, lines, _, sizes = tile
     a_rows, b_cols, rows_inside, cols_inside = lines
     PACKING: tl.constexpr = 2 if DECODE[0] == "float4_e2m1fn_x2" else 1

@@ -120,7 +120,7 @@ class QuantizedWeight(Tensor):
             tensors += (self.row_scales,)
         return Packed(self.scheme, self.value_dtype, self.k, tensors)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
