@@ -4,6 +4,7 @@ In every launch, the first cluster finds part of TMEM held by a neighbour. `--em
 every tiling and the self-check's trials here, and the tables of the other files in this folder.
 """
 
+import math
 from functools import partial
 from unittest import mock
 
@@ -201,7 +202,8 @@ def test_scaled_int8_is_promoted_before_it_can_saturate():
 
 @on_request
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_self_check_passes(kind):
+def test_the_self_check_passes(monkeypatch, kind):
+    monkeypatch.setattr(switch, "MAX_MULTIPLICATIONS", math.inf)  # or the long ones would skip
     sample = sample_for(KINDS[kind])
     trials = suite.trials(BACKEND, sample, KINDS[kind], switch.emulated, torch.device("cpu"))
     faults = {str(bound): bound.run() for bound in map(BoundTrial, trials)}
