@@ -12,7 +12,7 @@ from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.epilogue.graph import Preset
 from hybrid.dispatch.problem.epilogue.presets import graph_of
-from hybrid.dispatch.problem.formats import FORMATS
+from hybrid.dispatch.problem.formats import FORMATS, TF32
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.validation import normalise
 from tests.cute_kernels.tilings import ALL_OF_BLACKWELL
@@ -67,6 +67,13 @@ def test_every_candidate_is_a_kernel_that_the_emulator_tries(fusion, out_dtype):
         call = fused_problem(m, n, 8192, fusion)
         for candidate in offered(call.with_matrices({"out": call.out._replace(dtype=out_dtype)})):
             assert planner.realise(candidate, ARCH).config.tiling in ALL_OF_BLACKWELL
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_problem_that_has_no_kernel_goes_to_triton(batch_invariant):
+    call = problem(4096, 512, 4096, dtype=torch.float32, fusion=Op(row_sums="sum"))
+    plan = planner.make_plan(call.with_format(TF32), ARCH, Options(batch_invariant=batch_invariant))
+    assert (plan.backend, plan.rejected["sm100"]) == ("triton", "none of its tilings fits sm_100")
 
 
 def microscaled(name, m=4096, n=4096, k=4096, swizzled=True, **keywords):

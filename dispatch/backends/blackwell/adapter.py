@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from ....cute_kernels.sm100.config import TMEM_LANES, Sm100Config, Tiling, widest_tile
-from ....cute_kernels.spec import GemmSpec
+from ....cute_kernels.spec import ConfigError, GemmSpec
 from ... import self_check
 from ...problem import Problem
 from ...problem.arch import Arch
@@ -104,13 +104,22 @@ class BlackwellBackend(CuteBackend):
         widest = widest_tile(is_promoted, bool(problem.row_sums))
         if options.batch_invariant:
             is_wide = problem.is_microscaled and problem.graph.gated  # it has no other tiling
-            tile_n = widest if is_wide else min(widest, BATCH_INVARIANT_TILE_N)
-            return [Candidate(Tiling(TMEM_LANES, tile_n))]
+            only = Tiling(TMEM_LANES, widest if is_wide else min(widest, BATCH_INVARIANT_TILE_N))
+            runs = only in self._tilings(problem, False, only.tile_n, widest)
+            return [Candidate(only)] if runs else []
         m, n = (extent_of(problem, mode) for mode in "mn")
         # Rows come only in 128s, so a few of them fit better along a tile's columns.
         swaps = m <= widest and may_swap(problem) and not problem.graph.gated
         return [
             Candidate.of(tiling, swapped, may_split=not problem.ragged)
             for swapped, columns in [(False, n), (True, m)][: 1 + swaps]
-            for tiling in tilings(self.spec(problem, swapped), columns, widest)
+            for tiling in self._tilings(problem, swapped, columns, widest)
         ]
+
+    def _tilings(self, problem: Problem, swapped: bool, columns: int, widest: int) -> list[Tiling]:
+        """There are none if no kernel computes the problem, as for row sums of TF32."""
+        try:
+            spec = self.spec(problem, swapped)
+        except ConfigError:
+            return []
+        return list(tilings(spec, columns, widest))
