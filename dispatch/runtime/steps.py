@@ -21,6 +21,8 @@ from ..problem.options import FALLBACK_GUARD, Options, current_options
 from . import loading
 from .interim import is_capturing
 
+MOST_WARPS = 32
+
 _launchers: dict[Any, Callable[..., None]] = {}
 
 
@@ -53,6 +55,9 @@ def launch(
         *[(_type_of(x), x % VECTOR == 0) for x in pitches],
         *[(_type_of(x), False) for x in numbers],
     )
+    if addresses[0] % VECTOR or any(x % VECTOR for x in pitches):
+        # Without vectors, each value needs registers for its own address and mask.
+        warps = min(4 * warps, MOST_WARPS)
     key = kernel, warps, parameters, tuple(constants.items()), device, options
     if (run := _launchers.get(key) or _bind(*key)) is None:
         return False

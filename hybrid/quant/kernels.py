@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..dispatch.problem.formats import SCALE_BLOCK, dtype_name
 from ..dispatch.runtime.steps import launch
+from ..triton_kernels.steps.config import VECTOR
 
 Quantized = tuple[Tensor, Tensor]  # the values and their scale
 Block = tuple[int | None, int | None]  # the rows and columns under one scale. None is all of them
@@ -82,7 +83,8 @@ def _fill(x: Tensor, block: Block, values: Tensor, scale: Tensor) -> bool:
 def _tile(block: Block, n: int) -> tuple[int, int]:
     if block[0] != 1:
         return SCALE_BLOCK, SCALE_BLOCK
-    cols = block[1] or (1 << (n - 1).bit_length() if n <= LONGEST_ROW else SMALL_TILE)
+    longest = LONGEST_ROW if n % VECTOR == 0 else LONGEST_ROW // 4
+    cols = block[1] or (1 << (n - 1).bit_length() if n <= longest else SMALL_TILE)
     cols = max(cols, SCALE_BLOCK)
     return max(SMALL_TILE // cols, 1), cols
 
