@@ -16,6 +16,7 @@ from hybrid.dispatch.backends.registry import REGISTRY
 from tests import microscaled, weights
 from tests.cute_kernels.binaries import local_memory_bytes, loops_of
 from tests.support import HAS_GPU, on_gpu_but, output_of
+from tests.triton_kernels import test_quantize_microscaled
 
 
 def microscaled_plan(name, m, arch, n=4096, k=4096):
@@ -69,6 +70,11 @@ def every_code(name, dtype):
     return [(weight.dequantize(), wide)]
 
 
+def quantized(name):
+    x = test_quantize_microscaled.hard_values(torch.bfloat16, "cpu", (2, 8, 80))
+    return [(a.nan_to_num(), b.nan_to_num()) for a, b in test_quantize_microscaled.pairs(x, name)]
+
+
 def microscaled_case(case):
     given, expected = microscaled.arguments(case, "cpu")
     return [(hybrid.scaled_mm(*given, out_dtype=torch.float32), expected)]
@@ -82,6 +88,8 @@ LAUNCHES = {
     "int4": ("portable_gemm", weight_case, Weight("int4_g128", (5, 72, 328), op="bias")),
     "sm_80": ("portable_gemm", weight_case, Weight("uint4_g32", (5, 80, 328), op="gated"), "sm_80"),
     "experts": ("grouped_gemm", weight_case, Weight("nvfp4", (9, 24, 80), op="grouped_gated")),
+    "quantize_mxfp8": ("quantize_blocks", quantized, "mxfp8"),
+    "quantize_nvfp4": ("quantize_blocks", quantized, "nvfp4"),
     "dequantize": ("dequantize_weight", every_code, "uint8_g64", torch.bfloat16),
     "dequantize_float16": ("dequantize_weight", every_code, "fp8", torch.float16),
 }
@@ -89,7 +97,7 @@ LAUNCHES = {
 
 @pytest.mark.skipif(HAS_GPU, reason="the other tests launch on the real driver")
 def test_compiled_kernels_give_exact_results():
-    names = "nvfp4", "int4", "dequantize"  # running this module takes the others too
+    names = "nvfp4", "int4", "dequantize", "quantize_nvfp4"  # running the module takes them all
     printed = output_of(["-m", "tests.triton_kernels.test_decoded"], *names)
     assert printed.startswith(f"{len(names)} of")
 
