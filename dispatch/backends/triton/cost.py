@@ -40,6 +40,8 @@ WARP_MMA_SHARE = {90: 0.6, 100: 0.3, 103: 0.3}  # what `mma.sync` reaches beside
 # of 128 x 256 is 1.
 SMALL_TILE_PACE = 1.55
 
+DECODED_PER_CYCLE = 36  # of a weight's values, on one SM. An estimate, from the loop's instructions
+
 # In a bf16x3 step: the cycles for each value that a thread splits, for the rest of the loop, and
 # for the wait that follows each product under WGMMA.
 SPLIT_CYCLES, LOOP_CYCLES, WGMMA_WAIT_CYCLES = 10, 100, 100
@@ -93,13 +95,15 @@ def _steps(
 
     @functools.cache
     def step_of(tiling: Tiling) -> Step:
-        from_smem, lines = reads_smem(tiling, arch), tiling.tile_m + tiling.tile_n
+        from_smem = reads_smem(tiling, arch)
         rate = rates.from_smem if from_smem else rates.from_registers
         multiply_us = 2 * tiling.area * tiling.tile_k / rate
-        load_us = lines * tiling.tile_k * demands.element_bytes / (SM_BYTES_PER_US * load_share)
+        load_us = demands.stage_bytes(tiling) / (SM_BYTES_PER_US * load_share)
         resident = resident_ctas(tiling, demands, arch)
         if not tiling.bf16x3:
-            busy_us = ((multiply_us * _pace(tiling)) ** 4 + load_us**4) ** 0.25
+            values = tiling.tile_n * tiling.tile_k * bool(demands.weight_bits)
+            decode_us = values / DECODED_PER_CYCLE / arch.clock_mhz
+            busy_us = ((multiply_us * _pace(tiling)) ** 4 + load_us**4 + decode_us**4) ** 0.25
             return Step(tiling.tile_k, tiling.area, busy_us, STEP_STALL_US, resident)
         warp_us = (split_values(tiling, arch) * SPLIT_CYCLES + LOOP_CYCLES) / arch.clock_mhz
         split_us = warp_us * tiling.warps / SCHEDULERS

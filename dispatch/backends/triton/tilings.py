@@ -41,6 +41,11 @@ class Demands(NamedTuple):
     is_doubled: bool  # the kernel holds a second set of sums or of results
     is_symmetric: bool = False  # bf16x3 must give a product and its transpose the same bits
     has_narrow_loads: bool = False  # of bf16x3, where each value then needs a pointer of its own
+    weight_bits: int = 0  # of a value of B, if it is a weight that stays packed in shared memory
+
+    def stage_bytes(self, tiling: Tiling) -> int:
+        of_b = self.weight_bits or 8 * self.element_bytes
+        return (tiling.tile_m * self.element_bytes + tiling.tile_n * of_b // 8) * tiling.tile_k
 
 
 def methods_for(problem: Problem, arch: Arch) -> tuple[Method, ...]:
@@ -70,7 +75,8 @@ def demands_of(problem: Problem, arch: Arch, method: Method, is_symmetric: bool 
     is_doubled = run_on(problem, arch) or problem.row_sums or has_more_results
     size = problem.b.format.bits // 8 * (bf16x3.PARTS if method == "parts" else 1)
     size = 2 if is_decoded(problem) else size
-    return Demands(method, size, bool(is_doubled) or _has_head(problem))
+    bits = problem.b.format.bits if problem.weight else 0
+    return Demands(method, size, bool(is_doubled) or _has_head(problem), weight_bits=bits)
 
 
 def tilings_for(
@@ -180,7 +186,9 @@ def _shapes(demands: Demands, rows: int, cols: int, arch: Arch) -> Iterator[tupl
             tile_m = min(max(square, area // cols), most_rows)
             tile_n = area // tile_m
             is_wanted = most_rows == rows or tile_m == SHORTEST_SIDE or by_warps
-            widest = min(cols, 4 * tile_m, LONGEST_SIDE if area == LARGEST_AREA else 128)
+            # A packed weight is so small that a wide tile saves much of what is read.
+            aspect = 8 if demands.weight_bits else 4
+            widest = min(cols, aspect * tile_m, LONGEST_SIDE if area == LARGEST_AREA else 128)
             if is_wanted and SHORTEST_SIDE <= tile_n <= widest:
                 yield tile_m, tile_n
                 if method == "bf16x3" and tile_n <= rows and tile_m <= cols:
@@ -238,4 +246,4 @@ def _split_tiling(tile_m: int, tile_n: int, _k: int, demands: Demands, arch: Arc
 def _ring_bytes(tiling: Tiling, demands: Demands, arch: Arch) -> int:
     """Unless the tensor cores read shared memory, one stage is in registers."""
     stages = tiling.stages - (not reads_smem(tiling, arch))
-    return tiling.smem_bytes(demands.element_bytes) * stages // tiling.stages
+    return demands.stage_bytes(tiling) * stages
