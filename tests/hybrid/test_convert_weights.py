@@ -45,6 +45,7 @@ def test_layers_and_experts_are_quantised_and_gradients_pass_through(family, wei
     assert len(quantised_names(model)) == count
     assert all(words in str(report) for words in (f"in {weights}", "16-bit activations"))
     assert "output layer" in report.changed["lm_head"]
+    model.load_state_dict(hybrid.unflatten_weights(hybrid.flatten_weights(model.state_dict())))
     assert_all_near(loss_and_gradients(model), loss_and_gradients(twin), CLOSE)
 
 
