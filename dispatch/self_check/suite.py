@@ -175,12 +175,12 @@ def _scales(
     a: tuple[int, ...], b: tuple[int, ...], scaling: Scaling, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Small integers, which keep the results exact. None is 1, which a kernel could leave out."""
-    choices = torch.tensor([2.0, 4.0] if scaling.dtype == E8M0 else [2.0, 3.0, 4.0, 5.0])
 
     def of(shape: tuple[int, ...], sharing: tuple[int | None, int | None]) -> Tensor:
         counts = (-(-size // (n or size)) for size, n in zip(shape[-2:], sharing, strict=True))
-        picks = torch.randint(len(choices), (*shape[:-2], *counts) if any(sharing) else ())
-        return choices[picks].to(scaling.dtype).to(device)
+        values = torch.randint(2, 6, (*shape[:-2], *counts) if any(sharing) else ())
+        values = values & 6 if scaling.dtype == E8M0 else values  # which has only powers of two
+        return values.float().to(scaling.dtype).to(device)
 
     return of(a, scaling.of_a), of(b, scaling.of_b)
 

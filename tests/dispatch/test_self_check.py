@@ -267,7 +267,12 @@ def sample_of(backend, kind):
 
 def suite_of(backend, name, device="meta"):
     backend, arch = REGISTRY[backend], ARCHS[f"sm_{backend[2:]}"]
-    return trials(backend, sample_of(backend, KINDS[name]), KINDS[name], arch, torch.device(device))
+    kind = KINDS[name]
+    suite = trials(backend, sample_of(backend, kind), kind, arch, torch.device(device))
+    if device != "meta":
+        return suite
+    with torch.device(device):  # so that no values are drawn
+        return list(suite)
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -376,7 +381,15 @@ def triton_trials(monkeypatch, name):
     return trials(REGISTRY["triton"], sample, KINDS[name], ARCH or INTERPRETER, device)
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=runs_triton) for kind in KINDS])
+# These resemble other kinds' trials, so the slow interpreter is spared them.
+COMBINED = {"scaled int8", "groups", "block scales", "gated block scales", "MXFP8", "MXFP4"}
+COMBINED |= {"microscales in groups", "gated microscales"}
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(x, marks=pytest.mark.gpu if x in COMBINED else runs_triton) for x in KINDS],
+)
 def test_a_sound_kernel_passes(monkeypatch, kind):
     assert {BoundTrial(trial).run() for trial in triton_trials(monkeypatch, kind)} == {None}
 
