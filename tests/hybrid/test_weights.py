@@ -206,6 +206,20 @@ def test_other_operators_read_its_values_and_none_changes_them():
             change()
 
 
+@pytest.mark.parametrize("index", [0, slice(2, 4), (slice(None), 3), [1, 2], ...], ids=str)
+def test_an_assignment_is_never_lost(index):
+    weight, _ = exact_weight("int8", 8, 32)
+    with pytest.raises(RuntimeError, match="in place"):
+        weight[index] = 0
+
+
+def test_an_expert_can_be_assigned():
+    stack = hybrid.quantize_weight(torch.randn(2, 8, 32, device=DEVICE).to(BF16), "int8")
+    expected = stack.dequantize()[[1, 1]]
+    stack[0] = stack[1]
+    assert torch.equal(stack.dequantize(), expected)
+
+
 def test_a_module_moves_and_converts_it():
     layer, wide = layer_of("uint4_g32")
     clone = copy.deepcopy(layer).to("cpu", FP16)

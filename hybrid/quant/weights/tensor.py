@@ -139,6 +139,13 @@ class QuantizedWeight(Tensor):
         described = self.__tensor_flatten__(), self.shape, self.requires_grad, layouts
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Torch's own would write to a dequantised copy of the part, and lose the change."""
+        part = self[index]
+        if not isinstance(part, QuantizedWeight):
+            raise _unchangeable("an assignment to a part")
+        part.copy_(torch.as_tensor(value))
+
     def __repr__(self) -> str:  # type: ignore[override]
         words = tuple(self.shape), self.scheme, dtype_name(self.dtype), self.device
         return f"QuantizedWeight({', '.join(map(str, words))})"
@@ -183,10 +190,7 @@ class QuantizedWeight(Tensor):
         if func is aten.dequantize.self:
             return _dense(args[0])
         if any(isinstance(x, QuantizedWeight) for x in _written(func, args, kwargs)):
-            raise RuntimeError(
-                f"{func} would change a QuantizedWeight in place. Only copy_ from another of the "
-                "same shape and format can. Change its dequantize(), and quantise that again"
-            )
+            raise _unchangeable(func)
         if (decomposed := func.decompose(*args, **kwargs)) is not NotImplemented:
             return decomposed  # inference mode leaves composite operators whole
         args, kwargs = map_only(QuantizedWeight, _dense, (args, kwargs))
@@ -232,9 +236,8 @@ def layer(
     if _is_direct(x, weight, bias, residual):
         packed = weight.packed
         call, (_, _, *rest) = calls.layer(x, x, bias, residual, activation, gated, backend)
-        return operators.compute(call._replace(weight=packed.scheme), (x, *packed.tensors, *rest))[
-            0
-        ]
+        call = call._replace(weight=packed.scheme)
+        return operators.compute(call, (x, *packed.tensors, *rest))[0]
     with without_subclass_functions():
         if activation is None and residual is None and not gated:
             return route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
@@ -291,6 +294,13 @@ def _is_direct(
         and x.shape[-1:] == (weight.k,)
         and (bias is None or (bias.dtype == dtype and bias.shape == weight.codes.shape[:1]))
         and (residual is None or residual.dtype == dtype)
+    )
+
+
+def _unchangeable(culprit: Any) -> RuntimeError:
+    return RuntimeError(
+        f"{culprit} would change a QuantizedWeight in place. Only copy_ from another of the same "
+        "shape and format can. Change its dequantize(), and quantise that again"
     )
 
 
