@@ -70,8 +70,8 @@ def scaled_result_dtype(a: Tensor, b: Tensor, out_dtype: torch.dtype | None) -> 
     are_fp8 = a.dtype in FP8_TYPES and b.dtype in FP8_TYPES
     if not (are_fp8 or (a.dtype == b.dtype and a.dtype in (torch.int8, E2M1_PAIR))):
         raise RuntimeError(
-            "with scales, a and b must each be float8_e4m3fn or float8_e5m2, or both be int8, "
-            "or both be float4_e2m1fn_x2, "
+            "with scales, a and b must each be float8_e4m3fn or float8_e5m2, both be "
+            "float4_e2m1fn_x2, or both be int8, "
             f"not {dtype_name(a.dtype)} and {dtype_name(b.dtype)}"
         )
     if out_dtype not in (None, *FLOAT_TYPES):
