@@ -196,6 +196,7 @@ class GemmSpec:
         )
         if self.ragged:
             require(self.split is None, "the sizes of groups are unknown, so K cannot be split")
+            require(not (self.products and self.ragged == "k"), "a group may end within a part")
             require(
                 {"m": self.a_k_major, "n": self.b_k_major, "k": not self.block_scales}[self.ragged],
                 "ragged rows must be K-major, and a ragged K can have no block scales",
