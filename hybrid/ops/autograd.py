@@ -111,7 +111,7 @@ class Fused(plain.Node):
                 operands = operand(0, dtype) if of_b else None, operand(1, dtype) if of_a else None
                 grad_a, grad_b, of_addend = _through_product(ctx, grad, *operands, offs, is_owed)
                 if is_owed:
-                    of_inputs[0] = of_addend
+                    of_inputs = [of_addend, *of_inputs[1:]]
         if grad_sums is not None and of_a:
             column = grad_sums.unsqueeze(-1)
             term = a * (2 * column) if call.row_sums == "sumsq" else column.expand(ctx.product[2])
