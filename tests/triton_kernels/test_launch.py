@@ -80,6 +80,19 @@ def row_sums_of_a_serial_split():
     return [(out, product(a, b)), (sums, a.double().square().sum(1))]
 
 
+@launches("portable_gemm", "pointwise", "reduce_lines")
+def a_users_epilogue_and_its_gradients():
+    def fn(acc, bias, mask, factor):
+        y = torch.where(mask, (acc + bias).abs() * factor, acc.bfloat16())
+        return y.float(), y > 0, y.sum(-1)
+
+    a, b, mask = integers(40, 8), integers(8, 48), integers(40, 48) > 0
+    bias, wide = (integers(48, dtype=x).requires_grad_() for x in (torch.float32, torch.float64))
+    ours, exact = hybrid.fused_matmul(a, b, fn, bias, mask, 3), fn(product(a, b), wide, mask, 3)
+    gradients = (torch.autograd.grad(y[2].sum(), x)[0] for y, x in ((ours, bias), (exact, wide)))
+    return [*zip(ours, exact, strict=True), tuple(gradients)]
+
+
 @launches("repack_bytes", "portable_gemm")
 def scaled():
     a, b = (integers(*shape, dtype=torch.float8_e4m3fn) for shape in ((24, 96), (96, 48)))
