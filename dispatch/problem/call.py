@@ -170,10 +170,12 @@ def result_dtype(dtype: torch.dtype, out_dtype: torch.dtype | None) -> torch.dty
     )
 
 
-def require_one_device(a: Tensor, **others: Tensor | None) -> None:
+def require_one_device(a: Tensor, first: str = "a", /, **others: Tensor | None) -> None:
+    """`first` is what the caller's user knows `a` as."""
     for name, tensor in others.items():
         if tensor is not None and tensor.device != a.device:
-            raise RuntimeError(f"{name} must be on a's device, {a.device}, not {tensor.device}")
+            where = f"{first}'s device, {a.device}"
+            raise RuntimeError(f"{name} must be on {where}, not {tensor.device}")
 
 
 def require_tensors(**arguments: object) -> None:

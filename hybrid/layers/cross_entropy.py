@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..dispatch.problem.call import require_one_device
 from ..ops import autocast, checks
 from ..ops.eager import is_eager
 from ..ops.reference import widest
 from .chunks import losses_and_gradients, losses_and_gradients_op
 from .softmax import Loss, rescale_
-from .tensors import are_ordinary, require_device, require_shape
+from .tensors import are_ordinary, require_shape
 
 REDUCTIONS = "mean", "sum", "none"
 
@@ -140,7 +141,7 @@ def _check_tensors(
     require_shape("linear_bias", bias, (classes,))
     require_shape("weight", weight, (classes,))
     others = {"linear_weight": linear_weight, "linear_bias": bias}
-    require_device("input", x, {**others, "target": target, "weight": weight})
+    require_one_device(x, "input", **others, target=target, weight=weight)
     if not x.is_floating_point():
         raise RuntimeError(f"input must be floating-point, not {x.dtype}")
     for name, tensor in others.items():

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dispatch.problem.call import require_one_device
 from ..dispatch.problem.formats import SCALE_BLOCK
 from ..functional import addmm, fused_matmul, grouped_mm, mm
 from ..ops import autocast, checks
@@ -13,7 +14,7 @@ from ..quant.quantization import quantize
 from .gates import GATES, Gate
 from .pointwise import pointwise
 from .routing import Routing, gather_rows, route, sum_rows
-from .tensors import require_device, require_shape
+from .tensors import require_shape
 
 Weights = Tensor | tuple[Tensor, Tensor]  # a stack of matrices, or what `quantize` made of one
 # From the rows of tokens, their routing and their router's weights to the down projection's input.
@@ -157,7 +158,7 @@ def _check(
     require_shape("expert_weights", weights, index.shape)
     require_shape("gate_up_bias", gate_up_bias, (count, 2 * inner))
     require_shape("down_bias", down_bias, (count, width))
-    require_device("x", x, {**required, **biases})
+    require_one_device(x, "x", **required, **biases)
     if index.dtype not in (torch.int64, torch.int32):
         raise RuntimeError(f"expert_index must be int64 or int32, not {index.dtype}")
     if autocast.dtype_on(x.device) is None:

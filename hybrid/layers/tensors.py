@@ -21,11 +21,3 @@ def _is_ordinary(x: Tensor) -> bool:
 def require_shape(name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
     if tensor is not None and tuple(tensor.shape) != tuple(shape):
         raise RuntimeError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
-
-
-def require_device(first: str, x: Tensor, others: dict[str, Tensor | None]) -> None:
-    for name, tensor in others.items():
-        if tensor is not None and tensor.device != x.device:
-            raise RuntimeError(
-                f"{name} must be on {first}'s device, {x.device}, not {tensor.device}"
-            )

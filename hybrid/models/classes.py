@@ -14,10 +14,6 @@ from torch.nn import Module
 Forward = Callable[..., Any]
 
 
-def name_of(kind: Any) -> str:
-    return f"{kind.__module__}.{kind.__qualname__}"
-
-
 def replace_forward(module: Module, forward: Forward, *settings: Any) -> None:
     """`forward` and the settings must be hashable, and must pickle."""
     module.__class__ = _subclass(original_class(module), forward, settings)

@@ -12,9 +12,10 @@ from ..dispatch.problem.formats import FLOAT_TYPES
 from ..layers.float8 import FrozenWeight, fewest_tokens
 from ..layers.tensors import are_ordinary
 from ..nn import Float8Linear, Linear
+from ..ops.plain.subclasses import name_of
 from ..quant.weights.tensor import QuantizedWeight
 from . import blocks, causal_lm, experts, known
-from .classes import name_of, original_class, replace_forward
+from .classes import original_class, replace_forward
 from .report import Report
 from .weights import Quantizer, Shrinker
 

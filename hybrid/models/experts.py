@@ -7,8 +7,9 @@ from torch import Tensor
 from ..layers.gates import GPT_OSS_LIMIT, GPT_OSS_SLOPE
 from ..layers.moe import mix, moe, project
 from ..layers.routing import Routing
+from ..ops.plain.subclasses import name_of
 from . import known
-from .classes import Forward, name_of
+from .classes import Forward
 
 NAME = "hybrid"
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .classes import name_of
+from ..ops.plain.subclasses import name_of
 
 
 class Family(NamedTuple):

@@ -14,11 +14,11 @@ from torch.nn import Module, Parameter
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..dispatch.problem.formats import HALF_TYPES
+from ..ops.plain.subclasses import name_of
 from ..quant.weights import checkpoints
 from ..quant.weights.packing import Unpacked
 from ..quant.weights.tensor import QuantizedWeight
 from . import experts, known
-from .classes import name_of
 from .convert import convert
 from .weights import hold, stacked
 

@@ -20,10 +20,10 @@ def takes_our_operators(kind: type) -> bool:
 
 @run_while_tracing
 def is_distributed(kind: type) -> bool:
-    return any(_name(base) == _DTENSOR for base in kind.__mro__)
+    return any(name_of(base) == _DTENSOR for base in kind.__mro__)
 
 
-def _name(kind: type) -> str:
+def name_of(kind: Any) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
@@ -34,7 +34,7 @@ def _takes_our_operators(kind: type) -> bool:
     if getattr(kind, "takes_hybrid_operators", False):
         return True
     for base in kind.__mro__[: kind.__mro__.index(Tensor)]:
-        name = _name(base)
+        name = name_of(base)
         intercepts = "__torch_function__" in vars(base) or "__torch_dispatch__" in vars(base)
         if name == _DTENSOR:
             _register_shardings()

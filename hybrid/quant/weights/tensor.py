@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 
 from ...dispatch.internals import (
+    any_requires_grad,
     aten_operator,
     is_any_autocast_enabled,
     is_profiling,
@@ -284,9 +285,7 @@ def _is_direct(
         return False
     if weight.transposed or weight.codes.ndim != 2 or is_any_autocast_enabled() or is_profiling():
         return False
-    if torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (x, weight, bias, residual)
-    ):
+    if torch.is_grad_enabled() and any_requires_grad(x, weight, bias, residual):
         return False
     dtype = weight.value_dtype
     return (
