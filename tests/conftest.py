@@ -48,6 +48,14 @@ def _isolate_files(config):
     os.environ["HYBRID_TUNING_FILE"] = os.path.join(os.environ["HYBRID_CACHE_DIR"], "untuned.json")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _sums_that_no_cpu_changes():
+    from tests.triton_kernels.tensor_cores import even_sums
+
+    with even_sums():
+        yield
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

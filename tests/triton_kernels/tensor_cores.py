@@ -1,4 +1,4 @@
-"""Tensor cores' own way of summing, for Triton's interpreter."""
+"""How Triton's interpreter sums a dot, in place of numpy's BLAS."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -6,6 +6,28 @@ from unittest import mock
 import numpy as np
 
 INSTRUCTION_K = 16
+
+
+@contextmanager
+def even_sums():
+    """An interpreted dot rounds every element alike, wherever it lies in its tile.
+
+    On some CPUs, BLAS adds float32 products in an order that follows their place. So these are
+    added in float64, and rounded once.
+    """
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    own_dot = InterpreterBuilder.create_dot
+
+    def dot(builder, a, b, acc, *arguments):
+        if acc.data.dtype != np.float32:
+            return own_dot(builder, a, b, acc, *arguments)
+        sums = own_dot(builder, a, b, TensorHandle(np.zeros(1), tl.float64), *arguments).data
+        return TensorHandle(sums.astype(np.float32) + acc.data, acc.dtype.scalar)
+
+    with mock.patch.object(InterpreterBuilder, "create_dot", dot):
+        yield
 
 
 @contextmanager
