@@ -128,11 +128,11 @@ def reading_only(*tensors):
     ]
     load = InterpreterBuilder.create_masked_load
 
-    def checked_load(builder, pointers, mask, *arguments):
+    def checked_load(builder, pointers, mask, *arguments, **keywords):
         first, size = pointers.data[mask.data], pointers.get_element_ty().primitive_bitwidth // 8
         inside = sum((start <= first) & (first + size <= end) for start, end in spans)
         assert inside.all(), f"{(inside == 0).sum()} reads lie outside the operands"
-        return load(builder, pointers, mask, *arguments)
+        return load(builder, pointers, mask, *arguments, **keywords)
 
     with mock.patch.object(InterpreterBuilder, "create_masked_load", checked_load):
         yield

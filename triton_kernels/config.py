@@ -58,6 +58,7 @@ class Tiling:
     stages: int
     bf16x3: bool = False  # float32 values are split into three bfloat16 parts, in registers
     symmetric: bool = False  # those are summed in an order that treats A and B alike
+    tma: bool = False  # the operands are loaded through tensor descriptors
 
     def __post_init__(self) -> None:
         for name in ("tile_m", "tile_n", "tile_k"):
@@ -67,7 +68,7 @@ class Tiling:
 
     def __str__(self) -> str:
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps{self.warps} stages{self.stages}"
-        return tile + " bf16x3" * self.bf16x3 + " symmetric" * self.symmetric
+        return tile + " bf16x3" * self.bf16x3 + " symmetric" * self.symmetric + " tma" * self.tma
 
     @property
     def T(self) -> "Tiling":
@@ -168,6 +169,11 @@ class GemmConfig:
             raise ValueError("a parallel split's second kernel holds no whole runs to reduce")
         if self.ragged and self.split:
             raise ValueError(f"a grouped product is not split, and split is {self.split!r}")
+        if self.tiling.tma and (self.epilogue.gated or self.ragged == "k" or self.row_sums):
+            raise ValueError("TMA loads no gated pairs, groups of K or rows to be summed")
+        is_converted = self.decodes or self.microscales or self.weight or self.tiling.bf16x3
+        if self.tiling.tma and (is_converted or self.part_block):
+            raise ValueError("TMA loads only operands that the tensor cores take as they are")
 
     @property
     def out(self) -> Access:
@@ -320,3 +326,4 @@ class Geometry(NamedTuple):
     run_steps: int  # how many K steps the tensor cores sum at a stretch
     tiles: int
     strides: tuple[tuple[int, ...], ...]  # a `Strides` for each address
+    outer: int = 1  # the size of the outer batch, which only a tensor descriptor needs

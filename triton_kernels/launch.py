@@ -20,6 +20,7 @@ from .config import (
 from .epilogue.pointwise import pointwise
 from .epilogue.reduce import reduce_lines
 from .epilogue.specialise import Slot, add_epilogue, common_constants
+from .gemm.descriptors import add_descriptors, bind_descriptors
 from .gemm.fallback import fallback_gemm
 from .gemm.grouped import grouped_gemm
 from .gemm.kernel import portable_gemm, reduce_slices
@@ -65,19 +66,22 @@ def specialise(config: KernelConfig, target: Target) -> list[Specialisation]:
 
 
 def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher]) -> GemmLaunch:
-    m, n, k, inners, slices, cut_steps, run_steps, tiles, strides = geometry
+    m, n, k, inners, slices, cut_steps, run_steps, tiles, strides, _ = geometry
     multiply, integers = kernels[0], (m, n, k, inners, slices, cut_steps, run_steps, strides)
     strips = tiles * config.tiling.tile_m // _strip_rows(config)
+    maps = bind_descriptors(config, geometry)
 
-    def launch(stream: int, *arguments: Any) -> None:
-        multiply(tiles * slices, stream, *arguments, *integers)
+    def launch(stream: int, partials: int, flags: int, *arguments: Any) -> None:
+        a, b = maps(arguments[0])
+        multiply(tiles * slices, stream, a, b, partials, flags, *arguments, *integers)
 
     def launch_and_sum(stream: int, partials: int, flags: int, *arguments: Any) -> None:
-        multiply(tiles * slices, stream, partials, flags, *arguments, *integers)
+        launch(stream, partials, flags, *arguments)
         kernels[1](strips, stream, partials, *arguments, m, n, inners, slices, strides)
 
     def launch_groups(stream: int, _partials: int, _flags: int, *arguments: Any) -> None:
-        multiply(tiles, stream, *arguments, m, n, k, inners, run_steps, strides)
+        a, b = maps(arguments[0])
+        multiply(tiles, stream, a, b, *arguments, m, n, k, inners, run_steps, strides)
 
     if config.ragged:
         return launch_groups
@@ -219,6 +223,7 @@ def _specialise_reduce(config: ReduceConfig, target: Target) -> Specialisation:
 
 def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Specialisation:
     kernel, tiling = _with_tiles(function, config, target), config.tiling
+    add_descriptors(kernel, config)
     scales = config.block_scales or BlockScales(0, 1, 1)
     kernel.constants |= {
         "PROMOTED": config.promotes_steps,

@@ -5,6 +5,7 @@ signature instead bounds the number of compiles, needs no GPU, and halves the ho
 """
 
 import contextlib
+import functools
 import shutil
 import tempfile
 import uuid
@@ -19,11 +20,13 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .config import ELEMENT_BYTES, Access, Strides
 from .target import KernelConfig, Target
 
 INTERPRETING = bool(triton.knobs.runtime.interpret)
+KEPT_DESCRIPTORS = 128  # for each operand of a plan, which may serve every layer of a model
 POINTER_TYPES = {
     "float8_e4m3fn": "*fp8e4nv",
     "float8_e5m2": "*fp8e5",
@@ -71,6 +74,9 @@ class Specialisation:
             return
         self.types[key] = POINTER_TYPES[dtype]
         self.divisors[key] = alignment
+
+    def add_descriptor(self, name: str, dtype: str, box: Sequence[int]) -> None:
+        self.types[name] = f"tensordesc<{POINTER_TYPES[dtype][1:]}{list(box)}>"
 
     def add_matrix(self, name: str, access: Access, extents: str, wide: bool) -> None:
         """The pointer `name`, its four strides, and the parameters that hold its two extents."""
@@ -131,6 +137,31 @@ class Specialisation:
     def trailing_constants(self) -> tuple[Any, ...]:
         """Values for the `tl.constexpr` parameters, which are upper-case and come last."""
         return tuple(self.constants[name] for name in self.kernel.arg_names if name.isupper())
+
+
+@dataclass(frozen=True)
+class _Base:
+    """What a tensor descriptor asks of a tensor."""
+
+    address: int
+    pointer_type: str
+
+    @property
+    def dtype(self) -> tl.dtype:
+        return tl.str_to_ty(self.pointer_type, None).element_ty
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def describer(
+    dtype: str, shape: Sequence[int], strides: Sequence[int], box: Sequence[int]
+) -> Callable[[int], TensorDescriptor]:
+    """From an address to its descriptor. Making one is slow, and torch's addresses recur."""
+    layout = list(shape), list(strides), list(box)
+    return functools.lru_cache(KEPT_DESCRIPTORS)(
+        lambda address: TensorDescriptor(_Base(address, POINTER_TYPES[dtype]), *layout)
+    )
 
 
 def _with_typed_members(value: Any) -> Any:
@@ -205,15 +236,24 @@ def load(specialisation: Specialisation, files: Files) -> Launcher:
 
 def interpret(specialisation: Specialisation) -> Launcher:
     """Run on host memory, in Triton's interpreter."""
-    from triton.runtime.interpreter import TensorHandle
+    from triton.runtime.interpreter import TensorHandle, interpreter_semantic
+
+    def scalar(value: Any, kind: str) -> tl.tensor:
+        storage = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}.get(kind, np.uint64)
+        dtype = tl.str_to_ty(kind, None)
+        return tl.tensor(TensorHandle(np.array([value], storage), dtype), dtype)
+
+    def descriptor(given: TensorDescriptor) -> tl.tensor_descriptor:
+        base = scalar(given.base.address, given.base.pointer_type)
+        box = list(map(tl.constexpr, given.block_shape))
+        return interpreter_semantic.make_tensor_descriptor(base, given.shape, given.strides, box)
 
     def typed(key: Key, value: Any) -> Any:
         if key in specialisation.constants:
             return specialisation.constants[key]
-        kind = specialisation.types.get(key, "i32")
-        storage = {"i32": np.int32, "i64": np.int64, "fp32": np.float32}.get(kind, np.uint64)
-        dtype = tl.str_to_ty(kind, None)
-        return tl.tensor(TensorHandle(np.array([value], storage), dtype), dtype)
+        if isinstance(value, TensorDescriptor):
+            return descriptor(value)
+        return scalar(value, specialisation.types.get(key, "i32"))
 
     def launch(programs: int, _stream: int, *arguments: Any) -> None:
         values = *arguments, *specialisation.trailing_constants()

@@ -42,12 +42,12 @@ OnLaunch = ctypes.CFUNCTYPE(
 
 
 class EmulatedDriver:
-    """Makes the CPU a Hopper GPU for Triton, for the rest of a process that does not interpret.
+    """Makes the CPU a GPU for Triton, for the rest of a process that does not interpret.
 
     A launch returns when its kernel has finished.
     """
 
-    def __init__(self, folder: Path, sm_count: int):
+    def __init__(self, folder: Path, sm_count: int, name: str = "sm_90"):
         self.kernels: dict[int, tuple[str, Program]] = {}  # by handle
         self.on_launch = OnLaunch(self._launch)
 
@@ -58,7 +58,7 @@ class EmulatedDriver:
         hook.value = ctypes.cast(self.on_launch, ctypes.c_void_p).value
         os.environ.update(TRITON_LIBCUDA_PATH=str(folder), TRITON_CACHE_DIR=str(folder))
 
-        arch = replace(ARCHS["sm_90"], sm_count=sm_count)
+        arch = replace(ARCHS[name], sm_count=sm_count)
         Request.arch = lambda _: arch
         torch.cuda.current_device = lambda: 0
         torch.cuda.get_device_capability = lambda _: divmod(arch.capability, 10)

@@ -55,7 +55,7 @@ class Slots:
             if name not in values and name not in parameters:
                 raise UnmodelledError(f"unknown operand: {name}")
             value = values[name] if name in values else parameters[name].ctypes.data
-            registers[slot] = np.full(LANES, value, self.dtype(slot))
+            registers[slot] = np.full(LANES, value).astype(self.dtype(slot))
         return registers
 
     def _first_value(self, operand: str, dtype: np.dtype) -> np.ndarray:

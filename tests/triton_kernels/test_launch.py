@@ -17,12 +17,15 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.compiler import pool
+from hybrid.dispatch.problem.plan import Choice
 from hybrid.layers.routing import route, sum_rows
 from hybrid.layers.softmax import Loss, cross_entropy_, rescale_
 from hybrid.quant.layouts import quantize_both
 from hybrid.quant.quantization import by_torch
-from tests.support import HAS_GPU, output_of
+from hybrid.triton_kernels.config import Tiling
+from tests.support import HAS_GPU, grouped_request, output_of, plan_of, plan_with, run_plan
 
 SM_COUNT = 1  # so that small products get the plans of large ones
 THREADS = 3  # two wait for a compiler while one emulates
@@ -107,6 +110,20 @@ def grouped():
     a, b = integers(56, 72), integers(3, 72, 40)
     expected = torch.cat([product(a[:19], b[0]), product(a[19:], b[2])])
     return [(hybrid.grouped_mm(a, b, torch.tensor([19, 19, 56], dtype=torch.int32)), expected)]
+
+
+@launches("portable_gemm", "grouped_gemm")
+def through_tensor_descriptors():
+    a, b = integers(2, 1, 56, 72, padding=8), integers(3, 72, 40, padding=16)
+    choice, out = Choice(Tiling(64, 64, 64, 4, 2, tma=True)), integers(2, 3, 56, 40)
+    run_plan(plan_with(REGISTRY["triton"], choice, a, b, out), a, b, out)
+    rows, stack, offs = a[0, 0], integers(2, 40, 72).mT, torch.tensor([19, 56], dtype=torch.int32)
+    plan = plan_of(grouped_request(rows, stack, offs), REGISTRY["triton"], choice)
+    expected = torch.cat([product(rows[:19], stack[0]), product(rows[19:], stack[1])])
+    return [
+        (out, product(a, b)),
+        (run_plan(plan, rows, stack, integers(56, 40), offs=offs), expected),
+    ]
 
 
 @launches("thin_fma", "sum_slices")

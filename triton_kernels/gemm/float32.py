@@ -11,7 +11,8 @@ import triton.language as tl
 from ..config import PART_SCALE
 from ..numerics import leading_bits, split_in_three, widen
 from ..runtime import loop
-from .mainloop import load_last_step, load_step, multiply_add, six_products
+from .loads import load_last_step, load_step
+from .mainloop import multiply_add, six_products
 
 UP, DOWN = tl.constexpr(PART_SCALE), tl.constexpr(1 / PART_SCALE)
 LARGE = tl.constexpr(2.0**25)  # 2^31 products of smaller values, scaled up, cannot overflow

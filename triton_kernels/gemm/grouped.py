@@ -8,6 +8,7 @@ from ..epilogue.tile import finish
 from .decoded import multiply_decoded
 from .float32 import multiply_float32
 from .groups import bounds_of, find_tile
+from .loads import locate_boxes
 from .mainloop import multiply
 from .scales import locate_scales, multiply_promoted
 from .tiles import columns_of, locate, swizzled, wrap
@@ -18,10 +19,11 @@ HEAD_K = tl.constexpr(32)  # the shortest step that 8-bit tensor cores take
 # fmt: off
 @triton.jit
 def grouped_gemm(
+    a_map: tl.tensor_descriptor | None, b_map: tl.tensor_descriptor | None,
     addresses: tl.tuple, scalars: tl.tuple,
     m: int, n: int, k: int, groups: int, run_steps: int | None, strides: tl.tuple,
     OFFSETS: tl.constexpr, EPILOGUE: tl.constexpr, GATED: tl.constexpr,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, K_MAJOR: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, VECTOR_K: tl.constexpr,
     MASK_LAST: tl.constexpr, INDEX: tl.constexpr, RAGGED: tl.constexpr, PROMOTED: tl.constexpr,
     A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
@@ -71,6 +73,8 @@ def grouped_gemm(
         a_rows, b_cols = a_rows + body.to(INDEX) * a_col, b_cols + body.to(INDEX) * b_row
         k, has_scales = end - body, start < end  # an empty group's scales may be 0 / 0
     k_steps = tl.maximum(tl.cdiv(k, TILE_K), 1)  # an empty group's one step is all masked
+    boxes = locate_boxes(a_map, b_map, strides, (row, col, group, 0))
+    operands = a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, boxes
 
     # fmt: off
     if DECODE is not None:
@@ -85,8 +89,7 @@ def grouped_gemm(
             TILE_N, A_ROWS, B_COLS, SCALE_BLOCK, GATED,
         )
         acc = multiply_promoted(
-            a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, 0, k_steps,
-            scales, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, FORM,
+            operands, 0, k_steps, scales, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, K_MAJOR, FORM
         )
     elif BF16X3:
         acc = multiply_float32(
@@ -95,14 +98,15 @@ def grouped_gemm(
         )
     else:
         acc, _lanes = multiply(
-            a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, 0, k_steps,
-            run_steps, TILE_K, MASK_LAST, None, INDEX, FORM, SOFT_BFLOAT16,
+            operands, 0, k_steps, run_steps,
+            TILE_K, MASK_LAST, None, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
         )
     if VECTOR_K > 1:  # noqa: SIM102 (decided when compiling)
         if start < body:
+            length = tl.minimum(body, end) - start
             head, _head_lanes = multiply(
-                a_head, b_head, a_col, b_row, rows < m, cols_inside, tl.minimum(body, end) - start,
-                0, 1, None, HEAD_K, 1, None, INDEX, FORM, SOFT_BFLOAT16,
+                (a_head, b_head, a_col, b_row, rows < m, cols_inside, length, ()),
+                0, 1, None, HEAD_K, 1, None, INDEX, None, FORM, SOFT_BFLOAT16,
             )
             acc += head
     finish(

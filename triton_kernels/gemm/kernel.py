@@ -8,6 +8,7 @@ from ..epilogue.tile import finish
 from ..runtime import loop
 from .decoded import multiply_decoded
 from .float32 import multiply_float32
+from .loads import locate_boxes
 from .mainloop import multiply, multiply_parts
 from .row_sums import total_of
 from .scales import locate_scales, multiply_promoted
@@ -17,10 +18,11 @@ from .tiles import columns_of, locate, wrap
 # fmt: off
 @triton.jit
 def portable_gemm(
+    a_map: tl.tensor_descriptor | None, b_map: tl.tensor_descriptor | None,
     partials: tl.tensor, flags: tl.tensor, addresses: tl.tuple, scalars: tl.tuple,
     m: int, n: int, k: int, inners: int, slices: int, cut_steps: int, run_steps: int | None,
     strides: tl.tuple,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, K_MAJOR: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, MASK_LAST: tl.constexpr, INDEX: tl.constexpr,
     EPILOGUE: tl.constexpr, GATED: tl.constexpr,
     ROW_SUMS: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr,
@@ -32,7 +34,7 @@ def portable_gemm(
     """`n` counts the output's columns. With GATED, `b` has twice as many.
 
     `addresses` are A's and B's, their block scales', the epilogue's, and the row sums'. Each has a
-    (row, column, inner batch, outer batch) in `strides`.
+    (row, column, inner batch, outer batch) in `strides`. With the two maps, TMA loads A and B.
     """
     if PDL:
         gdc_wait()
@@ -52,6 +54,8 @@ def portable_gemm(
     a_rows = a + inner * a_inner + outer * a_outer + wrap(rows, m, VECTOR_M)[:, None] * a_row
     of_b, cols_inside = columns_of(col, n, TILE_N, VECTOR_N, GATED)
     b_cols = b + inner * b_inner + outer * b_outer + of_b[None, :] * b_col
+    boxes = locate_boxes(a_map, b_map, strides, (row, col, inner, outer))
+    operands = a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, boxes
 
     # fmt: off
     if DECODE is not None:
@@ -66,8 +70,7 @@ def portable_gemm(
             TILE_N, A_ROWS, B_COLS, SCALE_BLOCK, GATED,
         )
         acc = multiply_promoted(
-            a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
-            scales, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, FORM,
+            operands, k_begin, k_end, scales, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, K_MAJOR, FORM
         )
     elif BF16X3:
         acc = multiply_float32(
@@ -80,15 +83,15 @@ def portable_gemm(
         )
     elif ROW_SUMS is not None and col == 0:  # one tile of each row reduces it
         acc, lanes = multiply(
-            a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
-            run_steps, TILE_K, MASK_LAST, ROW_SUMS, INDEX, FORM, SOFT_BFLOAT16,
+            operands, k_begin, k_end, run_steps,
+            TILE_K, MASK_LAST, ROW_SUMS, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
         )
         places = ((outer * inners + inner).to(tl.int64) * m + rows) * slices + k_slice
         tl.store(addresses[len(addresses) - 1] + places, total_of(lanes), rows < m)
     else:
         acc, _ = multiply(
-            a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, k_begin, k_end,
-            run_steps, TILE_K, MASK_LAST, None, INDEX, FORM, SOFT_BFLOAT16,
+            operands, k_begin, k_end, run_steps,
+            TILE_K, MASK_LAST, None, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
         )
     # fmt: on
 

@@ -1,52 +1,50 @@
-"""One tile's sums over a range of K steps, from pointers to its rows of A and columns of B."""
+"""One tile's sums over a range of K steps."""
 
 import triton
 import triton.language as tl
 
 from ..numerics import decode_fp8, nudge_for_tf32, round_to_tf32, widen
 from ..runtime import loop
+from .loads import load_tiles
 from .row_sums import LANES, add_to_lanes
 
 
 # fmt: off
 @triton.jit
 def multiply(
-    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
-    rows_inside: tl.tensor, cols_inside: tl.tensor, k: int, k_begin: int, k_end: int,
-    run_steps: int | None, TILE_K: tl.constexpr, MASK_LAST: tl.constexpr, ROW_SUMS: tl.constexpr,
-    INDEX: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    operands: tl.tuple, k_begin: int, k_end: int, run_steps: int | None,
+    TILE_K: tl.constexpr, MASK_LAST: tl.constexpr, ROW_SUMS: tl.constexpr, INDEX: tl.constexpr,
+    K_MAJOR: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
-    """The product, and the lanes of each row's ROW_SUMS.
+    """The product, and the lanes of each row's ROW_SUMS. `operands` is as for `load_tiles`.
 
     Tensor cores truncate their sums, and int32 ones overflow. So with `run_steps` the sums restart
     after that many steps, and each run is added to a float32 total. A masked step belongs to its
     run like any other, which keeps TILE_K and MASK_LAST from changing a bit. The product is int32
     for int8 operands without runs.
     """
-    lanes, k_stop = tl.zeros((a_rows.shape[0], LANES), tl.float32), k_end - MASK_LAST
+    lanes, k_stop = tl.zeros((operands[0].shape[0], LANES), tl.float32), k_end - MASK_LAST
     if run_steps is None:
         # fmt: off
         run, lanes = _whole_steps(
-            a_rows, b_cols, a_col, b_row, k_begin, k_stop, lanes,
-            TILE_K, ROW_SUMS, INDEX, FORM, SOFT_BFLOAT16,
+            operands, k_begin, k_stop, lanes,
+            TILE_K, ROW_SUMS, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
         )
         # fmt: on
     else:
-        run = _no_sums(a_rows, b_cols)
+        run = no_sums(operands)
         total = tl.zeros(run.shape, tl.float32)
         for start in loop(k_begin, k_end, run_steps):
             total += run
             # fmt: off
             run, lanes = _whole_steps(
-                a_rows, b_cols, a_col, b_row, start, tl.minimum(start + run_steps, k_stop), lanes,
-                TILE_K, ROW_SUMS, INDEX, FORM, SOFT_BFLOAT16,
+                operands, start, tl.minimum(start + run_steps, k_stop), lanes,
+                TILE_K, ROW_SUMS, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
             )
             # fmt: on
     if MASK_LAST:
-        a_tile, b_tile = load_last_step(
-            a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, k_stop, TILE_K, INDEX
-        )
+        a_tile, b_tile = load_tiles(operands, k_stop, TILE_K, True, INDEX, K_MAJOR)
         run, lanes = _step(a_tile, b_tile, run, lanes, ROW_SUMS, FORM, SOFT_BFLOAT16)
     if run_steps is not None:
         run = total + run
@@ -103,52 +101,26 @@ def six_products(
 # fmt: off
 @triton.jit
 def _whole_steps(
-    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, k_begin: int, k_end: int,
-    lanes: tl.tensor, TILE_K: tl.constexpr, ROW_SUMS: tl.constexpr,
-    INDEX: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    operands: tl.tuple, k_begin: int, k_end: int, lanes: tl.tensor,
+    TILE_K: tl.constexpr, ROW_SUMS: tl.constexpr, INDEX: tl.constexpr, K_MAJOR: tl.constexpr,
+    FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
-    acc = _no_sums(a_rows, b_cols)
+    acc = no_sums(operands)
     # Without this test, an empty loop's zeros join the accumulator before the wait for the last
     # WGMMA. ptxas then waits after every one of them, which costs an eighth of the speed.
     if k_begin < k_end:
         for step in loop(k_begin, k_end):
-            a_tile, b_tile = load_step(a_rows, b_cols, a_col, b_row, step, TILE_K, INDEX)
+            a_tile, b_tile = load_tiles(operands, step, TILE_K, False, INDEX, K_MAJOR)
             acc, lanes = _step(a_tile, b_tile, acc, lanes, ROW_SUMS, FORM, SOFT_BFLOAT16)
     return acc, lanes
 
 
 @triton.jit
-def _no_sums(a_rows: tl.tensor, b_cols: tl.tensor) -> tl.tensor:
+def no_sums(operands: tl.tuple) -> tl.tensor:
+    a_rows, b_cols = operands[0], operands[1]
     SUMS: tl.constexpr = tl.int32 if a_rows.dtype.element_ty == tl.int8 else tl.float32
     return tl.zeros((a_rows.shape[0], b_cols.shape[1]), SUMS)
-
-
-# fmt: off
-@triton.jit
-def load_step(
-    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, step: int,
-    TILE_K: tl.constexpr, INDEX: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    # fmt: on
-    ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
-    return tl.load(a_rows + ks[None, :] * a_col), tl.load(b_cols + ks[:, None] * b_row)
-
-
-# fmt: off
-@triton.jit
-def load_last_step(
-    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
-    rows_inside: tl.tensor, cols_inside: tl.tensor, k: int, step: int,
-    TILE_K: tl.constexpr, INDEX: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    # fmt: on
-    """With zeros for what lies outside the operands."""
-    ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
-    a_inside = rows_inside[:, None] & (ks < k)[None, :]
-    b_inside = (ks < k)[:, None] & cols_inside[None, :]
-    a_tile = tl.load(a_rows + ks[None, :] * a_col, a_inside, other=0.0)
-    return a_tile, tl.load(b_cols + ks[:, None] * b_row, b_inside, other=0.0)
 
 
 # fmt: off

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from ..runtime import loop
-from .mainloop import load_last_step, load_step, multiply_add
+from .loads import load_tiles
+from .mainloop import multiply_add, no_sums
 from .tiles import columns_of
 
 
@@ -39,10 +40,9 @@ def locate_scales(
 # fmt: off
 @triton.jit
 def multiply_promoted(
-    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
-    rows_inside: tl.tensor, cols_inside: tl.tensor, k: int, k_begin: int, k_end: int,
-    scales: tl.tuple, TILE_K: tl.constexpr, BLOCK: tl.constexpr, MASK_LAST: tl.constexpr,
-    INDEX: tl.constexpr, FORM: tl.constexpr,
+    operands: tl.tuple, k_begin: int, k_end: int, scales: tl.tuple,
+    TILE_K: tl.constexpr, BLOCK: tl.constexpr, MASK_LAST: tl.constexpr, INDEX: tl.constexpr,
+    K_MAJOR: tl.constexpr, FORM: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
     """An FP8 product whose sums restart at every step, and are added up in float32.
@@ -50,17 +50,15 @@ def multiply_promoted(
     FP8 tensor cores keep only about 14 bits of a sum. With BLOCK, each step's sums are also
     multiplied by the scales of its block of K.
     """
-    acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), tl.float32)
+    acc = no_sums(operands)
     for step in loop(k_begin, k_end - MASK_LAST):
         factors = _factors(scales, step, TILE_K, BLOCK, INDEX)
-        a, b = load_step(a_rows, b_cols, a_col, b_row, step, TILE_K, INDEX)
+        a, b = load_tiles(operands, step, TILE_K, False, INDEX, K_MAJOR)
         acc = _promote(a, b, factors, acc, FORM)
     if MASK_LAST:
         last = k_end - 1
         factors = _factors(scales, last, TILE_K, BLOCK, INDEX)
-        a, b = load_last_step(
-            a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, last, TILE_K, INDEX
-        )
+        a, b = load_tiles(operands, last, TILE_K, True, INDEX, K_MAJOR)
         acc = _promote(a, b, factors, acc, FORM)
     return acc
 

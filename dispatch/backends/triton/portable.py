@@ -58,6 +58,7 @@ from .tilings import (
     split_registers,
     tilings_for,
 )
+from .tma import can_describe, suits, with_tma
 
 MIXED = "bfloat16 by float32", "float16 by float32"
 BYTE_DTYPES = FP8_DTYPES | MICROSCALED_DTYPES | {"int8"}
@@ -112,7 +113,10 @@ class TritonBackend(TritonLanguage):
     ) -> Iterator[tuple[float, Choice]]:
         yield from self.candidates(problem, arch, options)
         if not (options.batch_invariant or options.split_k):
-            for method in methods_for(problem, arch)[1:]:
+            first, *others = methods_for(problem, arch)
+            if can_describe(_oriented(problem), arch, first):
+                yield from _estimates(_oriented(problem), arch, options, first, other_loads=True)
+            for method in others:
                 yield from _estimates(_oriented(problem), arch, options, method)
 
     def restore(self, stored: Choice, problem: Problem, arch: Arch, options: Options) -> Choice:
@@ -122,9 +126,12 @@ class TritonBackend(TritonLanguage):
         is_misfit = choice.triangle and not problem.symmetric
         if not methods or is_misfit or choice.swapped or choice.split not in (None, *SPLITS):
             raise UnusableError(f"it cannot compute this product as {choice}")
-        needed = tiling.smem_bytes(demands_of(problem, arch, methods[0]).element_bytes)
-        if tiling.warps not in WARPS or not 0 < needed <= arch.smem_bytes:
+        size = demands_of(problem, arch, methods[0]).element_bytes
+        if tiling.warps not in WARPS or not 0 < tiling.smem_bytes(size) <= arch.smem_bytes:
             raise UnusableError(f"{tiling} does not fit an SM of {arch.name}")
+        has_tma = can_describe(_oriented(problem), arch, methods[0]) and suits(tiling, size, arch)
+        if tiling.tma and not has_tma:
+            raise UnusableError(f"TMA cannot load this product's tiles of {tiling}")
         return choice
 
     def is_asymmetric(self, problem: Problem, choice: Choice) -> bool:
@@ -138,6 +145,10 @@ class TritonBackend(TritonLanguage):
         require_cuttable(choice, k_steps=-(-depth(problem) // tiling.tile_k))
         (a, b), run = _operands(problem, tiling.bf16x3), run_on(problem, arch)
         has_tf32 = problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code
+        is_ragged = problem.k % tiling.tile_k != 0 or problem.ragged == "k"
+        is_ragged |= any(x.vector > 1 and not x.whole_vectors for x in (a, b))
+        if tiling.tma:  # which fills with zeros, so one kernel serves every size
+            is_ragged, (a, b) = False, (replace(x, whole_vectors=False) for x in (a, b))
         config = GemmConfig(
             tiling,
             a,
@@ -146,9 +157,7 @@ class TritonBackend(TritonLanguage):
             problem.row_sums,
             tf32=("rounded" if problem.rounded else "round") if has_tf32 else None,
             part_block=bf16x3.BLOCK if problem.is_bf16x3 else None,
-            masks_last_step=problem.k % tiling.tile_k != 0
-            or problem.ragged == "k"
-            or any(x.vector > 1 and not x.whole_vectors for x in (a, b)),
+            masks_last_step=is_ragged,
             wide_offsets=has_wide_offsets(problem),
             split=cast("Literal['serial', 'parallel'] | None", choice.split),
             promote_every=run,
@@ -185,16 +194,18 @@ class TritonBackend(TritonLanguage):
         assert plan.choice is not None
         problem, tiling = _oriented(plan.problem), plan.choice.tiling
         cut = (plan.choice.imitates or plan.choice).tiling.tile_k
+        inner, outer = two_level(problem.batch, 1)
         geometry = Geometry(
             problem.m,
             problem.n // problem.graph.halves,
             depth(problem),
-            two_level(problem.batch, 1)[0],
+            inner,
             plan.choice.slices,
             cut // tiling.tile_k,
             -(-(run_on(problem, plan.arch) or problem.k) // tiling.tile_k),
             problem.most_tiles(tiling.tile_m, tiling.tile_n),
             slot_strides(plan.problem, swapped=plan.problem.ragged == "n"),
+            outer,
         )
         kernels = load(plan.config, target_of(plan.arch), device)
         if plan.config.fallback:
@@ -217,7 +228,7 @@ def fallback_plan(whole: Problem, arch: Arch) -> Plan:
 
 
 def _estimates(
-    problem: Problem, arch: Arch, options: Options, method: Method
+    problem: Problem, arch: Arch, options: Options, method: Method, other_loads: bool = False
 ) -> Iterator[tuple[float, Choice]]:
     # A triangle is mirrored, so its sums may have any order. A row of a batch-invariant product
     # has the same bits whether or not the rows around it make the product symmetric.
@@ -226,7 +237,10 @@ def _estimates(
         is_symmetric = is_invariant or (problem.symmetric and not triangle)
         demands = demands_of(problem, arch, method, is_symmetric)
         tilings = tilings_for(problem, arch, demands, is_invariant)
-        yield from _choices(problem, arch, options, demands, tilings, triangle)
+        choices = _choices(problem, arch, options, demands, tilings, triangle)
+        if not is_invariant and can_describe(problem, arch, method):
+            choices = with_tma(choices, demands.element_bytes, arch, other_loads)
+        yield from choices
 
 
 def _choices(

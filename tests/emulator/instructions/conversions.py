@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..errors import KernelError
 from ..formats import DTYPES, TF32_DROPPED_BITS, from_bfloat16, rounded_to_even, to_bfloat16
 from ..memory import in_cta
 from .arithmetic import lanewise
@@ -59,10 +60,25 @@ def to_tf32(slots, target, source, *, rounding):
     return lanewise(slots, function, target, [source], ["b32"])
 
 
-@decodes(r"cvta(.to)?.(?P<space>global|param|shared)(::cta|::cluster)?.u64")
+@decodes(r"cvta(.to)?.(?P<space>global|shared)(::cta|::cluster)?.u64")
 def between_spaces(slots, target, source, *, space):
     window = np.uint64(SHARED_WINDOW if space == "shared" else 0)
     return lanewise(slots, lambda address: address ^ window, target, [source], ["u64"])
+
+
+@decodes(r"cvta(.to)?.param.u64")
+def from_parameter(slots, target, source):
+    """A parameter's own address may have been held in 32 bits."""
+    read, slot = slots.reader(source, "u64"), slots(target)
+
+    def run(warp, mask):
+        given = read(warp.registers)
+        for parameter in warp.cluster.launch.parameters.values():
+            if (offset := (given.item(0) - parameter.ctypes.data) % 2**32) < len(parameter):
+                return warp.set(slot, np.full_like(given, parameter.ctypes.data + offset), mask)
+        raise KernelError(f"no parameter lies at {given.item(0):#x}")
+
+    return run
 
 
 @decodes(r"mapa.shared::cluster.(?P<kind>u32|u64)")

@@ -1,0 +1,91 @@
+"""The tiles of A and B for one K step, loaded through pointers or by TMA."""
+
+import triton
+import triton.language as tl
+
+
+# fmt: off
+@triton.jit
+def load_tiles(
+    operands: tl.tuple, step: int, TILE_K: tl.constexpr, MASKED: tl.constexpr,
+    INDEX: tl.constexpr, K_MAJOR: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    # fmt: on
+    """`operands` is the first seven arguments of `load_last_step`, and what `locate_boxes` gives.
+
+    With tensor descriptors, K_MAJOR says for each operand whether it runs along K. TMA fills what
+    lies outside with zeros, and so needs no mask.
+    """
+    a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, boxes = operands
+    if K_MAJOR is not None:
+        a = _load_box(boxes[0], step * TILE_K, K_MAJOR[0], True)
+        b = _load_box(boxes[1], step * TILE_K, K_MAJOR[1], False)
+    elif MASKED:
+        a, b = load_last_step(
+            a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, step, TILE_K, INDEX
+        )
+    else:
+        a, b = load_step(a_rows, b_cols, a_col, b_row, step, TILE_K, INDEX)
+    return a, b
+
+
+# fmt: off
+@triton.jit
+def load_step(
+    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, step: int,
+    TILE_K: tl.constexpr, INDEX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    # fmt: on
+    ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
+    return tl.load(a_rows + ks[None, :] * a_col), tl.load(b_cols + ks[:, None] * b_row)
+
+
+# fmt: off
+@triton.jit
+def load_last_step(
+    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
+    rows_inside: tl.tensor, cols_inside: tl.tensor, k: int, step: int,
+    TILE_K: tl.constexpr, INDEX: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    # fmt: on
+    """With zeros for what lies outside the operands."""
+    ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
+    a_inside = rows_inside[:, None] & (ks < k)[None, :]
+    b_inside = (ks < k)[:, None] & cols_inside[None, :]
+    a_tile = tl.load(a_rows + ks[None, :] * a_col, a_inside, other=0.0)
+    return a_tile, tl.load(b_cols + ks[:, None] * b_row, b_inside, other=0.0)
+
+
+# fmt: off
+@triton.jit
+def locate_boxes(
+    a_map: tl.tensor_descriptor | None, b_map: tl.tensor_descriptor | None, strides: tl.tuple,
+    place: tl.tuple,
+) -> tl.tuple:
+    # fmt: on
+    """Each operand's descriptor, and its coordinates of the tile at (row, column, inner, outer)."""
+    boxes: tl.tuple = ()
+    if a_map is not None:
+        row, col, inner, outer = place
+        boxes = (
+            (a_map, _along(outer, strides[0][3]), _along(inner, strides[0][2]), row.to(tl.int32)),
+            (b_map, _along(outer, strides[1][3]), _along(inner, strides[1][2]), col.to(tl.int32)),
+        )
+    return boxes
+
+
+@triton.jit
+def _along(batch: int, stride: int) -> tl.tensor:
+    """A descriptor has one matrix along a batch that repeats it."""
+    return tl.where(stride == 0, 0, batch).to(tl.int32)
+
+
+@triton.jit
+def _load_box(box: tl.tuple, start: int, K_MAJOR: tl.constexpr, K_LAST: tl.constexpr) -> tl.tensor:
+    descriptor, outer, inner, line = box
+    if K_MAJOR:
+        tile = descriptor.load([outer, inner, line, start])
+    else:
+        tile = descriptor.load([outer, inner, start, line])
+    tile = tl.reshape(tile, (tile.shape[2], tile.shape[3]))
+    return tile if K_MAJOR == K_LAST else tl.trans(tile)
