@@ -141,6 +141,13 @@ class Call:
         )
 
     @property
+    def row_index(self) -> cute.Pointer:
+        """Which row of the gathered operand each place along the ragged mode reads."""
+        return global_pointer(
+            self.addresses[self.spec.first_output - 2], Int64, ELEMENT_BYTES["int64"]
+        )
+
+    @property
     def row_sums(self) -> cute.Tensor | None:
         """(row, inner, outer, slice), with a row's slices side by side."""
         if self.spec.row_sums is None:

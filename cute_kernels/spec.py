@@ -176,6 +176,7 @@ class GemmSpec:
     triangle: bool = False  # only the tiles that touch the lower triangle are computed
     microscales: Microscales | None = None
     weight: Weight | None = None
+    gathers: bool = False  # an index names the operand's row for each place along a ragged M or N
 
     def __post_init__(self) -> None:
         if self.gated:
@@ -194,6 +195,10 @@ class GemmSpec:
             not self.block_scales or self.promote_every == SCALE_BLOCK,
             f"block scales are applied in a promotion after every {SCALE_BLOCK} of K",
         )
+        require(
+            not self.gathers or (self.has_ragged_output and ELEMENT_BYTES[self.dtype] == 2),
+            "only 16-bit rows along a ragged M or N are gathered",
+        )
         if self.ragged:
             require(self.split is None, "the sizes of groups are unknown, so K cannot be split")
             require(not (self.products and self.ragged == "k"), "a group may end within a part")
@@ -211,6 +216,7 @@ class GemmSpec:
             self.out_dtype != self.dtype and f"to {self.out_dtype}",
             f"major_{majors}",
             self.ragged and f"ragged_{self.ragged}",
+            self.gathers and "gathered",
             self.block_scales and "block_scales{}x{}".format(*self.block_scales[:2]),
             self.block_scales and any(self.block_scales.are_packed) and "packed",
             self.microscales and "{}_scales1x{}".format(*self.microscales),
@@ -253,6 +259,10 @@ class GemmSpec:
         return self.ragged in ("m", "n")
 
     @property
+    def gathered_mode(self) -> str | None:
+        return self.ragged if self.gathers else None
+
+    @property
     def halves(self) -> int:
         """How many accumulators make one result."""
         return 2 if self.gated else 1
@@ -276,8 +286,8 @@ class GemmSpec:
 
     @property
     def first_output(self) -> int:
-        """The offsets come before the outputs, and the row sums after them."""
-        return self.first_input + self.epilogue.inputs + bool(self.ragged)
+        """A row index and the offsets come before the outputs, and the row sums after them."""
+        return self.first_input + self.epilogue.inputs + self.gathers + bool(self.ragged)
 
     @property
     def addresses(self) -> int:

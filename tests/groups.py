@@ -9,6 +9,10 @@ from typing import NamedTuple
 import torch
 
 import hybrid
+from hybrid.dispatch.planning.request import Request
+from hybrid.dispatch.problem.call import Call
+from hybrid.dispatch.problem.epilogue.graph import Preset
+from hybrid.dispatch.problem.epilogue.presets import BARE, graph_of
 from tests.quantised import (
     BF16,
     E4M3,
@@ -156,6 +160,28 @@ def check_unused_scales(backend, case, choice=None, **options):
     unused = slice(130, None) if case.ragged == "m" else slice(case.sizes[0])
     tensors[3][unused] = torch.nan
     assert_exact(_run(backend, case, tensors, reference.shape, choice, None, options)[1], reference)
+
+
+def gathered_request(a, b, index, offs, gated=False):
+    graph = graph_of(Preset(activation="relu", gated=True)) if gated else BARE
+    return Request.of(a, b, index, offs, call=Call(graph, grouped=True, gathered=True))
+
+
+def check_gathered(backend, choice, offsets=OFFSETS["uneven"], gated=False, **options):
+    """The rows of `a` end inside a vector, and NaN lies between them. Returns the plan."""
+    a = integers((TOTAL // 4, 133), BF16, pad=11)
+    b = integers((len(offsets), 133, 80), BF16, "t", 3)
+    index, offs = torch.randperm(TOTAL, device=DEVICE) // 4, torch.tensor(offsets).to(DEVICE).int()
+    reference = expected("m", a[index].double(), b.double(), offsets)
+    if gated:
+        reference = reference[:, :40].relu() * reference[:, 40:]
+    with hybrid.options(backend=backend.language, **options):
+        request = gathered_request(a, b, index, offs, gated)
+    plan, out = plan_of(request, backend, choice), embedded(reference.shape, BF16)
+    with reading_only(a, b, index, offs):
+        assert_exact(run_plan(plan, a, b, out, row_index=index, offs=offs), reference)
+    assert_guards_intact(out)
+    return plan
 
 
 def _run(backend, case, tensors, shape, choice, form, options):

@@ -205,6 +205,7 @@ def plan_of(request, backend, choice, form=None):
     """As `plan_with`, for any request. The kernel does what it can of any reduction."""
     ways = backend.ways(request.problem, request.arch(), request.options)
     ways = [way for way in ways if way.transposes in (None, "ab"[choice.swapped])]
+    ways = [way for way in ways if way.gathers or not request.problem.gathered]
     requirements = next(way for way in ways if form in (None, way.form))
     requirements = requirements._replace(reduces=request.problem.graph.reduces)
     validated = validate(normalise(request.problem), requirements)

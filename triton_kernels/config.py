@@ -10,6 +10,7 @@ ELEMENT_BYTES = {
     **dict.fromkeys(("float4_e2m1fn_x2", "float8_e8m0fnu"), 1),
     **dict.fromkeys(("float16", "bfloat16"), 2),
     **dict.fromkeys(("float32", "int32"), 4),
+    "int64": 8,
 }
 PART_SCALE = 2.0**23  # makes the parts of every float32 value normal numbers, subnormals' too
 FLAG_LINES = 32  # the rows of A, or columns of B, that share a flag of `bf16x3.split`
@@ -147,6 +148,7 @@ class GemmConfig:
     block_scales: BlockScales | None = None
     decodes: bool = False  # FP8 becomes float16 in registers
     ragged: Literal["m", "k"] | None = None  # the mode that offsets cut into groups
+    gathers: bool = False  # an index names the row of `a` for each place along a ragged M
     triangle: bool = False  # leaves out the tiles that lie wholly above the diagonal
     registers: int | None = None  # the most that a thread may use
     general: bool = False  # is told at launch where K is cut and promoted
@@ -171,6 +173,8 @@ class GemmConfig:
             raise ValueError(f"a grouped product is not split, and split is {self.split!r}")
         if self.tiling.tma and (self.epilogue.gated or self.ragged == "k" or self.row_sums):
             raise ValueError("TMA loads no gated pairs, groups of K or rows to be summed")
+        if self.gathers and (self.ragged != "m" or self.tiling.tma or self.block_scales):
+            raise ValueError("rows are gathered through pointers, for groups of M without scales")
         is_converted = self.decodes or self.microscales or self.weight or self.tiling.bf16x3
         if self.tiling.tma and (is_converted or self.part_block):
             raise ValueError("TMA loads only operands that the tensor cores take as they are")
@@ -203,6 +207,7 @@ class GemmConfig:
             str(self.tiling),
             f"vectors{self.a.vector}x{self.b.vector}x{self.out.vector}",
             self.ragged and f"ragged_{self.ragged}",
+            self.gathers and "gathered",
             self.decodes and "decoded",
             self.block_scales and str(self.block_scales),
             self.microscales and str(self.microscales),

@@ -179,7 +179,8 @@ def _specialise_grouped(config: GemmConfig, target: Target) -> Specialisation:
     grouped.constants |= {
         "RAGGED": config.ragged,
         "VECTOR_K": vector_k if config.ragged == "k" else 1,
-        "OFFSETS": len(_operands(config)) + len(config.epilogue.inputs),
+        "OFFSETS": len(_operands(config)) + len(config.epilogue.inputs) + config.gathers,
+        "GATHERS": config.gathers,
     }
     return grouped
 
@@ -247,8 +248,10 @@ def _with_tiles(function: Any, config: GemmConfig, target: Target) -> Specialisa
     """What every kernel needs to find its tile, multiply it and finish it."""
     tiling = config.tiling
     kernel = Specialisation(function, tiling.warps, tiling.stages, False, config.registers)
-    offsets = [(Access("int32"), "")] * bool(config.ragged)
-    others = _operands(config), offsets, [(Access("float32"), "")] * bool(config.row_sums)
+    indices = [
+        (Access(x), "") for x in ["int64"] * config.gathers + ["int32"] * bool(config.ragged)
+    ]
+    others = _operands(config), indices, [(Access("float32"), "")] * bool(config.row_sums)
     add_epilogue(kernel, config.epilogue, others, config.wide_offsets, target)
     kernel.constants |= _tile_constants(config) | {"TILE_K": tiling.tile_k}
     # Triton allocates TMEM before anything else. None may be held while waiting for another

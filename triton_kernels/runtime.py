@@ -35,6 +35,7 @@ POINTER_TYPES = {
     "float32": "*fp32",
     "int8": "*i8",
     "int32": "*i32",
+    "int64": "*i64",
     "uint8": "*u8",
     "bool": "*u8",
     "uint32": "*u32",

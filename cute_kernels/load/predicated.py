@@ -1,7 +1,7 @@
 """Single loads and stores under a predicate, where an `if` would become a branch each."""
 
 import cutlass
-from cutlass import Boolean, Int16, Int32, cute
+from cutlass import Boolean, Int16, Int32, Int64, cute
 
 _BITS = {16: Int16, 32: Int32}
 
@@ -26,6 +26,14 @@ def store_if(condition: Boolean, pointer: cute.Pointer, value: cutlass.Numeric) 
         f"st.global.b{width} [{{$r0}}], {{$r1}};",
         read_only_args=[pointer.toint(), bits],
         predicate=condition,
+    )
+
+
+def copy_vector(target: Int32, source: Int64, size: Int32) -> None:
+    """Start a `cp.async` of 16 bytes to shared memory, of which all after `size` are zeros."""
+    cute.arch.inline_ptx(
+        "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};",
+        read_only_args=[target, source, size],
     )
 
 

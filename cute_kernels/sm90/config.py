@@ -20,7 +20,15 @@ from ..spec import (
     require,
 )
 from . import rules
-from .tiling import DECODED_K, DECODED_PIECES, SCALE_LOADERS, SMEM_PER_CTA, WGMMA_M, Tiling
+from .tiling import (
+    DECODED_K,
+    DECODED_PIECES,
+    ROW_LOADERS,
+    SCALE_LOADERS,
+    SMEM_PER_CTA,
+    WGMMA_M,
+    Tiling,
+)
 
 MAX_REGISTERS = 255
 MAX_STAGES = 16
@@ -162,7 +170,7 @@ class Sm90Config:
     @property
     def threads(self) -> int:
         # setmaxnreg moves registers between whole warpgroups, so three more warps come along.
-        is_whole = self.register_split or self.spec.block_scales
+        is_whole = self.register_split or self.spec.block_scales or self.spec.gathers
         producer = WARPGROUP_THREADS if is_whole else WARP_THREADS
         return self.consumer_warps * WARP_THREADS + producer
 
@@ -322,9 +330,18 @@ class Sm90Config:
 
     @property
     def loaded_bytes(self) -> int:
-        """All that TMA brings for one stage."""
+        """All that one stage receives."""
         scales = self._weight_scale_ring(1).bytes if self.spec.weight else 0
         return self.stage_bytes + scales
+
+    @property
+    def gathered_ring(self) -> TileRing:
+        return self.a_ring if self.spec.ragged == "m" else self.b_ring
+
+    @property
+    def tma_bytes(self) -> int:
+        """The part of that which a full barrier counts."""
+        return self.loaded_bytes - (self.gathered_ring.tile_bytes if self.spec.gathers else 0)
 
     @property
     def weight_scale_ring(self) -> TileRing:
@@ -363,9 +380,10 @@ class Sm90Config:
 
     @property
     def stage_arrivals(self) -> int:
-        """The producer, a scale loader's leading lane, and all lanes that copy single scales."""
+        """The producer, a scale loader's leading lane, and all lanes that use `cp.async`."""
         kinds = [ring.kind for ring in self.scale_rings]
-        return 1 + bool(kinds) + WARP_THREADS * ("strided" in kinds)
+        copying_warps = ("strided" in kinds) + ROW_LOADERS * self.spec.gathers
+        return 1 + bool(kinds) + WARP_THREADS * copying_warps
 
     @property
     def stage_releases(self) -> int:

@@ -17,13 +17,16 @@ from ..load.tma import TmaChannel, TmaMatrix, allocate_ring, view_ring
 from ..schedule.groups import GroupSchedule, make_schedule
 from ..schedule.scheduler import Schedule
 from ..schedule.split_k import SerialSplitK
+from ..spec import WARP_THREADS
 from .block_scales import ScaleLoader, StagedScales
 from .config import Sm90Config
 from .consumer import Consumer
+from .gather import IndexedRows, RowLoader
 from .mainloop import Mainloop
 from .pipeline import ClusterCoord, StageBarriers
 from .placement import Placement
 from .producer import Producer
+from .tiling import ROW_LOADERS
 
 
 def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
@@ -50,6 +53,7 @@ def launch(config: Sm90Config, call: Call, stream: CUstream) -> None:
         None
         if weight_scales is None
         else TmaMatrix.for_load(weight_scales, config.weight_scale_ring),
+        IndexedRows.create(call),
     ).launch(
         grid=(partition.workers // cluster_k * tiling.cluster_m, tiling.cluster_n, cluster_k),
         cluster=(tiling.cluster_m, tiling.cluster_n, cluster_k) if clustered else None,
@@ -77,6 +81,7 @@ def hopper_gemm(
     row_sums: cute.Tensor | None,
     block_scales: tuple[cute.Tensor, ...] | None,
     weight_scales: TmaMatrix | None,
+    indexed: IndexedRows | None,
 ) -> None:
     warp = cute.arch.make_warp_uniform(cute.arch.warp_idx())
     coord = ClusterCoord.find(config)
@@ -113,6 +118,12 @@ def hopper_gemm(
         elif cutlass.const_expr(len(scales) > 0):
             loader = ScaleLoader(config, placement, barriers, scales)
             loader.run(schedule.worklist(coord.worker), turn=warp - config.producer_warp - 1)
+        elif cutlass.const_expr(indexed is not None):  # noqa: SIM102 (decided when compiling)
+            if warp <= config.producer_warp + ROW_LOADERS:
+                stages = smem_a if cutlass.const_expr(config.spec.ragged == "m") else smem_b
+                thread = cute.arch.thread_idx()[0] - (config.producer_warp + 1) * WARP_THREADS
+                rows = RowLoader(config, placement, barriers, indexed, stages, thread)  # type: ignore[arg-type]
+                rows.run(schedule.worklist(coord.worker))
 
 
 def connect_term(

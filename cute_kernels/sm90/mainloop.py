@@ -74,6 +74,8 @@ class Mainloop:
     def receive(self, state: PipelineState, work: Work, k_step: Int32) -> None:
         """Wait until a stage is ready to be multiplied."""
         self.barriers.wait_full(state)
+        if self.config.spec.gathers:  # `cp.async` wrote through the generic proxy
+            cute.arch.fence_proxy("async.shared", space="cta")
         if self.config.spec.ragged == "k":
             mask_stage(self.config, self.rings, state.stage, work.span, k_step)
 

@@ -38,9 +38,11 @@ class Producer:
             a_tiles, b_tiles = self.operands(work)
             scale_tiles = self.scale_tiles(work)
             for k in cutlass.range(work.k_begin * each, work.k_end * each, unroll=1):
-                stage_full = self.barriers.acquire(state, self.config.loaded_bytes)
-                a_tiles.load(k, state.stage, stage_full, self.config.tiling.streams_a)
-                b_tiles.load(k, state.stage, stage_full)
+                stage_full = self.barriers.acquire(state, self.config.tma_bytes)
+                if cutlass.const_expr(self.config.spec.gathered_mode != "m"):
+                    a_tiles.load(k, state.stage, stage_full, self.config.tiling.streams_a)
+                if cutlass.const_expr(self.config.spec.gathered_mode != "n"):
+                    b_tiles.load(k, state.stage, stage_full)
                 if cutlass.const_expr(scale_tiles is not None):
                     scale_tiles.load(self.scale_column(k), state.stage, stage_full)  # type: ignore[union-attr]
                 state = state.next()

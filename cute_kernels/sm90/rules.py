@@ -74,6 +74,10 @@ def check_operands(spec: GemmSpec, tiling: Tiling) -> None:
         spec.dtype not in FP8_TYPES or spec.promote_every in (None, SCALE_BLOCK),
         f"FP8 is promoted after every {SCALE_BLOCK} of K, not {spec.promote_every}",
     )
+    require(
+        not spec.gathers or (tiling.cluster_n if spec.ragged == "m" else tiling.cluster_m) == 1,
+        "gathered rows are not multicast",
+    )
     if spec.weight:
         _check_weight(spec, spec.weight, tiling)
         return

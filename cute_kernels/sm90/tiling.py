@@ -9,6 +9,7 @@ WGMMA_M = 64
 WGMMA_N = range(8, 257, 8)
 SMEM_PER_CTA = 227 * 1024
 SCALE_LOADERS = 3  # the warps that the producer's warpgroup has to spare
+ROW_LOADERS = 2  # of those, the ones that gather an operand's rows
 # A weight is decoded so much of K at a time, and a consumer has registers for so many such pieces.
 DECODED_K, DECODED_PIECES = 32, 2
 

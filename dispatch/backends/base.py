@@ -137,8 +137,9 @@ def slot_matrices(problem: Problem, swapped: bool) -> list[Matrix | None]:
     """The matrix behind each address that the kernel gets."""
     problem, epilogue = oriented(problem, swapped)
     operands = problem.a.matrix, problem.b.matrix, *(x.matrix for x in problem.block_scales)
-    offsets, row_sums = [None] * bool(problem.ragged), [None] * bool(problem.row_sums)
-    return [*operands, *epilogue.inputs, *offsets, *epilogue.outputs, *row_sums]
+    indices = [None] * (problem.gathered + bool(problem.ragged))
+    row_sums = [None] * bool(problem.row_sums)
+    return [*operands, *epilogue.inputs, *indices, *epilogue.outputs, *row_sums]
 
 
 def one_half(matrix: Matrix, swapped: bool) -> Matrix:

@@ -225,6 +225,7 @@ def _spec(problem: Problem, swapped: bool, promote_every: int | None) -> GemmSpe
         products=bf16x3.PRODUCTS if problem.is_bf16x3 else (),
         block_scales=_block_scales(*blocks) if blocks and problem.is_fp8 else None,
         ragged=problem.ragged,
+        gathers=problem.gathered,
         microscales=_microscales(a.format) if problem.is_microscaled else None,
         weight=problem.weight and Weight(*weight_fields(problem.weight)),
     )

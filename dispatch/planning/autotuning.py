@@ -71,7 +71,7 @@ class Subject:
 
     @property
     def is_tunable(self) -> bool:
-        if self.options.batch_invariant or not self.shape.has_kernel:
+        if self.options.batch_invariant or self.problem.gathered or not self.shape.has_kernel:
             return False
         # Beating our other kernels is no reason to take a call from torch.
         return self.races_torch or not (self.only_faster and tuning.admits_torch(self.options))

@@ -59,6 +59,10 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
             finalists.append(min(found, key=attrgetter("estimate_us")))
         except UnusableError as error:
             rejected[backend.name] = str(error)
+            if problem.gathered:  # a copy costs less than a slower backend would
+                return torch_plan(
+                    problem, arch, "the rows are copied, and then multiplied", rejected
+                )
 
     if not finalists:
         reason = "; ".join(f"{name}: {why}" for name, why in rejected.items())

@@ -138,6 +138,8 @@ class Problem(NamedTuple):
     symmetric: bool = False  # `b` is the transpose of `a`, and the result must equal its own
     rounded: bool = False  # repacks have rounded both operands to TF32
     whole: "Problem | None" = None  # the problem whose float32 values repacks have cut into parts
+    # An int64 index names, for each place along the ragged M or N, the operand's line that is read.
+    gathered: bool = False
 
     @property
     def m(self) -> int:
@@ -233,8 +235,10 @@ class Problem(NamedTuple):
 
     @property
     def slots(self) -> dict[str, Matrix | None]:
-        """Every tensor of a launch: the matrices, the offsets before the outputs, and row sums."""
+        """Every tensor of a launch. Any index and offsets precede the outputs."""
         named: list[tuple[str, Matrix | None]] = [*self.matrices.items()]
+        if self.gathered:
+            named.insert(-len(self.epilogue.outputs), ("row_index", None))
         if self.ragged:
             named.insert(-len(self.epilogue.outputs), ("offs", None))
         return dict([*named, ("row_sums", None)] if self.row_sums else named)
@@ -324,6 +328,7 @@ class Problem(NamedTuple):
         words = (
             f"{batch}({self.m} x {self.k}) @ ({self.k} x {self.n})",
             self.ragged and f"{self.ragged.upper()} ragged in {self.batch_count} groups",
+            self.gathered and "gathered",
             f"{self.dtype} {self.layout}",
             self.a.scales and self.b.scales and _describe(self.a.scales, self.b.scales),
             self.weight and (group := self.block_scales[0].block) and f"groups of {group}",

@@ -31,7 +31,8 @@ class Arguments(NamedTuple):
 class Call(NamedTuple):
     """All of a call but its tensors and its numbers.
 
-    The tensors come in one tuple: a, b, their scales, the graph's inputs, and the offsets.
+    The tensors come in one tuple: a, b, their scales, the graph's inputs, and the offsets. A
+    gathered call has its row index just before the offsets.
     """
 
     graph: Graph = BARE
@@ -45,6 +46,7 @@ class Call(NamedTuple):
     only_faster: bool = False
     levels: int = 1  # of scales. At a second, each tensor has one over those of its blocks
     weight: Scheme | None = None  # `b` is the codes of a packed weight, and only it has scales
+    gathered: bool = False  # the groups cut `a[row_index]`, which has no fewer rows than `a`
 
     @property
     def scale_levels(self) -> int:
@@ -58,7 +60,7 @@ class Call(NamedTuple):
         if self.weight:
             first = 3 + self.weight.has_row_scales
         end, b = first + len(self.graph.inputs), tensors[1].t() if self.transposed else tensors[1]
-        offs = tensors[end] if len(tensors) > end else None
+        offs = tensors[-1] if len(tensors) > end else None
         return Arguments(tensors[0], b, tensors[2:first], tensors[first:end], offs)
 
     @property
@@ -67,12 +69,12 @@ class Call(NamedTuple):
         scales = (*SCALES, *OUTER_SCALES)[: len(SCALES) * self.scale_levels]
         if self.weight:
             scales = (SCALES[1], OUTER_SCALES[1])[: 1 + self.weight.has_row_scales]
-        return "a", "b", *scales, *self.graph.inputs, "offs"
+        return "a", "b", *scales, *self.graph.inputs, *["row_index"] * self.gathered, "offs"
 
     @property
     def is_composed(self) -> bool:
         """Whether torch, if it is asked, makes the call of a plainer product and further steps."""
-        return self.graph.preset is None or not (self.scaled or self.grouped)
+        return self.graph.preset is None or self.gathered or not (self.scaled or self.grouped)
 
     def product_shape(self, a: Tensor, b: Tensor, offs: Tensor | None) -> tuple[int, ...]:
         """Also for symbolic sizes."""
@@ -121,6 +123,8 @@ def lower_call(
     a, b, scales, inputs, offs = call.unpack(tensors)
     b = as_dense(a, b) if call.weight else b
     product = call.product_shape(a, b, offs)
+    if call.gathered:
+        product = _count_gathered(a, b, tensors[-2]), product[-1]
     require_one_device(a, **dict(zip(call.names[1:], tensors[1:], strict=False)), out=out)
     dtype, preset = call.dtype(a, b), call.graph.preset
     if preset and preset.addend and not scales and inputs[0].dtype not in (a.dtype, dtype):
@@ -129,9 +133,10 @@ def lower_call(
     outputs = [result_layout(out, *first), *(Layout.contiguous(*x) for x in others)]
     left, right, *of_inputs = map(Layout.of, (a, b, *inputs))
     if call.grouped:
+        left = left._replace(shape=(product[0], a.shape[1])) if call.gathered else left
         rest = spread(call.graph, product, of_inputs, outputs)
         problem = lower_groups(_count_groups(a, b, offs), left, right, rest, call.graph)
-        problem = problem._replace(ragged=RAGGED[a.ndim, b.ndim])
+        problem = problem._replace(ragged=RAGGED[a.ndim, b.ndim], gathered=call.gathered)
     else:
         problem = lower(left, right, *outputs, graph=call.graph, inputs=of_inputs)
     if call.row_sums:
@@ -195,6 +200,17 @@ def result_layout(out: Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]
     if out.numel() and any(n > 1 and s == 0 for n, s in zip(shape, out.stride(), strict=True)):
         raise RuntimeError(f"out must not repeat elements, and its strides are {out.stride()}")
     return Layout.of(out)
+
+
+def _count_gathered(a: Tensor, b: Tensor, index: Tensor) -> int:
+    """The kernels trust the index, as only `moe` makes one."""
+    if (a.ndim, b.ndim) != (2, 3):
+        raise RuntimeError(f"a and b must have 2 and 3 dimensions, not {a.ndim} and {b.ndim}")
+    if (index.dtype, index.ndim) != (torch.int64, 1) or not index.is_contiguous():
+        raise RuntimeError("row_index must be a contiguous int64 vector")
+    if 0 < len(index) < len(a):
+        raise RuntimeError(f"row_index must name all {len(a)} rows of a, and has {len(index)}")
+    return len(index)
 
 
 def _count_groups(a: Tensor, b: Tensor, offs: Tensor | None) -> int:

@@ -28,6 +28,7 @@ from .swizzling import with_swizzled_scales
 TMA_STRIDE_LIMIT = 2**40  # bytes
 KERNEL_BATCH_DIMS = 2
 INDEX_LIMIT = 2**31
+GATHERED_PITCH = 2**28  # elements, so that the bytes of a pitch fit 32 bits
 SMALLEST_TILE = 16
 MAX_TILES = 2**30  # kernels number their tiles in 32 bits
 TILE_OVERHANG = 1024  # how far past an edge a kernel may form a masked index
@@ -62,6 +63,7 @@ class Requirements(NamedTuple):
     transposes: Literal["a", "b"] | None = None  # "k_major" spares this operand
     reduces: bool = False  # see `reductions.with_partials`
     swizzled_scales: bool = False  # see `swizzling`
+    gathers: bool = False  # it can read the rows of `a` that an index names
 
 
 class Validated(NamedTuple):
@@ -96,6 +98,8 @@ def _with_repacks(problem: Problem, requirements: Requirements) -> Validated:
         return _in_parts(problem, requirements)
     found = (_repack(name, x, problem, requirements) for name, x in problem.matrices.items())
     repacks = tuple(filter(None, found))
+    if problem.gathered and repacks:
+        raise UnusableError(f"{repacks[0].operand}: {repacks[0].reason}, to gather rows")
     if requirements.packed_scales:
         repacks += tuple(_pack_scales(name, problem) for name in unpacked_scales(problem))
     if repacks:
@@ -251,6 +255,8 @@ def _require_supported(problem: Problem, requirements: Requirements) -> None:
         raise UnusableError("a: its tensor cores would see float32 values that are not a's own")
     if requirements.form == "bf16x3" and problem.ragged:
         raise UnusableError("float32 in groups is not cut into parts")
+    if problem.gathered and not (requirements.gathers and problem.a.matrix.pitch < GATHERED_PITCH):
+        raise UnusableError("a: it cannot gather these rows")
     is_integer = problem.is_quantised and problem.a.scales is None
     if is_integer:
         _require_integer_product(problem)

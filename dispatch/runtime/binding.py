@@ -52,7 +52,7 @@ def leave_uncounted(*_arguments: Any) -> None:
 def _is_composed(problem: Problem) -> bool:
     """Whether torch makes the call of a plainer product, which is then the one to count."""
     preset = problem.graph.preset
-    if problem.weight:
+    if problem.weight or problem.gathered:
         return True
     return not preset or bool(problem.row_sums) or (preset.is_fused and not problem.a.scales)
 

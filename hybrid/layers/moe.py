@@ -10,14 +10,15 @@ from ..dispatch.problem.call import require_one_device
 from ..dispatch.problem.formats import SCALE_BLOCK
 from ..functional import addmm, fused_matmul, grouped_mm, mm
 from ..ops import autocast, checks
+from ..ops.fused_matmul import route_gathered
 from ..quant.quantization import quantize
 from .gates import GATES, Gate
 from .pointwise import pointwise
 from .routing import Routing, gather_rows, route, sum_rows
-from .tensors import require_shape
+from .tensors import are_ordinary, require_shape
 
 Weights = Tensor | tuple[Tensor, Tensor]  # a stack of matrices, or what `quantize` made of one
-# From the rows of tokens, their routing and their router's weights to the down projection's input.
+# From the tokens, their routing and each row's router weight to the down projection's input.
 Hidden = Callable[[Tensor, Routing, Tensor], Tensor]
 
 
@@ -43,14 +44,13 @@ def moe(
     _check(x, gate_up, down, expert_index, expert_weights, gate_up_bias, down_bias)
     gate = GATES[activation]
 
-    def hidden(rows: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+    def hidden(tokens: Tensor, routing: Routing, weights: Tensor) -> Tensor:
         if interleaved:  # a tile cannot pair neighbouring columns, so the gate is a second kernel
-            both = project(rows, gate_up, gate_up_bias, routing)
+            both = project(tokens, gate_up, gate_up_bias, routing)
             first, second = torch.unflatten(both, -1, (-1, 2)).unbind(-1)
             return pointwise(WEIGHTED[gate], first, second, weights)
-        a, b, scales = _operands(rows, gate_up)
-        arguments = weights, _of_rows(gate_up_bias, routing, rows)
-        return fused_matmul(a, b, EPILOGUES[gate], *arguments, **scales, offs=routing.offs)  # type: ignore[no-any-return]
+        bias = _of_rows(gate_up_bias, routing, tokens.dtype)
+        return _by_experts(tokens, gate_up, routing, EPILOGUES[gate], weights, bias)
 
     return mix(x, hidden, down, down_bias, expert_index, expert_weights)
 
@@ -74,24 +74,31 @@ def mix(
         chosen = expert_index[..., None] == torch.arange(count, device=x.device)
         expert_weights = expert_weights.where(chosen.any(-1), 0)
     weights = expert_weights.reshape(-1, 1).index_select(0, routing.slots)
-    rows = hidden(gather_rows(x, routing), routing, weights)
-    out = sum_rows(project(rows.to(x.dtype), down, None, routing), routing).to(x.dtype)
+    a, b, scales = _operands(hidden(x, routing, weights).to(x.dtype), down)
+    out = sum_rows(grouped_mm(a, b, routing.offs, **scales), routing).to(x.dtype)
     if down_bias is None:
         return out
     return addmm(out, (chosen * expert_weights[..., None]).sum(1).to(x.dtype), down_bias)
 
 
-def project(rows: Tensor, weights: Weights, bias: Tensor | None, routing: Routing) -> Tensor:
-    """Each row times the transpose of its expert's matrix, plus its expert's bias."""
-    a, b, scales = _operands(rows, weights)
-    if bias is None:
-        return grouped_mm(a, b, routing.offs, **scales)
-    addend = _of_rows(bias, routing, rows)
-    return fused_matmul(a, b, _plus, addend, **scales, offs=routing.offs)  # type: ignore[no-any-return]
+def project(tokens: Tensor, weights: Weights, bias: Tensor | None, routing: Routing) -> Tensor:
+    """Each row's token times the transpose of its expert's matrix, plus its expert's bias."""
+    return _by_experts(tokens, weights, routing, _plus, _of_rows(bias, routing, tokens.dtype))
 
 
-def _plus(product: Tensor, addend: Tensor) -> Tensor:
-    return product + addend
+def _by_experts(
+    tokens: Tensor, weights: Weights, routing: Routing, fn: Callable[..., Tensor], *args: Any
+) -> Tensor:
+    """The kernel gathers the rows itself, unless the weights are quantised or are a subclass."""
+    if isinstance(weights, Tensor) and are_ordinary(tokens, weights, *args):
+        indices = routing.offs, routing.tokens, routing.places
+        return route_gathered(tokens, weights.mT, fn, args, *indices)
+    a, b, scales = _operands(gather_rows(tokens, routing), weights)
+    return fused_matmul(a, b, fn, *args, **scales, offs=routing.offs)  # type: ignore[no-any-return]
+
+
+def _plus(product: Tensor, addend: Tensor | None) -> Tensor:
+    return product if addend is None else product + addend
 
 
 def _weighted(gate: Gate) -> Callable[..., Tensor]:
@@ -110,12 +117,12 @@ WEIGHTED = {gate: _weighted(gate) for gate in GATES.values()}
 EPILOGUES = {gate: _epilogue(gate) for gate in GATES.values()}
 
 
-def _of_rows(bias: Tensor | None, routing: Routing, rows: Tensor) -> Tensor | None:
+def _of_rows(bias: Tensor | None, routing: Routing, dtype: torch.dtype) -> Tensor | None:
     """As a product with ones and zeros, whose gradient is a sum in a fixed order."""
     if bias is None:
         return None
     chosen = routing.experts[:, None] == torch.arange(bias.shape[0], device=bias.device)
-    return mm(chosen.to(rows.dtype), bias)
+    return mm(chosen.to(dtype), bias)
 
 
 def _operands(rows: Tensor, weights: Weights) -> tuple[Tensor, Tensor, dict[str, Any]]:

@@ -3,17 +3,12 @@
 A **row** is one token at one of its experts. Rows are sorted by expert, and skipped ones come last.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..dispatch.problem.formats import FLOAT_TYPES
-from ..dispatch.runtime.steps import launch
-from ..ops.eager import is_eager
-
-BLOCK = 1024  # columns to a program, one vector to a thread
-MOST_UNROLLED = 32  # experts to a token
+from ..ops.rows import Gather, Sum
 
 
 class Routing(NamedTuple):
@@ -38,40 +33,10 @@ def route(expert_index: Tensor, count: int) -> Routing:
 
 
 def gather_rows(x: Tensor, routing: Routing) -> Tensor:
-    """Each row's token. This copy is all that a product that gathers its own rows would save."""
+    """A copy of each row's token."""
     return Gather.apply(x, routing.tokens, routing.places)  # type: ignore[no-any-return]
 
 
 def sum_rows(rows: Tensor, routing: Routing) -> Tensor:
     """Each token's sum over its rows."""
     return Sum.apply(rows, routing.tokens, routing.places)  # type: ignore[no-any-return]
-
-
-class Gather(torch.autograd.Function):
-    """It and `Sum` are each other's derivatives. Torch's own derivative would add with atomics."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(tokens, places)
-        return x.index_select(0, tokens)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return Sum.apply(grad, *ctx.saved_tensors), None, None
-
-
-class Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor) -> Tensor:
-        ctx.save_for_backward(tokens, places)
-        (count, top_k), width = places.shape, rows.shape[1]
-        if is_eager(rows, places) and rows.dtype in FLOAT_TYPES and top_k <= MOST_UNROLLED:
-            tensors = rows.contiguous(), places, rows.new_empty(count, width)
-            programs, constants = count * -(-width // BLOCK), {"COUNT": top_k, "BLOCK": BLOCK}
-            if launch("steps.rows:sum_rows", programs, 4, tensors, (width,), (), **constants):
-                return tensors[2]
-        return rows[places].sum(1, dtype=rows.dtype)  # which adds in float32, and Inductor fuses
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return Gather.apply(grad, *ctx.saved_tensors), None, None

@@ -32,9 +32,9 @@ def experts_forward(
     up_bias = getattr(module, f"{first}_bias") if module.has_bias else None
     down_bias = module.down_proj_bias if module.has_bias else None
 
-    def by_its_own_gate(rows: Tensor, routing: Routing, weights: Tensor) -> Tensor:
+    def by_its_own_gate(tokens: Tensor, routing: Routing, weights: Tensor) -> Tensor:
         apply = module._apply_gate if module.has_gate else module.act_fn
-        return apply(project(rows, up, up_bias, routing)) * weights  # type: ignore[no-any-return]
+        return apply(project(tokens, up, up_bias, routing)) * weights  # type: ignore[no-any-return]
 
     if (gate := gate_of(module)) is None:
         out = mix(hidden_states, by_its_own_gate, down, down_bias, top_k_index, top_k_weights)

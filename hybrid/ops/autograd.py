@@ -16,7 +16,7 @@ from ..dispatch.internals import any_requires_grad, in_dual_level, set_forward_m
 from ..dispatch.problem.call import Arguments, Call
 from ..dispatch.problem.options import pin_options
 from ..dispatch.runtime.executor import Scalars, Tensors
-from . import autocast, backward, reference
+from . import autocast, backward, reference, rows
 from .backward import Gradients, Like, Maybe
 from .eager import is_transforming
 from .plain import derivatives as plain
@@ -39,9 +39,13 @@ def record(
     products: Products,
 ) -> Tensors:
     """The results of `compute()`, made differentiable. It runs `backward.saving(call)`."""
+    gathered: Tensors = ()
+    if call.gathered:
+        gathered = tensors[0].detach(), tensors[-2]
+        call, tensors = rows.on_rows(call, tensors, rows.StandIn)
     given = call.unpack(tensors)
     operands = (_stand_in(given, 0), _stand_in(given, 1)) if call.scaled else given[:2]
-    state = call, given, scalars, compute, products
+    state = call, given, gathered, scalars, compute, products
     results: Tensors = Fused.apply(state, *operands, *given.inputs)
     for result in results:
         if result.requires_grad:  # they share one node
@@ -51,13 +55,16 @@ def record(
 
 
 class Fused(plain.Node):
-    """With scales, `left` and `right` stand in for the operands, so only 8-bit ones are saved."""
+    """With scales, `left` and `right` stand in for the operands, so only 8-bit ones are saved.
+
+    Likewise `left` stands in for rows that the kernel gathers, and their source is saved.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, state: tuple[Any, ...], left: Tensor | None, right: Tensor | None, *inputs: Tensor
     ) -> Tensors:
-        call, (a, b, scales, _, offs), ctx.scalars, compute, products = state
+        call, (a, b, scales, _, offs), gathered, ctx.scalars, compute, products = state
         results = compute()
         keeps = backward.keeps(call, ctx.needs_input_grad[1:], len(results))
         saved = None if keeps.result is None else results[keeps.result]
@@ -67,7 +74,7 @@ class Fused(plain.Node):
             ctx.save_for_backward(a.detach(), b.detach(), offs, saved, *kept, *of_scales)
         else:
             operands = a if keeps.a else None, b if keeps.b else None
-            ctx.save_for_backward(*operands, offs, saved, *kept)
+            ctx.save_for_backward(*operands, offs, saved, *kept, *gathered * keeps.a)
         settings = products.plain, 1.0, 1.0, None, call.backend
         ctx.product = plain.describe(a, b, inputs[0] if keeps.has_addend else None, settings)
         ctx.call, ctx.grouped = call, products.grouped
@@ -85,17 +92,20 @@ class Fused(plain.Node):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         call, count, (_, of_a, of_b, *_) = ctx.call, len(ctx.inputs), ctx.needs_input_grad
         a, b, offs, saved, *rest = ctx.saved_tensors
-        kept, of_scales = rest[:count], rest[count:]
+        kept, sources = rest[:count], rest[count:]
         grads, grad_sums = (grads[:1], grads[1]) if call.row_sums else (grads, None)
         grad_a = grad_b = None
         of_inputs: Gradients = [None] * count
 
         def operand(side: int, dtype: torch.dtype) -> Tensor:
-            if not call.scaled:
+            if call.scaled:
+                restored, stand_in = dequantize(a, b, sources[2:], offs, side), sources[side]
+            elif sources and side == 0:
+                restored, stand_in = sources[0].index_select(0, sources[1]), a
+            else:
                 return (a, b)[side].to(dtype)  # type: ignore[no-any-return]
-            restored = dequantize(a, b, of_scales[2:], offs, side)
-            if of_scales[side] is not None and torch.is_grad_enabled():
-                restored = restored + of_scales[side]  # zeros, which lead a second derivative to it
+            if stand_in is not None and torch.is_grad_enabled():
+                restored = restored + stand_in  # zeros, which lead a second derivative to it
             return restored.to(dtype)
 
         def product(dtype: torch.dtype) -> Tensor:

@@ -41,8 +41,14 @@ def _any_call(tensors: Sequence[Shape], *settings: Any) -> int:
     return (_grouped if is_grouped else _product)(*tensors)
 
 
+def _gathered(tensors: Sequence[Shape], *_settings: Any) -> int:
+    (_, k), b, *_, (rows,), _offs = tensors
+    return _grouped((rows, k), b)
+
+
 FORMULAS: dict[str, Callable[..., int]] = {
     "fused_matmul": _any_call,
+    "gathered_matmul": _gathered,
     "gemm": _product,
     "fused_gemm": _product,
     "fused_gemm_with_slopes": _product,

@@ -51,6 +51,25 @@ def route_fused(
     return tuple(finished) if is_sequence else finished[0]
 
 
+def route_gathered(
+    a: Tensor,
+    b: Tensor,
+    fn: Callable[..., Tensor],
+    args: Sequence[Any],
+    offs: Tensor,
+    index: Tensor,
+    places: Tensor,
+) -> Tensor:
+    """`route_fused` of a[index], for dense tensors and one matrix of results. See `rows`."""
+    (text, *_), (*tensors, offs), scalars, _ = prepare(a, b, fn, args, None, None, offs)
+    given = *tensors, places, index, offs
+    if is_eager(*given):
+        return routing.route(Call(Graph.parse(text), grouped=True, gathered=True), given, scalars)[
+            0
+        ]
+    return operators.gathered_matmul_op(given, scalars or None, text, None)[0]  # type: ignore[no-any-return]
+
+
 def call_of(text: str, settings: tuple[int, bool], backend: str | None = None) -> Call:
     """From what `prepare` returns."""
     levels, grouped = settings

@@ -1,8 +1,8 @@
 """The operators that tracers see. Their new results are contiguous.
 
-`hybrid::fused_matmul` takes any call. The others are names for particular calls, and share all of
-its code. Only an autograd kernel turns to the form that saves something for a backward pass, so
-one exported graph serves both training and inference.
+`hybrid::fused_matmul` takes any call that gathers no rows. The others are names for particular
+calls, and share all of its code. Only an autograd kernel turns to the form that saves something
+for a backward pass, so one exported graph serves both training and inference.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,6 +36,8 @@ never_compiled(run)
 def by_kernel(
     call: Call, tensors: Tensors, scalars: Scalars = (), out: Tensor | None = None
 ) -> Tensors | None:
+    if call.gathered:  # only a gradient needs the index's inverse
+        tensors = tensors[:-3] + tensors[-2:]
     results = run(call, tensors, scalars, out, calls.checked_request)
     if results is not None and call.row_sums and tensors[1].ndim > 2:
         return results[0], _without_repeats(results[1], tensors[0])
@@ -52,6 +54,8 @@ def by_torch(
     if not call.is_composed:
         return (without_kernels(reference.scaled_or_grouped, call, tensors, out),)
     arguments = call, tensors, scalars, compute_gemm, compute
+    if call.gathered:
+        return tuple(reference.composed(*arguments))
     preset = call.graph.preset
     if preset and not (preset.is_fused or call.row_sums):  # it has been counted as torch's
         return (without_kernels(lambda: reference.composed(*arguments)[0]).contiguous(),)
@@ -78,6 +82,7 @@ def _without_repeats(sums: Tensor, a: Tensor) -> Tensor:
 
 def _fake(call: Call, tensors: Tensors, *_rest: Any) -> list[Tensor]:
     a, b, _, _, offs = call.unpack(tensors)
+    a = a.new_empty(tensors[-2].shape[0], a.shape[1]) if call.gathered else a
     kinds = call.results(call.product_shape(a, b, offs), call.dtype(a, b))
     kinds += [(torch.float32, a.shape[:-1])] * bool(call.row_sums)
     return [a.new_empty(shape, dtype=dtype) for dtype, shape in kinds]
@@ -86,6 +91,8 @@ def _fake(call: Call, tensors: Tensors, *_rest: Any) -> list[Tensor]:
 def _dispatch(call: Call, tensors: Tensors, scalars: Scalars = ()) -> Sequence[Tensor]:
     """A call, through the operator that has a name for it."""
     (a, b, scales, inputs, offs), preset = call.unpack(tensors), call.graph.preset
+    if call.gathered:
+        return gathered_matmul_op(tensors, scalars or None, call.graph.text, call.backend)  # type: ignore[no-any-return]
     if call.row_sums:
         return gemm_reduce_op(a, b, call.row_sums, call.out_dtype, call.backend)  # type: ignore[no-any-return]
     if preset and call.is_composed:
@@ -157,6 +164,12 @@ def _any_call(
     return call, tuple(tensors), tuple(scalars or ())
 
 
+def _gathered(tensors: Sequence[Tensor], scalars: Sequence[float] | None, *rest: Any) -> Any:
+    (*others, index, offs), (epilogue, backend) = tensors, rest
+    call = Call(Graph.parse(epilogue), None, backend, grouped=True, gathered=True)
+    return call, (*others, index.contiguous(), offs.contiguous()), tuple(scalars or ())
+
+
 def _layer(a: Tensor, b: Tensor, addend: Tensor | None, residual: Tensor | None, *rest: Any) -> Any:
     """The result has the residual's dtype."""
     activation, gated, backend = rest
@@ -194,6 +207,10 @@ fused_matmul_op = _define(
     "fused_matmul(Tensor[] tensors, Scalar[]? scalars, str epilogue, ScalarType? out_dtype, "
     "int scale_levels, bool grouped, str? backend) -> Tensor[]",
     _any_call,
+)
+gathered_matmul_op = _define(
+    "gathered_matmul(Tensor[] tensors, Scalar[]? scalars, str epilogue, str? backend) -> Tensor[]",
+    _gathered,
 )
 fused_gemm_op = _define(
     f"fused_gemm({_LAYER}, str? activation, bool gated, str? backend) -> Tensor", _layer

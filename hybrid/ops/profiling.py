@@ -27,6 +27,8 @@ def profiled(name: str, function: Function) -> Function:
 
 
 def operator_name(call: Call) -> str:
+    if call.gathered:
+        return "gathered_matmul"
     if call.graph.preset is None:
         return "fused_matmul"
     if call.is_composed:

@@ -16,16 +16,19 @@ from ..dispatch.problem.epilogue.presets import BARE
 from ..dispatch.problem.epilogue.reference import evaluate
 from ..dispatch.runtime.executor import Tensors
 from .plain.forms import suits_cublas
+from .rows import on_rows
 from .scales import dequantize, group_ends
 
 Plain = Callable[..., Tensor]  # as `hybrid::gemm`
-Other = Callable[[Call, Tensors], Sequence[Tensor]]  # a bare product with scales or groups
+Other = Callable[..., Sequence[Tensor]]  # a call with scales or groups, its tensors and any scalars
 
 
 def composed(
     call: Call, tensors: Tensors, scalars: Sequence[Any], plain: Plain, other: Other
 ) -> list[Tensor]:
     """As a plainer product, which may be a kernel's, and further steps that autograd can see."""
+    if call.gathered:
+        return list(other(*on_rows(call, tensors), scalars))
     (a, b, scales, inputs, offs), graph = call.unpack(tensors), call.graph
     if call.row_sums:
         product = plain(a.to(b.dtype), b, None, 1.0, 1.0, call.out_dtype, call.backend)

@@ -90,6 +90,15 @@ def test_groups_with_hostile_offsets(case):
     groups.check(BACKEND, case, groups.OFFSETS["hostile"], Choice(SMALL), sm_count=2)
 
 
+@pytest.mark.parametrize(
+    ("choice", "offsets", "gated"),
+    [(CLUSTERED, "hostile", True), (Choice(NARROW, True), "short", False)],
+    ids=str,
+)
+def test_gathered_rows(choice, offsets, gated):
+    groups.check_gathered(BACKEND, choice, groups.OFFSETS[offsets], gated, sm_count=2)
+
+
 @pytest.mark.parametrize("layout", ["nt", "tt"])
 def test_tf32(layout):
     with support.allowing_tf32():

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.dispatch.problem.plan import Choice
 from tests import groups, quantised, support
 from tests.cute_kernels.tilings import BACKEND, PLAIN, PROMOTED_FP8, RAGGED, TWO_SLABS
@@ -141,6 +142,25 @@ def test_the_planners_choice_for_groups(case):
 def test_every_grouped_tiling(case, choice):
     for offsets in *groups.OFFSETS.values(), MANY_GROUPS:
         groups.check(BACKEND, case, offsets, choice, sm_count=FEW_SMS)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    "choice",
+    [
+        Choice(Tiling(128, 256, cluster_m=2)),
+        Choice(Tiling(128, 128, pingpong=True)),
+        Choice(Tiling(192, 128, consumers=3)),
+        Choice(Tiling(256, 64)),
+        Choice(Tiling(64, 40, 128, consumers=1)),
+        Choice(Tiling(64, 8, 128, consumers=1), True),
+        Choice(Tiling(128, 72, cluster_n=2), True),
+    ],
+    ids=ids,
+)
+def test_gathered_rows(choice):
+    for offsets in *groups.OFFSETS.values(), MANY_GROUPS:
+        groups.check_gathered(BACKEND, choice, offsets, sm_count=FEW_SMS)
 
 
 @pytest.mark.parametrize("case", groups.PLAIN, ids=ids)

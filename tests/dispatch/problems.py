@@ -13,6 +13,7 @@ from hybrid.dispatch.problem.formats import TF32
 from hybrid.dispatch.problem.lowering import Layout, contiguous_strides, lower, result_shape
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.validation import normalise
+from tests.groups import gathered_request
 from tests.support import UNFUSED, graph_for
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None)
@@ -120,3 +121,13 @@ def fused_problems(draw):
         residual = draw(layouts(dtype, out.shape))
     tf32 = b.dtype == torch.float32 and draw(st.booleans())
     return normalise(lowered(a, b, out, addend, False, tf32, residual, fusion))
+
+
+def gathered_problem(tokens, width=2048, gated=False, layout="t"):
+    """The first projection of 128 experts, of which each token has 8."""
+    a, b = (
+        meta(tokens, width, dtype=torch.bfloat16),
+        meta(128, width, 1536, dtype=torch.bfloat16, layout=layout),
+    )
+    index, offs = meta(8 * tokens, dtype=torch.int64), meta(128, dtype=torch.int32)
+    return gathered_request(a, b, index, offs, gated).problem

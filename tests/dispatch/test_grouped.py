@@ -6,10 +6,13 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.dispatch.planning.planner import make_plan
+from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.validation import Requirements, normalise, validate
 from hybrid.ops import calls
 from tests import groups, support
-from tests.dispatch.problems import meta, plan_on
+from tests.dispatch.problems import gathered_problem, meta, plan_on
 from tests.groups import LAYER, OFFSETS, SCALED, TOTAL, Case
 from tests.quantised import BF16, E4M3, FP32, name_of, wide_values
 from tests.support import assert_exact, by_kernel, expect_calls, grouped_request
@@ -124,3 +127,22 @@ def test_a_cuda_graph_follows_its_offsets(case, backend):
         offs.copy_(torch.tensor(offsets, dtype=torch.int32))
         graph.replay()
         assert_exact(result, groups.expected(case.ragged, left, right, offsets))
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes", "kernel"),
+    [
+        ("sm_90", {}, "sm90"),
+        ("sm_90", {"layout": "n"}, "sm90"),
+        ("sm_80", {"gated": True}, "triton"),
+        # These are left to a copy and a grouped product, which is then planned as any other.
+        ("sm_100", {}, "torch"),
+        ("sm_90", {"width": 2047}, "torch"),
+        ("sm_80", {"gated": True, "layout": "n"}, "torch"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("tokens", [1, 64, 8192])
+def test_only_a_gpus_first_backend_gathers_and_with_no_repack(arch, changes, kernel, tokens):
+    plan = make_plan(gathered_problem(tokens, **changes), ARCHS[arch], Options())
+    assert (plan.kernel, plan.repacks) == (kernel, ())

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import hybrid
 from tests.hybrid.eight_bit import restored
@@ -75,6 +76,43 @@ def test_a_swiglu_mixture_is_six_products():
     assert not results[2][2].any()
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_the_first_product_gathers_its_rows_and_no_copy_is_saved(interleaved):
+    (index, leaves), shapes = inputs_of(), []
+
+    def pack(x):
+        shapes.append(x.shape if all(x.stride()) else None)
+        return x
+
+    saving = torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x)
+    with through("direct"), planned() as requests, expect_ours(2), saving:
+        ours(index, *leaves, interleaved=interleaved)
+    assert requests[0].problem.gathered
+    assert (len(index), WIDTH) in shapes
+    assert (index.numel(), WIDTH) not in shapes
+
+
+def test_rows_that_no_kernel_gathers_are_copied_for_one():
+    with through("direct"), expect_ours(6):
+        check(*inputs_of(width=WIDTH - 1), BF16)
+
+
+def test_tokens_that_change_before_the_backward_pass_are_noticed():
+    index, (x, *others) = inputs_of()
+    with through("direct"):
+        out = ours(index, tokens := x.clone(), *others)
+        tokens.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+
+def test_flops_are_counted_for_every_row():
+    index, leaves = inputs_of()
+    with FlopCounterMode(display=False) as counter:
+        ours(index, *leaves)
+    assert counter.get_total_flops() == 2 * index.numel() * WIDTH * 3 * INNER
+
+
 @pytest.mark.parametrize("backend", on_gpu_but(["ours", "torch"], 1))
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_biases_and_the_clamped_gate(backend, interleaved):
@@ -124,6 +162,16 @@ def test_no_token_has_an_expert(tokens):
 def test_second_derivatives():
     index, leaves = inputs_of(torch.float64, tokens=3, width=2, inner=2)
     assert torch.autograd.gradgradcheck(functools.partial(ours, index), leaves, fast_mode=True)
+
+
+def test_second_derivatives_through_a_kernel_that_gathers():
+    def curvature(function, *leaves):
+        grads = torch.autograd.grad(function(index, *leaves).sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in grads), leaves)
+
+    index, leaves = inputs_of(F32, tokens=3)
+    with through("direct"):
+        assert_all_near(curvature(ours, *leaves), curvature(reference, *doubled(leaves)), 1e-5)
 
 
 def test_autocast_and_checkpointing():

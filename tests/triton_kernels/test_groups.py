@@ -41,6 +41,11 @@ def test_any_offsets(case, name):
     check(TRITON, case, OFFSETS[name], CHOICE)
 
 
+@pytest.mark.parametrize(("name", "gated"), [("uneven", True), ("hostile", False)])
+def test_gathered_rows(name, gated):
+    groups.check_gathered(TRITON, CHOICE, OFFSETS[name], gated)
+
+
 def test_more_groups_than_are_read_at_a_time():
     offsets = [0] * 260
     offsets[5], offsets[127], offsets[128], offsets[140], offsets[258] = 3, 9, 10, 4, 14

@@ -22,7 +22,7 @@ def grouped_gemm(
     a_map: tl.tensor_descriptor | None, b_map: tl.tensor_descriptor | None,
     addresses: tl.tuple, scalars: tl.tuple,
     m: int, n: int, k: int, groups: int, run_steps: int | None, strides: tl.tuple,
-    OFFSETS: tl.constexpr, EPILOGUE: tl.constexpr, GATED: tl.constexpr,
+    OFFSETS: tl.constexpr, GATHERS: tl.constexpr, EPILOGUE: tl.constexpr, GATED: tl.constexpr,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, K_MAJOR: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, VECTOR_K: tl.constexpr,
     MASK_LAST: tl.constexpr, INDEX: tl.constexpr, RAGGED: tl.constexpr, PROMOTED: tl.constexpr,
@@ -31,7 +31,10 @@ def grouped_gemm(
     SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
     # fmt: on
-    """`m` and `k` are totals, and the inner batch counts the groups. OFFSETS is their slot."""
+    """`m` and `k` are totals, and the inner batch counts the groups. OFFSETS is their slot.
+
+    With GATHERS, the slot before it holds the row of A for each place along M.
+    """
     if PDL:
         gdc_wait()
         gdc_launch_dependents()
@@ -62,7 +65,10 @@ def grouped_gemm(
         return
 
     # A tile reads on into the next group's rows. Each has a result of its own, which is dropped.
-    a_rows = a + group * a_inner + wrap(rows, m, VECTOR_M)[:, None] * a_row
+    of_a = wrap(rows, m, VECTOR_M)
+    if GATHERS:
+        of_a = tl.load(addresses[OFFSETS - 1] + of_a).to(INDEX)
+    a_rows = a + group * a_inner + of_a[:, None] * a_row
     of_b, cols_inside = columns_of(col, n, TILE_N, VECTOR_N, GATED)
     b_cols = b + group * b_inner + of_b[None, :] * b_col
     if RAGGED == "k":

@@ -40,7 +40,7 @@ _workload = functools.lru_cache(1)(Workload.of)  # a problem's views come one af
 class HopperBackend(CuteBackend):
     name = "sm90"
     requirements = (
-        Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT),
+        Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT, gathers=True),
         Requirements(frozenset({"tf32", "int8", *FP8_DTYPES}), "tma", MAX_EXTENT, "k_major"),
         Requirements(BF16X3_DTYPES, "tma", MAX_EXTENT, "bf16x3"),
         Requirements(WEIGHT_DTYPES, "tma", MAX_EXTENT, "k_major"),

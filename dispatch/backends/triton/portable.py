@@ -83,7 +83,7 @@ class TritonBackend(TritonLanguage):
     name = "triton"
     requirements = (
         Requirements(DTYPES, "any"),
-        Requirements(DTYPES, "vector"),
+        Requirements(DTYPES, "vector", gathers=True),
         Requirements(BYTE_DTYPES, "vector", form="k_major"),
         Requirements(frozenset({"tf32"}), "vector", form="rounded"),
         Requirements(BF16X3_DTYPES, "vector", form="bf16x3"),
@@ -164,6 +164,7 @@ class TritonBackend(TritonLanguage):
             block_scales=_block_scales(problem),
             decodes=decodes(problem, arch),
             ragged=cast("Literal['m', 'k'] | None", problem.ragged),
+            gathers=problem.gathered,
             triangle=choice.triangle,
             registers=split_registers(tiling, arch) if tiling.bf16x3 else None,
             microscales=_microscales(problem),

@@ -22,7 +22,9 @@ BARRIER_BYTES = 1024  # of shared memory: the stages' mbarriers, and aligning th
 
 def can_describe(problem: Problem, arch: Arch, method: Method) -> bool:
     """Whether TMA can load the operands, and the tensor cores take them as they arrive."""
-    if not arch.has_tma or method != "plain" or problem.graph.gated or problem.row_sums:
+    if not arch.has_tma or method != "plain":
+        return False
+    if problem.graph.gated or problem.row_sums or problem.gathered:
         return False
     # A box starts on a multiple of 16 bytes, and a group starts anywhere.
     if problem.ragged == "k" or (problem.ragged and not problem.a.matrix.row_major):
