@@ -74,7 +74,8 @@ class Store(NamedTuple):
     step: int = 0
     # Those of the spec's `out_dtype` are staged in shared memory. Any other leaves from registers.
     dtype: str | None = None
-    reduction: str | None = None  # "sum" or "amax": the output holds a result for each run
+    # The output holds a "sum" or an "amax" for each run, or the one value of each "block" of a row.
+    reduction: str | None = None
     axis: Literal["m", "n"] | None = None
 
 
@@ -103,6 +104,10 @@ class EpilogueSpec:
     @property
     def reduced_axes(self) -> set[str]:
         return {store.axis for store in self.stores if store.axis}
+
+    @property
+    def quantizes(self) -> bool:
+        return any(op == "block_peak" for op, *_ in self.steps)
 
     @property
     def has_scales(self) -> bool:
@@ -270,13 +275,16 @@ class GemmSpec:
     @property
     def splits_in_parallel(self) -> bool:
         """A thread of that split's second kernel has only a few neighbouring sums."""
-        return not (self.gated or self.epilogue.reduced_axes)
+        return not (self.gated or self.epilogue.reduced_axes or self.epilogue.quantizes)
 
     @property
     def stored_bytes(self) -> tuple[float, float]:
         """For each result: those that are staged, and those that leave from registers."""
         stores = [store for store in self.epilogue.stores if store.dtype]
-        direct = (ELEMENT_BYTES[x.dtype or ""] / (REDUCED_RUN if x.axis else 1) for x in stores)
+        sharing = {None: 1, "block": SCALE_BLOCK}
+        direct = (
+            ELEMENT_BYTES[x.dtype or ""] / sharing.get(x.reduction, REDUCED_RUN) for x in stores
+        )
         return len(self.epilogue.staged) * ELEMENT_BYTES[self.out_dtype], sum(direct)
 
     @property

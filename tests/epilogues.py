@@ -11,10 +11,11 @@ from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem.call import Call
 from hybrid.dispatch.problem.epilogue.graph import Graph
 from hybrid.dispatch.runtime import executor
-from hybrid.ops.fused_matmul import prepare
+from hybrid.ops.fused_matmul import call_of, prepare
+from tests.groups import expected
 from tests.hybrid.fused import trained
 from tests.quantised import E4M3, SCALINGS, factors_for
-from tests.support import DEVICE, integers, plan_of
+from tests.support import DEVICE, assert_exact, assert_guards_intact, embedded, integers, plan_of
 
 FP16, FP32 = torch.float16, torch.float32
 
@@ -108,6 +109,50 @@ def check_stores(backend, choice, sizes, gated=False, **options):
     )
     assert_close(results, fn(a.double() @ b.double(), column.double()))
     assert all(all(map(torch.equal, results, other)) for other in others)
+    return plan
+
+
+def by_blocks(y, dtype=E4M3):
+    """What `quantize` gives on a GPU, where a division by a number is a multiplication."""
+    y = y.float()
+    peaks = torch.stack([block.abs().amax(1) for block in y.split(128, 1)], 1)
+    scale = (peaks * (1 / torch.finfo(dtype).max)).masked_fill(peaks == 0, 1)
+    return (y / scale.repeat_interleave(128, 1)[:, : y.shape[1]]).to(dtype), scale
+
+
+def assert_quantized(results, y, dtype=E4M3):
+    """Every bit, but for which NaN a NaN is."""
+    (values, scale), (codes, scales) = results, by_blocks(y, dtype)
+    assert (values.dtype, scale.stride(0)) == (dtype, 1)
+    assert_exact(scale, scales)
+    assert_exact(values.float(), codes.float())
+    assert torch.equal(*(x.float().nan_to_num(0).signbit() for x in (values, codes)))
+
+
+def check_quantized(backend, choice, sizes, gated=False, offsets=None, **options):
+    """From one given kernel and its stand-in. Some blocks are zeros, huge, infinite or NaN."""
+    (m, n, k), groups = sizes, [len(offsets)] if offsets else []
+    a, b = integers((m, k), FP16), integers((*groups, k, n * (1 + gated)), FP16, "t")
+    rows, bias = normal(m, 1), integers((n,), FP32)
+    rows[:5, 0], bias[-1] = torch.tensor([0, 1e30, 1e-20, torch.inf, torch.nan]), 200
+
+    def unquantized(acc, rows, bias):
+        return ((torch.mul(*acc.chunk(2, -1)) if gated else acc) + bias) * rows
+
+    def fn(*arguments):
+        return hybrid.quantize(unquantized(*arguments), "1x128")
+
+    offs = offsets and torch.tensor(offsets, dtype=torch.int32, device=DEVICE)
+    (text, *_), tensors, _, settings = prepare(a, b, fn, [rows, bias], None, None, offs)
+    with hybrid.options(backend=backend.language, **options):
+        request = Request.of(*tensors, call=call_of(text, settings))
+    plan = plan_of(request, backend, choice)
+    product = expected("m" if offsets else None, a.double(), b.double(), offsets).float()
+    for each in plan, stand_in(plan):
+        outputs = tuple(embedded(x.shape, x.dtype) for x in request.outputs)
+        executor.bind(each, request.outputs, a.device)(tensors, (), outputs)
+        assert_quantized((outputs[0], outputs[1].T), unquantized(product, rows, bias))
+        assert_guards_intact(outputs[1])
     return plan
 
 

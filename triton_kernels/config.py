@@ -16,6 +16,7 @@ PART_SCALE = 2.0**23  # makes the parts of every float32 value normal numbers, s
 FLAG_LINES = 32  # the rows of A, or columns of B, that share a flag of `bf16x3.split`
 DECODED_STEP = 32  # a whole block of scales, and a whole run of a weight's codes
 REDUCED_RUN = 16  # how many neighbours an epilogue reduces to one partial result
+QUANTIZED_BLOCK = 128  # how many columns of FP8 results share a scale
 
 
 @dataclass(frozen=True)
@@ -40,14 +41,19 @@ class EpilogueConfig:
     # and which one. A constant is given by its bits.
     steps: tuple[tuple[Any, ...], ...] = (("acc", 0),)
     loads: tuple[tuple[int, int, bool], ...] = ()  # (input, half, whether it is a scale)
-    # (output, half, step, reduction, axis). A reduction's output holds a result for each run.
+    # (output, half, step, reduction, axis). A reduction's output holds a result for each run,
+    # and that of "block" one for each block of columns.
     stores: tuple[tuple[int, int, int, str | None, str | None], ...] = ((0, 0, 0, None, None),)
     gated: bool = False  # b holds gate columns and then up columns
     label: str = ""
 
     @property
     def reduces(self) -> bool:
-        return any(reduction for *_, reduction, _ in self.stores)
+        return any(axis for *_, axis in self.stores)
+
+    @property
+    def quantizes(self) -> bool:
+        return any(op == "block_peak" for op, *_ in self.steps)
 
 
 @dataclass(frozen=True)
@@ -167,7 +173,9 @@ class GemmConfig:
             raise ValueError("bf16x3 is for full float32, without row sums")
         if self.epilogue.reduces and not holds_runs(self.tiling, self.epilogue.gated):
             raise ValueError(f"a reduction needs {REDUCED_RUN} columns of results in {self.tiling}")
-        if self.epilogue.reduces and self.split == "parallel":
+        if self.epilogue.quantizes and not holds_blocks(self.tiling, self.epilogue.gated):
+            raise ValueError(f"scales need {QUANTIZED_BLOCK} columns of results in {self.tiling}")
+        if (self.epilogue.reduces or self.epilogue.quantizes) and self.split == "parallel":
             raise ValueError("a parallel split's second kernel holds no whole runs to reduce")
         if self.ragged and self.split:
             raise ValueError(f"a grouped product is not split, and split is {self.split!r}")
@@ -226,6 +234,10 @@ class GemmConfig:
 
 def holds_runs(tiling: Tiling, gated: bool) -> bool:
     return tiling.tile_n // (1 + gated) >= REDUCED_RUN
+
+
+def holds_blocks(tiling: Tiling, gated: bool) -> bool:
+    return tiling.tile_n // (1 + gated) >= QUANTIZED_BLOCK
 
 
 @dataclass(frozen=True)

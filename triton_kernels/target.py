@@ -29,6 +29,10 @@ class Target:
         return self._at_least(80)
 
     @property
+    def has_fp8(self) -> bool:
+        return self._at_least(89)
+
+    @property
     def has_int8(self) -> bool:
         return self.platform != "cuda" or self._at_least(80)
 

@@ -1,7 +1,7 @@
 """Running an epilogue's program on a thread's values: all in float32, and rounded once."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import cutlass
@@ -35,11 +35,15 @@ class Epilogue:
         return Epilogue(EpilogueSpec(), dtype, (), ())
 
     def apply(
-        self, sums: Sequence[cute.Tensor], terms: Sequence[Sequence[Float32]]
+        self,
+        sums: Sequence[cute.Tensor],
+        terms: Sequence[Sequence[Float32]],
+        block_peaks: Callable[[Sequence[Float32]], Sequence[Float32]] | None = None,
     ) -> list[cute.Tensor]:
         """From one fragment, or a gate's and an up's, to one for each of the spec's stores.
 
         `terms` holds the value of each term at the place of each of a fragment's sums.
+        `block_peaks` is the one primitive that has to know where the values lie.
         """
         shape, size = sums[0].shape, cute.size(sums[0])
         if self.spec.steps == EpilogueSpec().steps:  # int32 sums must not pass through float32
@@ -55,8 +59,11 @@ class Epilogue:
                 values.append([self.scalars[which]] * size)
             elif op == "constant":
                 values.append([Float32(*struct.unpack("f", struct.pack("I", which)))] * size)
+            elif op == "block_peak":
+                assert block_peaks is not None
+                values.append(block_peaks(values[which]))
             else:
-                values.append(list(map(PRIMITIVES[op], *(values[i] for i in operands))))
+                values.append(_each(PRIMITIVES[op], [values[i] for i in operands]))
         return [
             self._round(to_registers(values[store.step], Float32), store.dtype, shape)
             for store in self.spec.stores
@@ -67,3 +74,13 @@ class Epilogue:
         finished = cute.make_rmem_tensor(shape, DTYPES[dtype or self.out_dtype])
         finished.store(values.load().reshape(shape).to(finished.element_type))
         return finished
+
+
+def _each(
+    primitive: Callable[..., Float32], operands: Sequence[Sequence[Float32]]
+) -> list[Float32]:
+    """Once for each distinct set of operands, as the compiler does not merge inline PTX."""
+    places = list(zip(*operands, strict=True))
+    distinct = {tuple(map(id, place)): place for place in places}
+    results = {key: primitive(*place) for key, place in distinct.items()}
+    return [results[tuple(map(id, place))] for place in places]

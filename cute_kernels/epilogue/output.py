@@ -5,19 +5,20 @@ another multiplies.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, cute
 
 from ..call import Call, address_of
-from ..fragments import Origin, constant_steps, first_place
+from ..fragments import Origin, Step, constant_steps, first_place
 from ..load.predicated import store_if
-from ..load.tma import TmaChannel, TmaMatrix
+from ..load.tma import TmaChannel, TmaMatrix, view_ring
 from ..schedule.groups import GroupWorklist
 from ..schedule.scheduler import Span, Work, Worklist, select
 from ..spec import WARP_THREADS, WARPGROUP_THREADS, Store, Term, TileRing
+from .blocks import row_peaks, store_scales
 from .direct import lane_steps, store_each, store_runs
 from .evaluator import Epilogue
 
@@ -135,7 +136,17 @@ class SubtileWriter:
 
     def write(self, sums: Sequence[cute.Tensor], subtile: Subtile) -> None:
         """`sums` is one fragment, or a gate's and an up's."""
-        self.store(self.output.epilogue.apply(sums, self.gather(subtile)), subtile)
+        self.store(self.finish(sums, self.gather(subtile)), subtile)
+
+    def finish(
+        self, sums: Sequence[cute.Tensor], terms: Sequence[Sequence[Float32]]
+    ) -> list[cute.Tensor]:
+        """The epilogue of one subtile."""
+
+        def block_peaks(values: Sequence[Float32]) -> list[Float32]:
+            return row_peaks(constant_steps(self.offsets), self._lane_steps(), values)
+
+        return self.output.epilogue.apply(sums, terms, block_peaks)
 
     def store(self, results: Sequence[cute.Tensor], subtile: Subtile) -> None:
         """One finished fragment for each of the epilogue's stores."""
@@ -160,7 +171,7 @@ class SubtileWriter:
         slot, depth = self.slot[0], self.output.ring.depth
         if cutlass.const_expr(len(self.channels) == 0):
             self._meet()
-            self._store_by_thread(self.staging[None, None, slot], subtile, target)
+            self._store_by_thread(slot, subtile, target)
         else:
             # TMA reads through the async proxy, which sees plain stores only after this fence.
             cute.arch.fence_proxy("async.shared", space="cta")
@@ -196,7 +207,7 @@ class SubtileWriter:
             if self.warp == 0:
                 self.channels[target].store(slot, subtile.row, subtile.col, 0, 0)
         elif room > 0:
-            self._store_by_thread(self.staging[None, None, slot], subtile, target)
+            self._store_by_thread(slot, subtile, target)
         # Even if it is empty: the wait for a slot counts groups.
         cute.arch.cp_async_bulk_commit_group()
 
@@ -204,11 +215,15 @@ class SubtileWriter:
         self, store: Store, out: cute.Tensor, values: cute.Tensor, subtile: Subtile
     ) -> None:
         first, steps = first_place(subtile[:4], self.offsets), constant_steps(self.offsets)
-        if store.reduction:
-            lanes = lane_steps(self.to_shared, (self.output.ring.rows, self.output.ring.cols))
-            store_runs(store, out, first, steps, lanes, values)
+        if store.axis:
+            store_runs(store, out, first, steps, self._lane_steps(), values)
+        elif store.reduction:
+            store_scales(out, first, self._ends(out, subtile), steps, values)
         else:
             store_each(out, first, self._ends(out, subtile), steps, values)
+
+    def _lane_steps(self) -> dict[int, Step]:
+        return lane_steps(self.to_shared, (self.output.ring.rows, self.output.ring.cols))
 
     def _ends(self, out: cute.Tensor, subtile: Subtile) -> list[Int32]:
         """The row and the column at which the matrix ends, or the subtile's group does."""
@@ -218,11 +233,16 @@ class SubtileWriter:
             ends[self.output.ragged_mode] = subtile.span.end
         return ends
 
-    def _store_by_thread(self, staged: cute.Tensor, subtile: Subtile, target: int) -> None:
+    def _store_by_thread(self, slot: Int32, subtile: Subtile, target: int) -> None:
         """Plain stores, with neighbouring threads on neighbouring addresses."""
         row, col, inner, outer, _ = subtile
         out = self.output.tensors[target][None, None, inner, outer]
         ends = self._ends(out, subtile)
+        staging = self.staging
+        if staging.element_type.width == 8:  # the DSL has no single FP8 values
+            staging = view_ring(staging, replace(self.output.ring, dtype="int8"))
+            out = cute.recast_tensor(out, cutlass.Int8)
+        staged = staging[None, None, slot]
         if not self.output.ring.row_major:
             staged, out, row, col, ends = _transpose(staged), _transpose(out), col, row, ends[::-1]
         rows, cols = cute.size(staged, [0]), cute.size(staged, [1])

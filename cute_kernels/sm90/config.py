@@ -282,6 +282,8 @@ class Sm90Config:
         widest = line_bytes // ELEMENT_BYTES[dtype]
         widths = (64, 32, 16, 8) if self.spec.out_n_major else (64, 48, 32, 16, 8)
         cols = next(w for w in widths if w <= widest and self.out_block[1] % w == 0)
+        if self.spec.epilogue.quantizes:  # each row of a subtile then has one scale
+            cols = SCALE_BLOCK
         return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, self.tiling.staging)
 
     @property
@@ -497,6 +499,7 @@ class Sm90Config:
             or tiling.consumer_rows > WGMMA_M
             or spec.promote_every
             or spec.row_sums
+            or spec.epilogue.quantizes  # a whole tile of bytes fits the staging buffers
             or not spec.epilogue.matrices == len(spec.epilogue.staged) == 1
             or not has_next_tile
         ):

@@ -78,6 +78,10 @@ def check_operands(spec: GemmSpec, tiling: Tiling) -> None:
         not spec.gathers or (tiling.cluster_n if spec.ragged == "m" else tiling.cluster_m) == 1,
         "gathered rows are not multicast",
     )
+    require(
+        not spec.epilogue.quantizes or tiling.tile_n % (SCALE_BLOCK * spec.halves) == 0,
+        f"FP8 results need whole blocks of {SCALE_BLOCK} columns, and tile_n = {tiling.tile_n}",
+    )
     if spec.weight:
         _check_weight(spec, spec.weight, tiling)
         return

@@ -85,7 +85,7 @@ class Writeback:
         by_subtile, values = terms.by_subtile(), None
         for index in range(self.config.subtiles):
             sums = [self.fragment(source) for source in self.sources(index)]
-            results = self.writer.output.epilogue.apply(sums, values or next(by_subtile, []))
+            results = self.writer.finish(sums, values or next(by_subtile, []))
             # Shuffles and shared loads are slow beside WGMMAs, so the next run under this store.
             values = None if self.config.late_terms else next(by_subtile, [])
             yield index, results

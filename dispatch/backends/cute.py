@@ -154,7 +154,7 @@ def stores_by_tma(problem: Problem, swapped: bool = False) -> bool:
 
 def may_swap(problem: Problem) -> bool:
     """Row sums are of the kernel's own A, and a reduction's order follows a thread's values."""
-    return not (problem.row_sums or problem.graph.reduces)
+    return not (problem.row_sums or problem.graph.reduces or problem.graph.quantizes)
 
 
 def half_depth(problem: Problem) -> int:

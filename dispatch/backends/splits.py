@@ -55,7 +55,7 @@ def split_choices(
 
 def usable_splits(graph: Graph, modes: Sequence[Split], pairs: bool = False) -> tuple[Split, ...]:
     """A parallel split's second kernel cannot reduce, nor gate unless it `pairs` the halves."""
-    is_plain = not (graph.reduces or (graph.gated and not pairs))
+    is_plain = not (graph.reduces or graph.quantizes or (graph.gated and not pairs))
     return tuple(mode for mode in modes if mode != "parallel" or is_plain)
 
 

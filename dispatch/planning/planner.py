@@ -6,14 +6,18 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
+import torch
+
 from .. import health
 from ..backends.base import Backend
 from ..backends.registry import REGISTRY, backends_of
 from ..backends.triton.portable import fallback_plan
-from ..problem import Problem, bf16x3
+from ..problem import Epilogue, Matrix, Operand, Problem, bf16x3
 from ..problem.arch import Arch
+from ..problem.epilogue.quantizing import in_two_steps
 from ..problem.options import Options
 from ..problem.plan import Choice, Plan
+from ..problem.repack import by_rows
 from ..problem.validation import (
     Requirements,
     UnusableError,
@@ -46,6 +50,8 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
 
     if problem.is_pointwise:  # like a repack, it is Triton's whichever back end multiplies
         options = options._replace(backend=None)
+    elif problem.graph.quantizes:
+        return _quantizing_plan(problem, arch, options, allow_copies)
     rejected: dict[str, str] = {}
     finalists: list[Candidate] = []
     for backend in _backends(problem, arch, options, rejected):
@@ -78,6 +84,39 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
         )
     # Without repacks, the problem is the one that has just been validated.
     return (realise if best.validated.repacks else _plan_of)(best, arch, rejected)
+
+
+def _quantizing_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool) -> Plan:
+    """One kernel where its tiles of whole blocks suit the sizes, and otherwise two."""
+    first, second = _apart(problem)
+    plan = make_plan(first, arch, options, allow_copies)
+    quantizer = make_plan(second, arch, options)
+    if plan.estimate_us is None or quantizer.estimate_us is None:
+        return torch_plan(problem, arch, plan.reason, plan.rejected | quantizer.rejected)
+    apart_us = plan.estimate_us + REPACK_LAUNCH_US + quantizer.estimate_us
+    with contextlib.suppress(UnusableError):
+        found = candidates(REGISTRY[plan.kernel], problem, arch, options, allow_copies)
+        best = min(found, key=attrgetter("estimate_us"))
+        if best.estimate_us <= apart_us and not options.batch_invariant:
+            return realise(best, arch, plan.rejected)
+    return replace(plan, quantizer=quantizer, estimate_us=apart_us)
+
+
+def _apart(problem: Problem) -> tuple[Problem, Problem]:
+    """A product that writes float32 values, and the quantising of those."""
+    graph, inputs, outputs = problem.epilogue
+    first, second = in_two_steps(graph)
+    values = by_rows(problem.out._replace(dtype=torch.float32), ())
+    shared = values._replace(batch_strides=(0,) * len(problem.batch))  # by the groups
+    a, b = (
+        Matrix(torch.bfloat16, values.rows, 0, 0, 1),
+        Matrix(torch.bfloat16, 0, values.cols, 1, 0),
+    )
+    quantized = Epilogue(second, (values,), tuple(x._replace(batch_strides=()) for x in outputs))
+    return (
+        problem._replace(epilogue=Epilogue(first, inputs, (shared,))),
+        Problem((), Operand.of(a), Operand.of(b), quantized),
+    )
 
 
 def usable_backends(arch: Arch, options: Options) -> Iterator[Backend]:

@@ -113,6 +113,8 @@ class Epilogue(NamedTuple):
     @property
     def finest(self) -> torch.dtype:
         """The dtype whose rounding shows the most of the sums' own error."""
+        if self.graph.results[0].is_coarse:
+            return torch.bfloat16
         pairs = zip(self.outputs, self.graph.results, strict=True)
         dtypes = {x.dtype for x, result in pairs if not (result.is_saved or result.reduction)}
         coarse = dtypes and dtypes <= {torch.bfloat16, torch.float16}

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from . import VECTOR_BYTES, Epilogue, Matrix, Operand, Problem
-from .epilogue.graph import Graph, Result
+from .epilogue.graph import BLOCK, Graph, Result
 from .epilogue.presets import BARE
+from .formats import SCALE_BLOCK
 from .symbolic import surely
 
 
@@ -81,6 +82,8 @@ def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
 def output_shape(result: Result, gated: bool, product: Sequence[int]) -> tuple[int, ...]:
     """That of one of a graph's results, from that of a @ b."""
     shape = (*product[:-1], product[-1] // 2) if gated and len(result.nodes) == 1 else product
+    if result.reduction == BLOCK:
+        return (shape[-1] + SCALE_BLOCK - 1) // SCALE_BLOCK, shape[0]
     if result.axis is None:
         return tuple(shape)
     return tuple(shape[:-1]) if result.axis == "n" else (*shape[:-2], shape[-1])
@@ -109,6 +112,8 @@ def spread(
         if result.axis is not None:
             shape = output_shape(result._replace(axis=None), graph.gated, product)
             layout = layout.unsqueeze("nm".index(result.axis))._replace(shape=shape)
+        elif result.reduction == BLOCK:
+            layout = layout._replace(shape=layout.shape[::-1], strides=layout.strides[::-1])
         layouts.append(layout)
     return layouts
 

@@ -48,6 +48,7 @@ class Plan:
     rejected: dict[str, str] = field(default_factory=dict)  # why each alternative lost
     fallback: "Plan | None" = None  # runs after this one, if the values do not fit its parts
     mirrors: bool = False  # a last kernel copies the result's lower triangle onto the upper
+    quantizer: "Plan | None" = None  # makes the call's FP8 results of this one's float32 buffer
 
     @property
     def repairs(self) -> tuple[Repack, ...]:
@@ -64,6 +65,7 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         given = {r.operand: r.source for r in self.repacks if r.operand in ("a", "b")}
+        buffers = ["out: float32 buffer, which a second kernel quantises"] * bool(self.quantizer)
         return {
             "problem": str(self.problem.whole or self.problem.with_matrices(given)),
             "arch": self.arch and self.arch.name,
@@ -71,7 +73,7 @@ class Plan:
             "reason": self.reason,
             "kernel": self.label,
             "config": self.config and str(self.config),
-            "repairs": [str(repack) for repack in self.repacks],
+            "repairs": [str(repack) for repack in self.repacks] + buffers,
             "workspace_bytes": self.workspace.bytes,
             "estimate_us": self.estimate_us and round(self.estimate_us, 1),
             "rejected": dict(self.rejected),

@@ -64,6 +64,7 @@ class Requirements(NamedTuple):
     reduces: bool = False  # see `reductions.with_partials`
     swizzled_scales: bool = False  # see `swizzling`
     gathers: bool = False  # it can read the rows of `a` that an index names
+    quantizes: bool = False  # its epilogue can end in FP8 values and their scales
 
 
 class Validated(NamedTuple):
@@ -77,7 +78,7 @@ def normalise(problem: Problem) -> Problem:
     """Give size-1 dimensions, whose strides mean nothing, the strides that suit kernels best."""
     batch, (a, *of_a), (b, *of_b), (graph, inputs, outputs), *rest = problem
     pairs = zip(outputs, graph.results, strict=True)
-    outputs = tuple([x if result.axis else _normalise(x) for x, result in pairs])
+    outputs = tuple([x if result.reduction else _normalise(x) for x, result in pairs])
     epilogue = Epilogue(graph, tuple(map(_normalise_input, inputs)), outputs)
     operands = Operand._make((_normalise(a), *of_a)), Operand._make((_normalise(b.T).T, *of_b))
     return Problem._make((batch, *operands, epilogue, *rest))
@@ -260,8 +261,12 @@ def _require_supported(problem: Problem, requirements: Requirements) -> None:
     is_integer = problem.is_quantised and problem.a.scales is None
     if is_integer:
         _require_integer_product(problem)
+    quantizes = problem.graph.quantizes
+    if quantizes and not (requirements.quantizes and problem.ragged != "n"):
+        raise UnusableError("out: it cannot quantise these results")
+    narrow = "a", "b", *SCALES, *["out"] * quantizes
     for name, matrix in problem.matrices.items():
-        if matrix.dtype not in EPILOGUE_TYPES and not (name in ("a", "b", *SCALES) or is_integer):
+        if matrix.dtype not in EPILOGUE_TYPES and not (name in narrow or is_integer):
             raise UnusableError(f"{name}: it has no code for {dtype_name(matrix.dtype)}")
         if matrix.alignment < matrix.dtype.itemsize:
             raise UnusableError(f"{name}: its address is not a multiple of its element size")

@@ -1,6 +1,7 @@
 """Binding a plan to a device: the function that a warm call runs."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -30,6 +31,8 @@ class RepackMemoryError(torch.OutOfMemoryError):
 def bind(plan: Plan, layouts: Sequence[Layout], device: torch.device) -> Execute:
     """Compile and load what the plan needs. `layouts` are those of outputs to allocate."""
     allocate = _allocator(layouts, device)
+    if plan.quantizer:
+        return _with_quantizer(plan, bind(plan.quantizer, layouts, device), device)
     run = _bind_kernel(plan, allocate, device)
     # A fallback writes the caller's `out`, so it is mirrored last. A buffer that stands in for
     # `out` is mirrored before it is copied back, as the kernel cannot walk the caller's batches.
@@ -68,6 +71,18 @@ def _bind_kernel(plan: Plan, allocate: Callable[[], Tensors], device: torch.devi
         return outputs
 
     return execute_split if workspace.bytes else execute
+
+
+def _with_quantizer(plan: Plan, quantize: Execute, device: torch.device) -> Execute:
+    assert plan.quantizer is not None
+    (values,) = plan.quantizer.problem.epilogue.inputs
+    buffer = Layout(values.dtype, (values.rows, values.cols), (values.pitch, 1))
+    multiply = bind(replace(plan, quantizer=None), [buffer], device)
+
+    def execute(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
+        return quantize(tensors[:2] + multiply(tensors, scalars, None), (), outputs)
+
+    return execute
 
 
 def _with_mirror(execute: Execute, plan: Plan, device: torch.device) -> Execute:

@@ -29,8 +29,8 @@ def _kernels(plan: Plan) -> Iterator[Kernel]:
         yield from _in_triton([plan.config], plan.arch)
     if not health.failure("triton"):  # or else torch makes the copies
         yield from _in_triton(copies.configs_of(plan), plan.arch)
-    if plan.fallback:
-        yield from _kernels(plan.fallback)
+    for further in filter(None, (plan.fallback, plan.quantizer)):
+        yield from _kernels(further)
 
 
 def _in_triton(configs: Iterable[Any], arch: Arch) -> Iterator[Kernel]:

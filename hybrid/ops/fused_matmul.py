@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..dispatch.internals import run_while_tracing
 from ..dispatch.problem.call import Call
-from ..dispatch.problem.epilogue.graph import Graph
+from ..dispatch.problem.epilogue.graph import BLOCK, Graph
 from ..dispatch.problem.formats import EPILOGUE_TYPES
 from ..dispatch.runtime.executor import Scalars, Tensors
 from . import autocast, checks, operators, reference, routing
@@ -129,6 +129,8 @@ def _suits_operator(tensors: Tensors, backend: str | None) -> bool:
 def _ended(partial: Tensor, ending: Ending, a: Tensor, b: Tensor) -> Tensor:
     """The kernel reduces along one dimension. Torch does the rest, on what little is left."""
     _, op, dims, reduced, keepdim, halves = ending
+    if op == BLOCK:
+        return partial.T
     result = partial.unsqueeze(reduced)
     count = 1 if op != "mean" else (b.shape[-1] // halves if reduced == -1 else a.shape[-2])
     if others := [dim for dim in dims if dim != reduced]:

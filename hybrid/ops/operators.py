@@ -18,7 +18,7 @@ from ..dispatch.problem.epilogue.graph import Graph
 from ..dispatch.problem.epilogue.presets import BARE, graph_of
 from ..dispatch.runtime.executor import Scalars, Tensors
 from ..dispatch.runtime.gemm import run
-from . import autocast, autograd, backward, calls, reference
+from . import autocast, autograd, backward, calls, quantizing, reference
 from .eager import is_transforming
 from .library import LIBRARY, define, register_autocast, register_autograd
 from .plain.forms import without_kernels
@@ -110,9 +110,13 @@ def _dispatch(call: Call, tensors: Tensors, scalars: Scalars = ()) -> Sequence[T
 
 
 def _differentiate(call: Call, tensors: Tensors, scalars: Scalars = ()) -> Sequence[Tensor]:
+    if is_transforming() and call.graph.quantizes:
+        raise NotImplementedError("an epilogue that quantises does not run under a transform")
     if is_transforming() and call.is_composed:
         return reference.composed(call, tensors, scalars, gemm_op, _dispatch)
     records = torch.is_grad_enabled() and any_requires_grad(*tensors)
+    if records and call.graph.quantizes:
+        return quantizing.differentiably(call, tensors, scalars, _dispatch)
     with below_autograd():
         results = _dispatch(backward.saving(call, tensors) if records else call, tensors, scalars)
     return (

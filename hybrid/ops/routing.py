@@ -23,7 +23,7 @@ from ..dispatch.problem.epilogue.presets import graph_of
 from ..dispatch.problem.formats import FLOAT_TYPES
 from ..dispatch.problem.options import check_backend
 from ..dispatch.runtime.executor import Scalars, Tensors
-from . import autocast, autograd, backward, calls, checks, operators, reference
+from . import autocast, autograd, backward, calls, checks, operators, quantizing, reference
 from .eager import is_eager, is_transforming
 from .plain import routing as plain
 from .plain.forms import GENERAL, LINEAR, MATMUL
@@ -40,6 +40,8 @@ def route(
     if is_any_autocast_enabled():
         call, tensors = autocast.cast_call(call, tensors)
     records = is_grad_enabled() and any_requires_grad(*tensors)
+    if records and call.graph.quantizes:
+        return quantizing.differentiably(call, tensors, scalars, route)
     computed = backward.saving(call, tensors) if records else call
     if is_profiling():
         with in_range(operator_name(call), (*tensors, out)):

@@ -12,6 +12,7 @@ from ..ops.checks import check_name, check_tensors
 from ..ops.eager import is_eager, is_transforming
 from ..ops.scales import spread
 from ..ops.straight_through import link_scale_op
+from ..ops.tracing import values as traced
 from . import kernels
 from .kernels import LARGEST, Block
 from .microscaled import MICROSCALINGS, quantize_microscaled
@@ -36,7 +37,11 @@ def quantize(
 
     "mxfp8", "mxfp4" and "nvfp4" have blocks along the last dimension, and 8-bit scales. NVFP4's
     comes in a pair with the tensor's scale.
+
+    As the last step of `fused_matmul`'s function, "1x128" runs in that kernel.
     """
+    if isinstance(x, traced.Traced):
+        return traced.quantize(x, scaling, dtype)  # type: ignore[return-value]
     _check(x, scaling, dtype)
     if scaling in MICROSCALINGS:
         return quantize_microscaled(x, scaling, dtype)

@@ -67,6 +67,18 @@ def test_every_kind_of_store(choice, gated):
     epilogues.check_stores(BACKEND, choice, (88, 72, 72), gated, sm_count=2)
 
 
+@pytest.mark.parametrize(
+    ("choice", "keywords"),
+    [
+        (Choice(Tiling(128, 256)), {}),
+        (Choice(Tiling(64, 256, consumers=1)), {"gated": True, "offsets": (70, 131)}),
+    ],
+    ids=str,
+)
+def test_fp8_results(choice, keywords):
+    epilogues.check_quantized(BACKEND, choice, (136, 384, 72), **keywords, sm_count=1)
+
+
 @pytest.mark.parametrize(("m", "scaling"), [(8, "line"), (200, "block")])
 def test_block_scales_of_a_gate(m, scaling):
     with hybrid.options(backend="cute", sm_count=2):

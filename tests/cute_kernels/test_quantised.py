@@ -7,7 +7,7 @@ import torch
 
 from hybrid.cute_kernels.sm90.tiling import Tiling
 from hybrid.dispatch.problem.plan import Choice
-from tests import groups, quantised, support
+from tests import epilogues, groups, quantised, support
 from tests.cute_kernels.tilings import BACKEND, PLAIN, PROMOTED_FP8, RAGGED, TWO_SLABS
 from tests.quantised import E4M3, E5M2, FP32, INT8, Case, name_of
 
@@ -142,6 +142,23 @@ def test_the_planners_choice_for_groups(case):
 def test_every_grouped_tiling(case, choice):
     for offsets in *groups.OFFSETS.values(), MANY_GROUPS:
         groups.check(BACKEND, case, offsets, choice, sm_count=FEW_SMS)
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("choice", "keywords"),
+    [
+        (Choice(Tiling(128, 256, cluster_m=2)), {}),
+        (Choice(Tiling(128, 256)), {"gated": True}),
+        (Choice(Tiling(128, 128, pingpong=True)), {"offsets": (3, 150, 290)}),
+        (Choice(Tiling(256, 128, cluster_n=2)), {}),
+        (Choice(Tiling(64, 128, consumers=1), False, "cluster", 3), {}),
+        (Choice(Tiling(128, 128), False, "serial", 2), {}),
+    ],
+    ids=ids,
+)
+def test_fp8_results(choice, keywords):
+    epilogues.check_quantized(BACKEND, choice, (300, 640, 392), **keywords, sm_count=FEW_SMS)
 
 
 @on_hopper

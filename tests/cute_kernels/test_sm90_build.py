@@ -33,7 +33,7 @@ from tests.cute_kernels.binaries import (
     most_groups_in_flight,
     overlaps_wgmmas,
 )
-from tests.dispatch.problems import fused_problem, gathered_problem, problem
+from tests.dispatch.problems import fused_problem, gathered_problem, problem, quantizing_problem
 
 PLAIN = GemmSpec("bfloat16", "bfloat16")
 HOPPER = REGISTRY["sm90"]
@@ -61,6 +61,7 @@ FUSED = [
     (fused_problem(8192, 24, 28672, Op(row_sums="sumsq"), b_dtype=FP32), "m64n72k16"),
     (problem(4096, 4096, 4096, "nn", FP32), "k16.f32.bf16.bf16"),
     (problem(4096, 4096, 4096, "tn", FP32, tf32=True), "k8.f32.tf32.tf32"),
+    (quantizing_problem(4096, 28672, 4096), "cvt.rn.satfinite.e4m3x2"),
     (gathered_problem(8192, gated=True), "cp.async.cg.shared"),
     *(
         (request_for(Shape(m, 4096, 4096, batch, dtype, layout, op=op)).problem, instruction)

@@ -6,13 +6,17 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 
+import hybrid
 from hybrid.dispatch.planning.op_names import Op
+from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem import ROW_SUMS
 from hybrid.dispatch.problem.epilogue.activations import ACTIVATIONS
 from hybrid.dispatch.problem.formats import TF32
 from hybrid.dispatch.problem.lowering import Layout, contiguous_strides, lower, result_shape
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.validation import normalise
+from hybrid.ops.fused_matmul import call_of, prepare
+from tests.epilogues import swiglu
 from tests.groups import gathered_request
 from tests.support import UNFUSED, graph_for
 
@@ -131,3 +135,14 @@ def gathered_problem(tokens, width=2048, gated=False, layout="t"):
     )
     index, offs = meta(8 * tokens, dtype=torch.int64), meta(128, dtype=torch.int32)
     return gathered_request(a, b, index, offs, gated).problem
+
+
+def quantizing_problem(m, n, k):
+    """A SwiGLU whose results are FP8."""
+    a, b = meta(m, k, dtype=torch.bfloat16), meta(k, n, dtype=torch.bfloat16, layout="t")
+    (text, *_), tensors, _, settings = prepare(a, b, _quantized_swiglu, (), None, None, None)
+    return Request.of(*tensors, call=call_of(text, settings)).problem
+
+
+def _quantized_swiglu(acc):
+    return hybrid.quantize(swiglu(acc), "1x128")

@@ -31,6 +31,19 @@ def even_sums():
 
 
 @contextmanager
+def rounding_fma_once():
+    """The interpreter's own rounds the product too."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def fma(_builder, x, y, z):
+        exact = x.data.astype(np.float64) * y.data + z.data
+        return TensorHandle(exact.astype(z.data.dtype), z.dtype.scalar)
+
+    with mock.patch.object(InterpreterBuilder, "create_fma", fma):
+        yield
+
+
+@contextmanager
 def truncating_sums():
     """An interpreted dot adds 16 products at a time, in the order of K, and truncates each sum.
 

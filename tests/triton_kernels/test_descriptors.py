@@ -1,5 +1,6 @@
 """The portable kernel's loads by TMA: compiled on a GPU that has it, and otherwise interpreted."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 import pytest
@@ -9,8 +10,10 @@ from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner, winners
 from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.problem.arch import ARCHS
+from hybrid.dispatch.problem.lowering import Layout
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.plan import Choice
+from hybrid.dispatch.runtime import executor
 from hybrid.triton_kernels.config import Tiling
 from tests import groups, quantised, support
 from tests.dispatch.problems import fused_problem, problem
@@ -70,6 +73,15 @@ class TestProducts:
     def test_groups(self, case):
         groups.check(TRITON, case, groups.OFFSETS["hostile"], Choice(TILING))
         groups.check_isolation(TRITON, case, Choice(TILING))
+
+    @pytest.mark.gpu
+    def test_a_launch_may_be_a_threads_first_work(self):
+        a, b, out = integers((64, 64), BF16), integers((64, 128), BF16), embedded((64, 128), BF16)
+        plan = plan_with(TRITON, Choice(TILING), a, b, out)
+        execute = executor.bind(plan, [Layout.of(out)], out.device)
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(execute, (a, b), (), (out,)).result()
+        assert_exact(out, a.double() @ b.double())
 
 
 def planned(some, name="sm_120", **options):

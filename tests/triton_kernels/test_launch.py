@@ -25,6 +25,7 @@ from hybrid.layers.softmax import Loss, cross_entropy_, rescale_
 from hybrid.quant.layouts import quantize_both
 from hybrid.quant.quantization import by_torch
 from hybrid.triton_kernels.config import Tiling
+from tests.epilogues import by_blocks
 from tests.support import HAS_GPU, grouped_request, output_of, plan_of, plan_with, run_plan
 
 SM_COUNT = 1  # so that small products get the plans of large ones
@@ -94,6 +95,14 @@ def a_users_epilogue_and_its_gradients():
     ours, exact = hybrid.fused_matmul(a, b, fn, bias, mask, 3), fn(product(a, b), wide, mask, 3)
     gradients = (torch.autograd.grad(y[2].sum(), x)[0] for y, x in ((ours, bias), (exact, wide)))
     return [*zip(ours, exact, strict=True), tuple(gradients)]
+
+
+@launches("portable_gemm", "pointwise")
+def fp8_results_of_a_second_kernel():
+    a, b = integers(8, 72), integers(72, 40)
+    values, scale = hybrid.fused_matmul(a, b, lambda acc: hybrid.quantize(acc, "1x128"))
+    codes, scales = by_blocks(product(a, b))
+    return [(values.view(torch.uint8), codes.view(torch.uint8)), (scale, scales)]
 
 
 @launches("repack_bytes", "portable_gemm")

@@ -6,19 +6,24 @@ Its kernels are compiled without contraction, so each primitive rounds exactly a
 import triton
 import triton.language as tl
 
+from ..config import QUANTIZED_BLOCK
 from ..numerics import narrow, widen
+from ..quantize.encode import magnitudes
+
+BLOCK = tl.constexpr(QUANTIZED_BLOCK)
 
 
 # fmt: off
 @triton.jit
 def evaluate(
     sums: tl.tuple, scalars: tl.tuple, tile: tl.tuple, read: tl.constexpr, write: tl.constexpr,
-    EPILOGUE: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    EPILOGUE: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, inside: tl.tensor | None = None,
 ) -> None:
     # fmt: on
     """`sums` is the accumulator, or its two halves. Only `read` and `write` look into `tile`.
 
-    EPILOGUE has a (primitive, its operands, the stores of its value) for each step.
+    EPILOGUE has a (primitive, its operands, the stores of its value) for each step. One that
+    quantises must be told which columns are `inside` the results.
     """
     values: tl.tuple = ()
     for i in tl.static_range(len(EPILOGUE)):
@@ -32,6 +37,8 @@ def evaluate(
             value = scalars[EPILOGUE[i][1]]
         elif EPILOGUE[i][0] == "constant":
             value = tl.full((), EPILOGUE[i][1], tl.uint32).to(tl.float32, bitcast=True)
+        elif EPILOGUE[i][0] == "block_peak":
+            value = block_peak(values[EPILOGUE[i][1][0]], sums[0], inside)
         else:
             x, y = values[EPILOGUE[i][1][0]], values[EPILOGUE[i][1][1]]
             value = primitive(x, y, values[EPILOGUE[i][1][2]], EPILOGUE[i][0], SOFT_BFLOAT16)
@@ -67,6 +74,7 @@ def primitive(
     elif OP == "sqrt":
         value = tl.sqrt_rn(x)
     elif OP == "maximum":
+        x, y = tl.broadcast(x, y)
         value = tl.where((x < y) | (y != y), y, x)
     elif OP == "lt":
         value = (x < y).to(tl.float32)
@@ -82,6 +90,17 @@ def primitive(
         tl.static_assert(OP == "to_bfloat16")
         value = widen(narrow(x, tl.bfloat16, SOFT_BFLOAT16), SOFT_BFLOAT16)
     return value
+
+
+@triton.jit
+def block_peak(values: tl.tensor, like: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """The largest magnitude in each value's block of columns."""
+    ROWS: tl.constexpr = like.shape[0]
+    BLOCKS: tl.constexpr = like.shape[1] // BLOCK
+    counted = tl.broadcast_to(tl.where(inside, magnitudes(values), 0), like.shape)
+    by_blocks = tl.reshape(counted, (ROWS, BLOCKS, BLOCK))
+    peaks = tl.max(by_blocks, 2, keep_dims=True).to(tl.float32, bitcast=True)
+    return tl.reshape(tl.broadcast_to(peaks, (ROWS, BLOCKS, BLOCK)), like.shape)
 
 
 @triton.jit

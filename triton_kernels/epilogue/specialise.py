@@ -1,6 +1,7 @@
 """Telling a kernel about its epilogue."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import triton.language as tl
@@ -25,11 +26,16 @@ def add_epilogue(
 
     `form_of` says what the kernel's `read` has to know of an input.
     """
-    inputs, outputs = ([(x, "mn") for x in xs] for xs in (epilogue.inputs, epilogue.outputs))
+    # FP8 results leave as bytes, since not every GPU has the type.
+    codes = [x.dtype * x.dtype.startswith("float8") for x in epilogue.outputs]
+    written = (replace(x, dtype="uint8") if x.dtype in codes else x for x in epilogue.outputs)
+    inputs, outputs = ([(x, "mn") for x in xs] for xs in (epilogue.inputs, written))
     first_input, first_output = len(others[0]), len(others[0]) + len(inputs) + len(others[1])
     kernel.add_slots([*others[0], *inputs, *others[1], *outputs, *others[2]], wide_offsets)
     kernel.lengths["scalars"] = (epilogue.scalars,)
     kernel.types |= {("scalars", index): "fp32" for index in range(epilogue.scalars)}
+
+    is_soft = not target.has_fp8
 
     def operands(op: str, first: int, *rest: int) -> Any:
         if op == "load":
@@ -41,7 +47,7 @@ def add_epilogue(
 
     def stores(step: int) -> tuple[Any, ...]:
         return tuple(
-            (first_output + output, half, reduction or "", axis or "")
+            (first_output + output, half, reduction or "", axis or "", codes[output], is_soft)
             for output, half, stored, reduction, axis in epilogue.stores
             if stored == step
         )

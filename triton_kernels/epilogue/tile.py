@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from ..config import REDUCED_RUN
-from .evaluator import evaluate, store
+from ..quantize.encode import encode
+from .evaluator import BLOCK, evaluate, store
 from .reduce import identity, largest
 
 RUN = tl.constexpr(REDUCED_RUN)
@@ -27,7 +28,7 @@ def finish(
     rows = place[0] + tl.arange(0, sums[0].shape[0])
     cols = place[1] + tl.arange(0, sums[0].shape[1])
     tile = addresses, strides, place, rows, cols, m, n, has_scales
-    evaluate(sums, scalars, tile, _read, _write, EPILOGUE, SOFT_BFLOAT16)
+    evaluate(sums, scalars, tile, _read, _write, EPILOGUE, SOFT_BFLOAT16, (cols < n)[None, :])
 
 
 @triton.jit
@@ -51,11 +52,23 @@ def _read(tile: tl.tuple, LOAD: tl.constexpr) -> tl.tensor:
 def _write(
     tile: tl.tuple, values: tl.tensor, STORE: tl.constexpr, SOFT_BFLOAT16: tl.constexpr
 ) -> None:
-    """STORE is (slot, half, the reduction, its axis), and has empty names for no reduction."""
+    """STORE is (slot, half, the reduction, its axis, a format of FP8, whether integers encode it).
+
+    A name that does not apply is empty.
+    """
     _, strides, place, rows, cols, m, n, _ = tile
     first, row, col = _first(tile, STORE[0], STORE[1]), strides[STORE[0]][0], strides[STORE[0]][1]
     inside = (rows < m)[:, None] & (cols < n)[None, :]
-    if STORE[3] == "":
+    if STORE[4] != "":
+        codes = encode(values, STORE[4], STORE[5])
+        tl.store(first + rows[:, None] * row + cols[None, :] * col, codes, inside)
+    elif STORE[2] == "block":
+        by_blocks = tl.reshape(values, (values.shape[0], values.shape[1] // BLOCK, BLOCK))
+        scales = tl.max(by_blocks.to(tl.int32, bitcast=True), 2).to(tl.float32, bitcast=True)
+        blocks = place[1] // BLOCK + tl.arange(0, scales.shape[1])
+        inside = (rows < m)[:, None] & (blocks * BLOCK < n)[None, :]
+        tl.store(first + rows[:, None] * row + blocks[None, :] * col, scales, inside)
+    elif STORE[3] == "":
         store(first + rows[:, None] * row + cols[None, :] * col, values, inside, SOFT_BFLOAT16)
     else:
         values = tl.where(inside, values, identity(STORE[2]))

@@ -8,7 +8,7 @@ from typing import Any
 
 from ....cute_kernels.sm90.config import Sm90Config
 from ....cute_kernels.sm90.tiling import Tiling
-from ....cute_kernels.spec import GemmSpec
+from ....cute_kernels.spec import SCALE_BLOCK, GemmSpec
 from ...problem import VECTOR_BYTES, Problem
 from ...problem.arch import Arch
 from ...problem.options import Options
@@ -32,6 +32,7 @@ from .workload import Workload
 
 GENERAL = Tiling(128, 128)  # has the shortest K step, and room for every kind of call
 GENERAL_GATED_WEIGHT = Tiling(128, 64, consumers=1)
+GENERAL_GATED_BLOCKS = Tiling(128, 2 * SCALE_BLOCK)
 
 _checked_config = functools.cache(Sm90Config)
 _workload = functools.lru_cache(1)(Workload.of)  # a problem's views come one after another
@@ -40,8 +41,11 @@ _workload = functools.lru_cache(1)(Workload.of)  # a problem's views come one af
 class HopperBackend(CuteBackend):
     name = "sm90"
     requirements = (
-        Requirements(frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT, gathers=True),
-        Requirements(frozenset({"tf32", "int8", *FP8_DTYPES}), "tma", MAX_EXTENT, "k_major"),
+        Requirements(
+            frozenset({"float16", "bfloat16"}), "tma", MAX_EXTENT, gathers=True, quantizes=True
+        ),
+        Requirements(frozenset({"tf32"}), "tma", MAX_EXTENT, "k_major"),
+        Requirements(FP8_DTYPES | {"int8"}, "tma", MAX_EXTENT, "k_major", quantizes=True),
         Requirements(BF16X3_DTYPES, "tma", MAX_EXTENT, "bf16x3"),
         Requirements(WEIGHT_DTYPES, "tma", MAX_EXTENT, "k_major"),
     )
@@ -63,6 +67,8 @@ class HopperBackend(CuteBackend):
             raise UnusableError(f"K: int32 sums could overflow over {problem.k} products")
         if problem.weight:
             _require_decodable(problem)
+        if problem.graph.quantizes and problem.out.cols % SCALE_BLOCK:
+            raise UnusableError("out: what lies past the edge would count in the last scale")
         ways = super().ways(problem, arch, options)
         if problem.dtype == "tf32" and not problem.ragged:
             # Whichever operand becomes the kernel's A may run either way.
@@ -114,7 +120,10 @@ class HopperBackend(CuteBackend):
             tiling = GENERAL_GATED_WEIGHT if problem.graph.gated else GENERAL
             return Choice(tiling, True, split, choice.slices, imitates=choice)
         swapped = problem.tf32 and problem.b.matrix.row_major
-        return Choice(GENERAL, swapped, split, choice.slices, imitates=choice)
+        tiling = (
+            GENERAL_GATED_BLOCKS if problem.graph.quantizes and problem.graph.gated else GENERAL
+        )
+        return Choice(tiling, swapped, split, choice.slices, imitates=choice)
 
     def views(self, problem: Problem) -> tuple[View, ...]:
         views = [] if problem.weight else [self.view(problem)]  # only A can come from registers

@@ -18,7 +18,8 @@ SPLIT_TILING = Tiling(32, 64, 32, 4, 3, bf16x3=True)
 def general_tiling(config: GemmConfig, arch: Arch) -> Tiling:
     """The tiling that stands in for a config's own."""
     own, is_converted = config.tiling, _follows_layout(config)
-    if arch.platform == "hip":  # the shape of its instructions follows the tile
+    # The shape of AMD's instructions follows the tile, and few tiles hold whole blocks.
+    if arch.platform == "hip" or config.epilogue.quantizes:
         return own
     if own.bf16x3:
         return replace(SPLIT_TILING, tile_k=own.tile_k, symmetric=own.symmetric)

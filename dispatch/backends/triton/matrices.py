@@ -45,7 +45,9 @@ def epilogue_config(
         return replace(describe(one_half(matrix, swapped) if is_wide else matrix), along=along)
 
     of_outputs = (
-        by_elements(x) if kind.axis else describe(one_half(x, swapped) if kind.nodes[1:] else x)
+        by_elements(x)
+        if kind.reduction
+        else describe(one_half(x, swapped) if kind.nodes[1:] else x)
         for x, kind in zip(outputs, graph.results, strict=True)
     )
     return EpilogueConfig(

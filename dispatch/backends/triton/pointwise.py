@@ -2,7 +2,13 @@
 
 from collections.abc import Iterator
 
-from ....triton_kernels.config import REDUCED_RUN, Geometry, PointwiseConfig, Tiling
+from ....triton_kernels.config import (
+    QUANTIZED_BLOCK,
+    REDUCED_RUN,
+    Geometry,
+    PointwiseConfig,
+    Tiling,
+)
 from ...compiler.triton import load, target_of
 from ...problem import Problem, two_level
 from ...problem.arch import Arch
@@ -16,11 +22,12 @@ from .portable import DTYPES, TritonLanguage
 
 # One warp holds whole runs each way, so its reductions need no shared memory.
 TILING = Tiling(REDUCED_RUN, 64, tile_k=16, warps=1, stages=1)
+QUANTIZING = Tiling(32, QUANTIZED_BLOCK, tile_k=16, warps=4, stages=1)
 
 
 class PointwiseBackend(TritonLanguage):
     name = "pointwise"
-    requirements = (Requirements(DTYPES, "any"),)
+    requirements = (Requirements(DTYPES, "any", quantizes=True),)
 
     def describe(self, arch: Arch) -> str:
         return "there is only an epilogue"
@@ -28,7 +35,9 @@ class PointwiseBackend(TritonLanguage):
     def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        yield problem.traffic_bytes / arch.memory_bandwidth, Choice(TILING)
+        read = sum(x.span(problem.batch) * x.dtype.itemsize for x in problem.epilogue.inputs)
+        tiling = QUANTIZING if problem.graph.quantizes else TILING
+        yield (read + problem.traffic_bytes) / arch.memory_bandwidth, Choice(tiling)
 
     def configure(
         self, problem: Problem, arch: Arch, choice: Choice
@@ -41,7 +50,7 @@ class PointwiseBackend(TritonLanguage):
 
         assert plan.arch is not None
         problem, halves = plan.problem, plan.problem.graph.halves
-        tiles = problem.most_tiles(TILING.tile_m, TILING.tile_n * halves)
+        tiles = problem.most_tiles(plan.config.tiling.tile_m, plan.config.tiling.tile_n * halves)
         sizes = problem.m, problem.n // halves, 0, two_level(problem.batch, 1)[0]
         geometry = Geometry(*sizes, 1, 1, 1, tiles, slot_strides(problem))
         return bind_pointwise(geometry, *load(plan.config, target_of(plan.arch), device))

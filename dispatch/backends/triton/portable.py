@@ -13,6 +13,7 @@ from ....triton_kernels.config import (
     Microscales,
     Tiling,
     Weight,
+    holds_blocks,
     holds_runs,
 )
 from ....triton_kernels.target import KernelConfig
@@ -58,7 +59,7 @@ from .tilings import (
     split_registers,
     tilings_for,
 )
-from .tma import can_describe, suits, with_tma
+from .tma import can_describe, suits, with_context, with_tma
 
 MIXED = "bfloat16 by float32", "float16 by float32"
 BYTE_DTYPES = FP8_DTYPES | MICROSCALED_DTYPES | {"int8"}
@@ -82,9 +83,9 @@ class TritonLanguage(Backend):
 class TritonBackend(TritonLanguage):
     name = "triton"
     requirements = (
-        Requirements(DTYPES, "any"),
-        Requirements(DTYPES, "vector", gathers=True),
-        Requirements(BYTE_DTYPES, "vector", form="k_major"),
+        Requirements(DTYPES, "any", quantizes=True),
+        Requirements(DTYPES, "vector", gathers=True, quantizes=True),
+        Requirements(BYTE_DTYPES, "vector", form="k_major", quantizes=True),
         Requirements(frozenset({"tf32"}), "vector", form="rounded"),
         Requirements(BF16X3_DTYPES, "vector", form="bf16x3"),
     )
@@ -213,6 +214,8 @@ class TritonBackend(TritonLanguage):
             wave = min(geometry.tiles, FALLBACK_CTAS_PER_SM * plan.arch.sm_count)
             return bind_fallback(geometry, wave, *kernels)
         kernel = bind_gemm(plan.config, geometry, kernels)
+        if tiling.tma and plan.arch.device_name:
+            kernel = with_context(kernel, device)
         return with_operands_swapped(kernel, problem) if plan.problem.ragged == "n" else kernel
 
 
@@ -262,6 +265,8 @@ def _choices(
         every, step = _likely_tiles(problem, tiling), costs.step_of(tiling)
         tiles = _lower_tiles(problem, tiling) if triangle else every
         if (triangle and tiles == every) or (graph.reduces and not holds_runs(tiling, graph.gated)):
+            continue
+        if graph.quantizes and not holds_blocks(tiling, graph.gated):
             continue
         # The workspace has room for every tile, which a forced split's limit must allow for.
         cuts = modes, options, every if options.split_k else tiles, step.area, -(-k // step.tile_k)

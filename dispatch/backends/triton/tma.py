@@ -4,14 +4,19 @@ It gives the same bits either way. TMA frees the registers and the instructions 
 which a large tile is short of, and each launch pays for two descriptors on the host.
 """
 
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
+
+import torch
 
 from ....triton_kernels.config import Tiling
 from ...problem import Problem
 from ...problem.arch import Arch
 from ...problem.plan import Choice
 from ...problem.validation import tma_fault
+from ..base import Kernel
 from .tilings import SQUARE_AREA, Method
 
 Estimates = Iterator[tuple[float, Choice]]
@@ -49,3 +54,16 @@ def with_tma(estimates: Estimates, element_bytes: int, arch: Arch, others: bool)
             yield us, choice._replace(tiling=replace(tiling, tma=is_likely != others))
         elif not others:
             yield us, choice
+
+
+def with_context(kernel: Kernel, device: int) -> Kernel:
+    """Triton encodes descriptors before its launcher gives a new thread a CUDA context."""
+    thread = threading.local()
+
+    def launch(*arguments: Any) -> None:
+        if not vars(thread):
+            torch.cuda.set_device(device)  # which is current already, but may not be bound
+            thread.has_context = True
+        kernel(*arguments)
+
+    return launch

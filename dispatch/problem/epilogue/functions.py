@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..formats import SCALE_BLOCK
 from .graph import Expr, Value, lift
 
 LOG2_E = math.log2(math.e)
@@ -106,6 +107,25 @@ def _pow(x: Expr, y: Expr) -> Expr:
     return where(equal(y, 0), 1, where(x < 0, signed, magnitude))
 
 
+def _div_by_scale(x: Expr, scale: Expr) -> Expr:
+    """Rounded as a division is, unless `x` is near underflow, in three steps for each value.
+
+    A product with the correctly rounded reciprocal needs one correction by its remainder. The signs
+    are placed so that a zero keeps its own.
+    """
+    rough, is_infinite = Expr("rcp", scale), equal(scale, math.inf)
+    reciprocal = where(is_infinite, 0, fma(rough, fma(-scale, rough, 1), rough))
+    estimate = x * reciprocal
+    return fma(fma(estimate, where(is_infinite, 0, scale), -x), -reciprocal, estimate)
+
+
+def _block_peak(x: Tensor) -> Tensor:
+    """The largest magnitude in each value's block of columns."""
+    blocks = torch.nn.functional.pad(x.abs(), (0, -x.shape[-1] % SCALE_BLOCK))
+    peaks = torch.unflatten(blocks, -1, (blocks.shape[-1] // SCALE_BLOCK, SCALE_BLOCK)).amax(-1)
+    return peaks.repeat_interleave(SCALE_BLOCK, -1)[..., : x.shape[-1]]
+
+
 def _pull_back_pow(grad: Expr, power: Expr, x: Expr, y: Expr) -> tuple[Expr, Expr]:
     by_base = where(equal(y, 0), 0, grad * y * Expr("pow", x, y - 1))
     return by_base, where(equal(x, 0) * (y >= 0), 0, grad * power * Expr("log", x))
@@ -147,6 +167,8 @@ FUNCTIONS = {
     ),
     "to_bfloat16": _cast(torch.bfloat16),
     "to_float16": _cast(torch.float16),
+    "block_peak": Function(_block_peak, None),  # the one primitive that reads its neighbours
+    "div_by_scale": Function(torch.div, None, _div_by_scale),
     "exp": Function(torch.exp, lambda g, y, x: (g * y,), lambda x: Expr("exp2", x * LOG2_E)),
     "expm1": Function(torch.expm1, lambda g, y, x: (g * exp(x),), _expm1),
     "log": Function(torch.log, lambda g, y, x: (g / x,), lambda x: _log_of(x, x - 1)),

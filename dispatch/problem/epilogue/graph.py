@@ -14,6 +14,7 @@ Axis = Literal["m", "n"]
 # A gated graph pairs each column of the product's first half, 0, with one of its second half, 1.
 Half = int | None
 HALVES = 0, 1
+BLOCK = "block"  # of a result that is the same all along a block of columns, and is stored once
 
 
 class Node(NamedTuple):
@@ -35,9 +36,10 @@ class Result(NamedTuple):
 
     nodes: tuple[int, ...]
     dtype: torch.dtype | None = None  # None: the call's own
-    reduction: str | None = None  # "sum" or "amax", in float32
+    reduction: str | None = None  # "sum" or "amax" in float32, or BLOCK
     axis: Axis | None = None  # the mode that is reduced
     is_saved: bool = False  # only a backward pass reads it, so it asks for no finer sums
+    is_coarse: bool = False  # it is FP8, or is about to be, so the sums of bfloat16 will do
 
 
 class Preset(NamedTuple):
@@ -191,7 +193,12 @@ class Graph:
 
     @functools.cached_property
     def reduces(self) -> bool:
-        return any(result.reduction for result in self.results)
+        return any(result.axis for result in self.results)
+
+    @functools.cached_property
+    def quantizes(self) -> bool:
+        """Whether its results are FP8 values and their scales: see `quantizing`."""
+        return self.results[-1].reduction == BLOCK
 
     @functools.cached_property
     def reads_product(self) -> bool:

@@ -47,8 +47,19 @@ def program_of(graph: Graph) -> Program:
         for output, result in enumerate(reversed(graph.results))
         for half, step in zip(HALVES, result.nodes, strict=False)
     )
-    instructions = sum(bool(node.args) and node.op not in MODIFIERS for node in graph.nodes)
-    return Program(tuple(_step(x, loads) for x in graph.nodes), tuple(loads), stores, instructions)
+    steps = tuple(_step(x, loads) for x in graph.nodes)
+    return Program(steps, tuple(loads), stores, _instructions(graph))
+
+
+def _instructions(graph: Graph) -> int:
+    """What follows from a block's peak alone is computed once for the block, and not counted."""
+    shared, count = set[int](), 0
+    for number, node in enumerate(graph.nodes):
+        is_shared = bool(node.args) and shared.issuperset(node.args)
+        if is_shared or node.op in ("block_peak", "constant"):
+            shared.add(number)
+        count += bool(node.args) and node.op not in MODIFIERS and not is_shared
+    return count
 
 
 def _expanded(x: Expr) -> Expr:

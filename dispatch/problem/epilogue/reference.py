@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..formats import SCALE_BLOCK
 from .activations import EVERY_FUNCTION
-from .graph import Graph, Node, Result
+from .graph import BLOCK, Graph, Node, Result
 
 
 def evaluate(
@@ -35,5 +36,7 @@ def _joined(halves: list[Tensor], shape: tuple[int, ...], result: Result) -> Ten
     matrix = halves[0] if len(halves) == 1 else torch.cat(halves, -1)
     if result.reduction is None:
         return matrix
+    if result.reduction == BLOCK:
+        return matrix[:, ::SCALE_BLOCK].T.contiguous()
     reduce = torch.sum if result.reduction == "sum" else torch.amax
     return reduce(matrix, -1 if result.axis == "n" else -2)

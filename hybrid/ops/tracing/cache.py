@@ -50,15 +50,17 @@ def _fingerprint(value: Any, depth: int) -> Hashable:
     if depth and isinstance(value, torch.nn.Module):
         return _fingerprint(value.forward, depth)
     if depth and isinstance(value, types.FunctionType):
-        return value if _is_torchs(value) else _of_function(value, depth)
+        return value if _is_fixed(value) else _of_function(value, depth)
     try:
         return id(value), weakref.ref(type(value) if type(value).__hash__ is None else value)
     except TypeError:  # it takes no weak reference
         return id(value)
 
 
-def _is_torchs(function: Any) -> bool:
-    return str(function.__module__).partition(".")[0] == "torch"
+def _is_fixed(function: Any) -> bool:
+    """Torch's functions, and those of ours that are made once, read nothing that changes."""
+    package = str(function.__module__).partition(".")[0]
+    return package == "torch" or (package == "hybrid" and "<" not in function.__qualname__)
 
 
 def _of_function(function: Any, depth: int, *bound: Any) -> Hashable:

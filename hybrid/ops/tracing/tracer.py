@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from ...dispatch.problem.epilogue.graph import HALVES, Expr, Graph, Output, Result
+from ...dispatch.problem.epilogue.graph import BLOCK, HALVES, Expr, Graph, Output, Result
+from ...dispatch.problem.epilogue.quantizing import quantized
 from .values import CASTS, Traced, UnfusableError, at_half
 
 NUMBER = "number"  # an argument's kind is this, a tensor's dtype, or a None or bool as it is
-LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent
+LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[2]
 
 # All of a trace is plain data, which Dynamo takes as a constant.
 # How a result is finished: (whether it takes the operands' dtype, the reduction that torch has to
@@ -43,8 +44,23 @@ def trace(fn: Callable[..., Any], rank: int, kinds: Sequence[Any]) -> Trace:
     if not values or not all(isinstance(x, Traced) and x.has_product for x in values):
         raise UnfusableError("fn must return one or more values, each computed from the product")
     gated = any(x.width == "half" for x in values)
-    outputs, endings = zip(*(_output(x, rank, gated) for x in values), strict=True)
+    if any(x.reduced and x.reduced.op == BLOCK for x in values):
+        pairs = _quantized_outputs(values, rank)
+    else:
+        pairs = [_output(x, rank, gated) for x in values]
+    outputs, endings = zip(*pairs, strict=True)
     return Graph.of(outputs, names, scalars, gated).text, endings, is_sequence
+
+
+def _quantized_outputs(values: Sequence[Traced], rank: int) -> list[tuple[Output, Ending]]:
+    first, last = values[0], values[-1]
+    is_pair = len(values) == 2 and first.reduced is last.reduced
+    if not (is_pair and first.dtype != last.dtype == torch.float32):
+        raise UnfusableError("an fn that quantises must return just the values and their scale")
+    if rank != 2:
+        raise UnfusableError(f"fused_matmul quantises a product of 2 dimensions, not of {rank}")
+    endings = [(False, op, (), -1, False, 1) for op in (None, BLOCK)]
+    return list(zip(quantized(first.expr, first.dtype), endings, strict=True))
 
 
 def _output(value: Traced, rank: int, gated: bool) -> tuple[Output, Ending]:

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 import torch
 
-from ...dispatch.problem.epilogue.graph import HALVES, Expr, lift
+from ...dispatch.problem.epilogue.graph import BLOCK, HALVES, Expr, lift
+from ...dispatch.problem.formats import FP8_TYPES, SCALE_BLOCK
 from .pointwise import ALIASES, NUMBERS, TRUTHS
 
 Width = Literal["whole", "half"] | None  # of the product. An argument's follows from its use
@@ -76,7 +77,7 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
     if any(isinstance(x, torch.Tensor) for x in given):
         raise UnfusableError(f"{name} of a tensor that is no argument: pass it in args")
     if any(x.reduced for x in given if isinstance(x, Traced)):
-        raise UnfusableError(f"{name} after a reduction, which must be the last step")
+        raise UnfusableError(f"{name} after a reduction or quantize, which must be the last step")
     is_in_place = kwargs.pop("inplace", False) or name.endswith("_")
     try:
         result = function(*args, **kwargs)
@@ -90,6 +91,18 @@ def apply(name: str, *args: Any, **kwargs: Any) -> Any:
         raise UnfusableError(f"{name} in place on an argument")
     vars(args[0]).update(vars(result))
     return args[0]
+
+
+def quantize(x: Traced, scaling: str, dtype: torch.dtype) -> tuple[Traced, Traced]:
+    """`hybrid.quantize`. The tracer makes the arithmetic, if the function returns both results."""
+    if scaling != f"1x{SCALE_BLOCK}" or dtype not in FP8_TYPES or x.reduced:
+        raise UnfusableError(f'quantize, other than of a matrix to FP8 by "1x{SCALE_BLOCK}"')
+    reduced = Reduced(x, BLOCK, None, False)
+    values, scale = (
+        Traced(x.expr, x.width, x.has_product, kind, True, reduced)
+        for kind in (dtype, torch.float32)
+    )
+    return values, scale
 
 
 def at_half(x: Expr, half: int) -> Expr:

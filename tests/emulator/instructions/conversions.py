@@ -1,12 +1,15 @@
 """Conversions between types, and between address spaces."""
 
 import numpy as np
+import torch
 
 from ..errors import KernelError
 from ..formats import DTYPES, TF32_DROPPED_BITS, from_bfloat16, rounded_to_even, to_bfloat16
 from ..memory import in_cta
 from .arithmetic import lanewise
 from .table import decodes
+
+FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 SHARED_WINDOW = 0xFF << 56  # in generic addresses. Nothing of this process lies there
 NARROWED = {"bf16": to_bfloat16, "f16": lambda values: values.astype(np.float16).view(np.uint16)}
@@ -58,6 +61,15 @@ def to_tf32(slots, target, source, *, rounding):
         return np.where(np.isnan(bits.view(np.float32)), bits, bits + 0x1000) & ~TF32_DROPPED_BITS
 
     return lanewise(slots, function, target, [source], ["b32"])
+
+
+@decodes(r"cvt.rn.satfinite.(?P<to>e4m3|e5m2)x2.f32")
+def to_fp8(slots, target, *sources, to):
+    def pair(high, low):
+        both, largest = torch.from_numpy(np.stack([low, high], 1)), torch.finfo(FP8[to]).max
+        return both.clamp(-largest, largest).to(FP8[to]).view(torch.int16).numpy().ravel()
+
+    return lanewise(slots, pair, target, sources, ["f32", "f32"])
 
 
 @decodes(r"cvta(.to)?.(?P<space>global|shared)(::cta|::cluster)?.u64")

@@ -1,23 +1,10 @@
 """What the kernels of `quantize` use and no GEMM does."""
 
 import numpy as np
-import torch
 
 from ..machine import lanes_of
-from .arithmetic import lanewise
 from .moves import memory_of
 from .table import decodes
-
-FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
-
-
-@decodes(r"cvt.rn.satfinite.(?P<to>e4m3|e5m2)x2.f32")
-def to_fp8(slots, target, *sources, to):
-    def pair(high, low):
-        both, largest = torch.from_numpy(np.stack([low, high], 1)), torch.finfo(FP8[to]).max
-        return both.clamp(-largest, largest).to(FP8[to]).view(torch.int16).numpy().ravel()
-
-    return lanewise(slots, pair, target, sources, ["f32", "f32"])
 
 
 @decodes(r"red.global.gpu.relaxed.max.s32")
