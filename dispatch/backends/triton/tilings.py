@@ -69,7 +69,9 @@ def methods_for(problem: Problem, arch: Arch) -> tuple[Method, ...]:
 
 def demands_of(problem: Problem, arch: Arch, method: Method, is_symmetric: bool = False) -> Demands:
     graph = problem.graph
-    has_more_results = graph.reduces or (len(graph.results) > 1 and not graph.quantizes)
+    # Scales take few registers, but encoding a whole tile of FP8 with integers would spill.
+    is_light = graph.quantizes and (arch.has_fp8 or graph.gated)
+    has_more_results = graph.reduces or (len(graph.results) > 1 and not is_light)
     if method == "bf16x3":  # it has two sets of sums anyway, and its symmetric form a third
         is_narrow = 1 in map(whole_vector_width, (problem.a.matrix, problem.b.matrix))
         return Demands(method, 4, is_symmetric or has_more_results, is_symmetric, is_narrow)
