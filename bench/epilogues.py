@@ -34,6 +34,18 @@ def unfused(x: Tensor, weight: Tensor, *args: Tensor) -> tuple[Tensor, Tensor]:
     return y.to(x.dtype), squares
 
 
+def quantized(acc: Tensor) -> Any:
+    return hybrid.quantize(functional.gelu(acc), "1x128")
+
+
+def fused_to_fp8(x: Tensor, weight: Tensor, *_args: Tensor) -> Any:
+    return hybrid.fused_matmul(x, weight.T, quantized)
+
+
+def unfused_to_fp8(x: Tensor, weight: Tensor, *_args: Tensor) -> Any:
+    return quantized((x @ weight.T).float())
+
+
 def operands(m: int, n: int, k: int, device: torch.device) -> list[Tensor]:
     """The function's tensors, and then the gradients of its two results."""
     shapes = (m, k), (n, k), (n,), (n,), (m, n), (m, n)
@@ -53,18 +65,25 @@ def step(function: Callable[..., Any], trains: bool, *tensors: Tensor) -> Any:
 
 def rows(sizes: tuple[int, int, int], device: torch.device) -> Iterator[list[str]]:
     sets: list[Any] = [operands(*sizes, device) for _ in range(INPUT_SETS)]
-    compiled = torch.compile(unfused, mode="max-autotune-no-cudagraphs", dynamic=False)
-    for trains in False, True:
-        calls = (functools.partial(step, each, trains) for each in (fused, bare, compiled))
+    for name, ours, torchs, trains in (
+        ("forward", fused, unfused, False),
+        ("forward and backward", fused, unfused, True),
+        ("a GELU to FP8", fused_to_fp8, unfused_to_fp8, False),
+    ):
+        compiled = torch.compile(torchs, mode="max-autotune-no-cudagraphs", dynamic=False)
+        calls = (functools.partial(step, each, trains) for each in (ours, bare, compiled))
         times = timing.race([timing.record(call, sets) for call in calls], timing.Schedule())
         figures = *times, times[0] / times[1], times[2] / times[0]
-        yield ["forward and backward" if trains else "forward", *(f"{x:.2f}" for x in figures)]
+        yield [name, *(f"{x:.2f}" for x in figures)]
 
 
 def epilogues(
     sizes: Annotated[tuple[int, int, int], typer.Argument(metavar="M N K")] = (8192, 4096, 4096),
 ) -> None:
-    """Time a bias, a GELU, a gate, a residual and a sum of squares in one `fused_matmul`."""
+    """Time a bias, a GELU, a gate, a residual and a sum of squares in one `fused_matmul`.
+
+    The last row is a GELU whose results are FP8 with block scales.
+    """
     device = the_gpu()
     columns = "pass", ">fused us", ">bare us", ">compiled us", ">cost over bare", ">speed-up"
     print(torch.cuda.get_device_name(device))

@@ -441,3 +441,9 @@ def test_the_epilogue_benchmark_compares_equal_work():
         with through("direct"), expect_ours():
             ours = epilogues.step(epilogues.fused, trains, *tensors)
         assert_close(ours, epilogues.step(epilogues.unfused, trains, *tensors), torch.bfloat16)
+
+
+def test_the_fp8_epilogue_and_its_rival_compute_the_same():
+    x, weight, *_ = (t.detach() for t in epilogues.operands(16, 32, 24, torch.device(DEVICE)))
+    ours, torchs = (f(x, weight) for f in (epilogues.fused_to_fp8, epilogues.unfused_to_fp8))
+    assert_close([ours[0].float() * ours[1]], [torchs[0].float() * torchs[1]], torch.float8_e4m3fn)
