@@ -99,6 +99,9 @@ class Writeback:
             self._hold(corner, terms)
         else:
             self.write_tile(corner, terms)
+            # Otherwise ptxas keeps the held registers through that epilogue, for a next tile.
+            for i in cutlass.range_constexpr(len(self.held)):
+                cute.recast_tensor(self.held[i], Int32).fill(0)
 
     def _hold(self, corner: Subtile, terms: TileTerms) -> None:
         at_once = self.config.subtiles - len(self.held)

@@ -118,6 +118,14 @@ def test_the_other_kernels_compile_without_spills(fused, instruction):
     assert overlaps_wgmmas(built.cubin)
 
 
+@pytest.mark.parametrize("tile_n", [192, 256])
+def test_the_last_tiles_epilogue_has_the_use_of_the_held_registers(tile_n):
+    fused = fused_problem(M, N, K, Op(activation="gelu"), bias=True, residual=True)
+    config = Sm90Config(HOPPER.spec(fused), Tiling(128, tile_n))
+    assert config.held_subtiles
+    assert local_memory_bytes(build(config, "sm_90a").cubin) == 0
+
+
 def test_no_register_of_a_is_written_while_its_wgmma_may_run():
     chosen = make_plan(problem(4096, 4096, 4096, "nn", FP32, tf32=True), ARCHS["sm_90"], Options())
     assert not chosen.repacks
