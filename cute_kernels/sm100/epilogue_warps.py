@@ -153,22 +153,34 @@ class EpilogueWarps:
     @cute.jit
     def finish_in_turn(self, worklist: Worklist, work: Work, tile: Accumulator | Totals) -> None:
         assert self.serial is not None
-        config, is_last = self.config, work.k_end == worklist.schedule.k_steps
+        config = self.config
         warp = self.rank * EPILOGUE_WARPS + self.writer.warp
         semaphore = self.serial.semaphore(work, warp, config.semaphores, config.tiling.tile_n)
         if work.k_begin > 0:
             semaphore.wait(work.k_begin)
-        for turn in cutlass.range(config.out_subtiles, unroll=self.unroll):
-            index = tile.in_turn(turn)
-            halves = self.take(tile, index)
-            if work.k_begin > 0:
-                self.add_earlier_slices(semaphore, halves, index)
-            if is_last:
+        # Each case has its own loop. In a shared one, promoted sums spill.
+        if work.k_end == worklist.schedule.k_steps:
+            for turn in cutlass.range(config.out_subtiles, unroll=self.unroll):
+                index = tile.in_turn(turn)
+                halves = self.running_sums(semaphore, work, tile, index)
                 self.writer.write(halves, self.place(worklist, work, index))
-            else:
+        else:
+            for turn in cutlass.range(config.out_subtiles, unroll=self.unroll):
+                index = tile.in_turn(turn)
+                halves = self.running_sums(semaphore, work, tile, index)
                 self.leave_for_next_slice(semaphore, halves, index)
-        if not is_last:
             semaphore.pass_on(work.k_end)
+
+    @cute.jit
+    def running_sums(
+        self, semaphore: Semaphore, work: Work, tile: Accumulator | Totals, index: Int32
+    ) -> list[cute.Tensor]:
+        """Of this slice and those before it."""
+        halves = self.take(tile, index)
+        if work.k_begin > 0:
+            self.add_earlier_slices(semaphore, halves, index)
+        cute.arch.sync_warp()  # without this, ptxas takes some 25 more registers
+        return halves
 
     def add_earlier_slices(
         self, semaphore: Semaphore, halves: list[cute.Tensor], index: Int32
