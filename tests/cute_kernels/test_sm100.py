@@ -213,6 +213,8 @@ def assert_barriers_match_roles(kernel, config):
     # A plain arrival frees an accumulator, a reducer's stage or a step's scales, or shakes hands.
     arrivals = [i for i in kernel.find("mbarrier.arrive") if i is not expect]
     frees = config.spec.halves if config.shared_subtiles else 1  # after a gate's load, or an up's
+    if config.spec.split == "serial" and not config.spec.promote_every:
+        frees *= 2  # in the last slice's loop, or in the other slices'
     assert len(arrivals) == frees + bool(reducer_warps) + scale_warps + 2 * handshakes
     if reducer_warps:
         (_, first_stage_empty), _ = inits[config.stages]

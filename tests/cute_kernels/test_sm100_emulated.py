@@ -90,6 +90,9 @@ CASES = {
     "serial split-K": partial(product, Choice(PAIR, False, "serial", 3), layout="tnt"),
     "parallel split-K": partial(product, Choice(NARROW, True, "parallel", 2), sizes=(24, 136, 712)),
     "promoted": partial(product, Choice(PAIR), sizes=(136, 72, 4168), out_dtype=FP32),
+    "promoted serial split-K": partial(
+        product, Choice(ONE, False, "serial", 3), sizes=(24, 72, 392), dtype=FP32
+    ),
     "float32 parts": partial(product, Choice(ONE), sizes=(24, 72, 136), dtype=FP32),
     "addend": partial(epilogue, Choice(NARROW, True), EPILOGUES[0], (40, 136, 200)),
     "fused epilogue": partial(epilogue, Choice(ONE), EPILOGUES[1], (152, 72, 200)),
