@@ -445,5 +445,8 @@ def test_the_epilogue_benchmark_compares_equal_work():
 
 def test_the_fp8_epilogue_and_its_rival_compute_the_same():
     x, weight, *_ = (t.detach() for t in epilogues.operands(16, 32, 24, torch.device(DEVICE)))
-    ours, torchs = (f(x, weight) for f in (epilogues.fused_to_fp8, epilogues.unfused_to_fp8))
+    with through("direct"), expect_ours():
+        ours = epilogues.fused_to_fp8(x, weight)
+    torchs = epilogues.unfused_to_fp8(x, weight)
+    assert_close([ours[1]], [torchs[1]], torch.bfloat16)
     assert_close([ours[0].float() * ours[1]], [torchs[0].float() * torchs[1]], torch.float8_e4m3fn)
