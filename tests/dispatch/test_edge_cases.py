@@ -1,5 +1,6 @@
 """Inputs that broke other GEMM libraries, through `hybrid.matmul`, on every back end."""
 
+import gc
 import itertools
 import math
 
@@ -246,6 +247,7 @@ def test_a_call_allocates_only_what_its_plan_lists(backend, shape):
     m, n, k = shape
     a, b = normal((m, k), BF16), normal((k, n), BF16, "t")
     plan = hybrid.explain(a, b)
+    gc.collect()  # or an earlier test's tensors might be freed during the call
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     result = hybrid.matmul(a, b)
