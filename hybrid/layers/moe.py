@@ -12,6 +12,7 @@ from ..functional import addmm, fused_matmul, grouped_mm, mm
 from ..ops import autocast, checks
 from ..ops.fused_matmul import route_gathered
 from ..quant.quantization import quantize
+from ..quant.weights.tensor import QuantizedWeight, by_groups, is_inference
 from .gates import GATES, Gate
 from .pointwise import pointwise
 from .routing import Routing, gather_rows, route, sum_rows
@@ -74,8 +75,8 @@ def mix(
         chosen = expert_index[..., None] == torch.arange(count, device=x.device)
         expert_weights = expert_weights.where(chosen.any(-1), 0)
     weights = expert_weights.reshape(-1, 1).index_select(0, routing.slots)
-    a, b, scales = _operands(hidden(x, routing, weights).to(x.dtype), down)
-    out = sum_rows(grouped_mm(a, b, routing.offs, **scales), routing).to(x.dtype)
+    rows = _by_rows(hidden(x, routing, weights).to(x.dtype), down, routing.offs, _plus, None)
+    out = sum_rows(rows, routing).to(x.dtype)
     if down_bias is None:
         return out
     return addmm(out, (chosen * expert_weights[..., None]).sum(1).to(x.dtype), down_bias)
@@ -93,8 +94,18 @@ def _by_experts(
     if isinstance(weights, Tensor) and are_ordinary(tokens, weights, *args):
         indices = routing.offs, routing.tokens, routing.places
         return route_gathered(tokens, weights.mT, fn, args, *indices)
-    a, b, scales = _operands(gather_rows(tokens, routing), weights)
-    return fused_matmul(a, b, fn, *args, **scales, offs=routing.offs)  # type: ignore[no-any-return]
+    return _by_rows(gather_rows(tokens, routing), weights, routing.offs, fn, *args)
+
+
+def _by_rows(
+    rows: Tensor, weights: Weights, offs: Tensor, fn: Callable[..., Tensor], *args: Any
+) -> Tensor:
+    if isinstance(weights, QuantizedWeight) and is_inference(rows, weights, *args):
+        return by_groups(rows, weights, offs, fn, *args)
+    a, b, scales = _operands(rows, weights)
+    if fn is _plus and args[0] is None:  # which spares the look-up of a trace
+        return grouped_mm(a, b, offs, **scales)
+    return fused_matmul(a, b, fn, *args, **scales, offs=offs)  # type: ignore[no-any-return]
 
 
 def _plus(product: Tensor, addend: Tensor | None) -> Tensor:

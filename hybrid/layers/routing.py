@@ -8,7 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..dispatch.runtime.steps import launch
+from ..ops.eager import is_eager
 from ..ops.rows import Gather, Sum
+
+BLOCK, WARPS = 4096, 16
+MOST_READS = 2**24  # experts times choices. Beyond it, torch's dozen launches are the faster way
 
 
 class Routing(NamedTuple):
@@ -21,6 +26,20 @@ class Routing(NamedTuple):
 
 def route(expert_index: Tensor, count: int) -> Routing:
     """An expert number outside [0, count) is skipped."""
+    is_direct = is_eager(expert_index) and 0 < expert_index.numel() * count <= MOST_READS
+    return (is_direct and _by_kernel(expert_index, count)) or _by_torch(expert_index, count)
+
+
+def _by_kernel(expert_index: Tensor, count: int) -> Routing | None:
+    choices, shape, length = expert_index.contiguous(), expert_index.shape, expert_index.numel()
+    of_rows = (choices.new_empty(size, dtype=torch.int64) for size in (*[length] * 3, shape))
+    routing = Routing(choices.new_empty(count, dtype=torch.int32), *of_rows)
+    tensors, numbers = (choices, *routing), (length, shape[1], count)
+    step = "steps.routing:sort_choices"
+    return routing if launch(step, count + 1, WARPS, tensors, (), numbers, BLOCK=BLOCK) else None
+
+
+def _by_torch(expert_index: Tensor, count: int) -> Routing:
     flat = expert_index.reshape(-1)
     # A radix sort makes a pass for each byte of its keys.
     narrow = torch.uint8 if count < 2**8 else torch.int16 if count < 2**15 else torch.int32

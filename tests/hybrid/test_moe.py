@@ -1,6 +1,7 @@
 """`moe`, against a loop over the experts in float64."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import hybrid
+from hybrid.layers.routing import route
+from hybrid.quant.weights import operators
 from tests.hybrid.eight_bit import restored
 from tests.hybrid.layers import COMPILER, assert_all_near, leaf
 from tests.hybrid.pytorch import (
@@ -20,7 +23,7 @@ from tests.hybrid.pytorch import (
     through,
     with_gradients,
 )
-from tests.support import DEVICE, on_gpu_but, runs_triton
+from tests.support import DEVICE, HAS_GPU, on_gpu_but, runs_triton
 from tests.triton_kernels.steps import launched, names_of
 
 pytestmark = runs_triton
@@ -71,7 +74,7 @@ def check(index, leaves, tolerance, function=ours, **keywords):
 def test_a_swiglu_mixture_is_six_products():
     with launched() as steps, expect_ours(6):
         results = check(*inputs_of(), BF16)
-    assert names_of(steps) == ["sum_rows"] * 2
+    assert names_of(steps) == ["sort_choices", "sum_rows", "sum_rows"]
     assert all(x.dtype == BF16 for x in results)
     assert not results[2][2].any()
 
@@ -149,6 +152,31 @@ def test_quantised_weights(format, keywords):
         lambda x, *r: reference(index, x, *wide, *r, **keywords), *doubled([x, *rest])
     )
     assert_all_near(results, exact, BF16)
+
+
+@pytest.mark.parametrize("keywords", [{}, {"interleaved": True}], ids=str)
+def test_inference_over_quantised_weights_skips_the_dispatcher_and_keeps_the_bits(keywords):
+    index, (x, gate_up, down, *rest) = inputs_of(has_biases=bool(keywords), width=64, inner=32)
+    packed = [hybrid.quantize_weight(w.detach() / 8, "int4") for w in (gate_up, down)]
+    with through("direct"):
+        recorded = ours(index, x, *packed, *rest, **keywords)
+        with torch.no_grad(), mock.patch.object(operators, "multiply", side_effect=AssertionError):
+            assert torch.equal(ours(index, x, *packed, *rest, **keywords), recorded)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "top_k", "count", "dtype"),
+    [(1, 1, 1, torch.int64), (1400, 3, 5, torch.int32), (9, 8, 300 if HAS_GPU else 7, torch.int64)],
+)
+def test_the_kernel_sorts_the_choices_as_torch_does(tokens, top_k, count, dtype):
+    index = torch.randint(-2, count + 2, (top_k, tokens), dtype=dtype, device=DEVICE).T
+    index[0, 0] = torch.iinfo(dtype).min  # whose low 32 bits may name an expert
+    with launched() as steps:
+        found = route(index, count)
+    with hybrid.options(backend="torch"):
+        expected = route(index, count)
+    assert names_of(steps) == ["sort_choices"]
+    assert [x.tolist() for x in found] == [x.tolist() for x in expected]
 
 
 @pytest.mark.parametrize("tokens", [0, 3])

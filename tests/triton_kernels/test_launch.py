@@ -193,7 +193,7 @@ def cross_entropy_of_equal_logits():
     return [(grad, expected), (in_log_4, torch.tensor([2, 0, 1]))]
 
 
-@launches("sum_rows")
+@launches("sort_choices", "sum_rows")
 def rows_of_tokens():
     rows, routing = integers(6, 1040), route(torch.tensor([[2, 0], [1, 2], [0, 1]]), 3)
     return [(sum_rows(rows, routing), rows[routing.places].sum(1))]

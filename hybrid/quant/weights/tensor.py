@@ -25,12 +25,14 @@ from ...dispatch.internals import (
     written_arguments,
 )
 from ...dispatch.problem.call import Call
+from ...dispatch.problem.epilogue.graph import Graph
 from ...dispatch.problem.formats import FLOAT_TYPES, dtype_name
 from ...dispatch.problem.lowering import contiguous_strides
 from ...dispatch.problem.weights import Scheme
 from ...dispatch.runtime.executor import Tensors
 from ...ops import calls, checks, routing
 from ...ops.eager import is_eager
+from ...ops.fused_matmul import prepare
 from ...ops.plain.forms import LINEAR
 from ...ops.plain.routing import route
 from . import checkpoints, operators, saving
@@ -245,6 +247,25 @@ def layer(
         return routing.linear(x, weight, bias, residual, activation, gated, backend)
 
 
+def is_inference(x: Tensor, weight: QuantizedWeight, *others: Tensor | None) -> bool:
+    """Whether nothing is watching or recording `x @ weight.mT`, and its operands suit a kernel."""
+    if not is_eager(x, weight.codes, *others) or is_any_autocast_enabled() or is_profiling():
+        return False
+    if torch.is_grad_enabled() and any_requires_grad(x, weight, *others):
+        return False
+    return not weight.transposed and x.dtype == weight.value_dtype and x.shape[-1:] == (weight.k,)
+
+
+def by_groups(
+    x: Tensor, weight: QuantizedWeight, offs: Tensor, fn: Callable[..., Tensor], *args: Any
+) -> Tensor:
+    """`fused_matmul` of `x` and `weight.mT` without torch's dispatcher, where `is_inference`."""
+    packed = weight.packed
+    (text, *_), (_, _, *rest), scalars, _ = prepare(x, weight.codes, fn, args, None, None, offs)
+    call = Call(Graph.parse(text), grouped=True, weight=packed.scheme)
+    return operators.compute(call, (x, *packed.tensors, *rest), scalars)[0]
+
+
 def with_codes(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
     """A call as the dispatcher gets it, if its `b` is a quantised weight."""
     a, b, *rest = tensors
@@ -280,17 +301,12 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def _is_direct(
     x: Tensor, weight: QuantizedWeight, bias: Tensor | None, residual: Tensor | None
 ) -> bool:
-    """Whether nothing is watching or recording, and no check of the long way could object."""
-    if x is None or not is_eager(x, weight.codes, bias, residual):
-        return False
-    if weight.transposed or weight.codes.ndim != 2 or is_any_autocast_enabled() or is_profiling():
-        return False
-    if torch.is_grad_enabled() and any_requires_grad(x, weight, bias, residual):
-        return False
+    """Whether no check of the long way could object either."""
     dtype = weight.value_dtype
     return (
-        x.dtype == dtype
-        and x.shape[-1:] == (weight.k,)
+        x is not None
+        and is_inference(x, weight, bias, residual)
+        and weight.codes.ndim == 2
         and (bias is None or (bias.dtype == dtype and bias.shape == weight.codes.shape[:1]))
         and (residual is None or residual.dtype == dtype)
     )
