@@ -43,8 +43,7 @@ def fill_both(
     tensors = x, *(plain or (None, None)), *(transposed or (None, None))
     pitches = n, x.stride(0), *(pair[0].shape[1] if pair else 0 for pair in pairs)
     in_pairs = int(all(pairs) and not square)
-    halves = 1 if square else 2  # of a square, which is then too large for one program
-    programs = -(-m // SCALE_BLOCK) * -(-n // SCALE_BLOCK) * halves << in_pairs
+    programs = -(-m // SCALE_BLOCK) * -(-n // SCALE_BLOCK) << in_pairs
     constants = {"BLOCK": SCALE_BLOCK, "SQUARE": square, "PAIRS": in_pairs}
     constants |= _format(x, torch.float8_e4m3fn)
     return launch("quantize.tiles:quantize_both", programs, 8, tensors, pitches, (m,), **constants)

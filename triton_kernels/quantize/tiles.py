@@ -9,6 +9,8 @@ import triton.language as tl
 from ..numerics import widen
 from .encode import divide, encode, magnitudes, scale_of
 
+RUN, FEW_COLUMNS = tl.constexpr(16), tl.constexpr(4)
+
 
 # fmt: off
 @triton.jit
@@ -23,7 +25,8 @@ def quantize_tiles(
     # fmt: on
     """Where a scale covers more than a tile, `peaks` come from `find_peaks`, laid out as it is."""
     index = tl.program_id(0)
-    batch, rows, cols, tile = _load(index, x, m, n, x_batch, x_row, ROWS, COLS, SOFT_BFLOAT16)
+    matrices = x, m, n, x_batch, x_row
+    batch, rows, cols, tile = _load(index, matrices, ROWS, COLS, not ACROSS, SOFT_BFLOAT16)
     places, inside = _scale_places(index, rows, cols, m, n, scale_row, scale_col, DOWN, ACROSS)
     places += batch * scale_batch
     if peaks is None:
@@ -48,7 +51,8 @@ def find_peaks(
     # fmt: on
     """`peaks` start as zeros. A maximum is the same in any order, so atomics keep the bits."""
     index = tl.program_id(0)
-    batch, rows, cols, tile = _load(index, x, m, n, x_batch, x_row, ROWS, COLS, SOFT_BFLOAT16)
+    matrices = x, m, n, x_batch, x_row
+    batch, rows, cols, tile = _load(index, matrices, ROWS, COLS, not ACROSS, SOFT_BFLOAT16)
     places, inside = _scale_places(index, rows, cols, m, n, scale_row, scale_col, DOWN, ACROSS)
     largest = _peaks(tile, DOWN, ACROSS)
     tl.atomic_max(peaks + batch * scale_batch + places, largest, inside, sem="relaxed")
@@ -69,13 +73,13 @@ def quantize_both(
     """A matrix and its transpose, each row-major with its blocks along its rows.
 
     The scales are column-major. Zeros pad the rows of values, so every store is a whole vector.
-    With PAIRS, even programs write the matrix and odd ones the transpose. They cross each band of
-    rows together, so they share it through L2. One program that made both sets of codes would take
-    all of an SM's registers. A program past the last tile repeats an earlier one's stores.
+    With PAIRS, an even program writes a tile of the matrix and the next one that of the transpose,
+    so they share it through L2. One program that made both would take all of an SM's registers.
     """
     index, side = tl.program_id(0) >> PAIRS, tl.program_id(0) & PAIRS
+    matrix = x, m, n, 0, x_row
     if SQUARE:
-        _, rows, cols, tile = _load(index, x, m, n, 0, x_row, BLOCK, BLOCK, SOFT_BFLOAT16)
+        _, rows, cols, tile = _load(index, matrix, BLOCK, BLOCK, values is None, SOFT_BFLOAT16)
         factors = scale_of(_peaks(tile, True, True), LARGEST, BY_RECIPROCAL)
         codes = encode(divide(tile, factors, SOFT_FMA), FORMAT, SOFT_FP8)
         if values is not None:
@@ -83,12 +87,12 @@ def quantize_both(
         if values_t is not None:
             _store(index, values_t, scale_t, codes, factors, rows, cols, m, n, pitch_t, True, True)
     elif values is not None and side == 0:
-        _, rows, cols, tile = _load(index, x, m, n, 0, x_row, BLOCK // 2, BLOCK, SOFT_BFLOAT16)
+        _, rows, cols, tile = _load(index, matrix, BLOCK, BLOCK, False, SOFT_BFLOAT16)
         of_rows = scale_of(_peaks(tile, False, True), LARGEST, BY_RECIPROCAL)
         codes = encode(divide(tile, of_rows, SOFT_FMA), FORMAT, SOFT_FP8)
         _store(index, values, scale, codes, of_rows, rows, cols, m, n, pitch, False, False)
     elif values_t is not None:
-        _, down, across, strip = _load(index, x, m, n, 0, x_row, BLOCK, BLOCK // 2, SOFT_BFLOAT16)
+        _, down, across, strip = _load(index, matrix, BLOCK, BLOCK, True, SOFT_BFLOAT16)
         of_cols = scale_of(_peaks(strip, True, False), LARGEST, BY_RECIPROCAL)
         turned = encode(divide(strip, of_cols, SOFT_FMA), FORMAT, SOFT_FP8)
         _store(index, values_t, scale_t, turned, of_cols, down, across, m, n, pitch_t, False, True)
@@ -116,17 +120,32 @@ def _store(
 # fmt: off
 @triton.jit
 def _load(
-    index: tl.tensor, x: tl.tensor, m: int, n: int, x_batch: int, x_row: int,
-    ROWS: tl.constexpr, COLS: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    index: tl.tensor, matrices: tl.tuple, ROWS: tl.constexpr, COLS: tl.constexpr,
+    BY_COLUMNS: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     # fmt: on
-    """A tile's matrix, rows and columns, and their float32 values with zeros outside."""
+    """A tile's matrix, rows and columns, and their float32 values with zeros outside.
+
+    BY_COLUMNS gives a thread RUN neighbouring rows of a few columns. It then works out few scales,
+    and holds whole vectors of the transpose.
+    """
+    x, m, n, x_batch, x_row = matrices
     batch, tile_row, tile_col = _tile_of(index, m, n, ROWS, COLS)
-    rows = tile_row * ROWS + tl.arange(0, ROWS)[:, None]
-    cols = tile_col * COLS + tl.arange(0, COLS)[None, :]
-    x += batch * x_batch + rows.to(tl.int64) * x_row
-    tile = tl.load(x + cols, (rows < m) & (cols < n), other=0.0)
-    return batch, rows, cols, widen(tile, SOFT_BFLOAT16)
+    rows, cols = tile_row * ROWS + tl.arange(0, ROWS), tile_col * COLS + tl.arange(0, COLS)
+    if BY_COLUMNS:
+        # Triton deals rows out to the warps in turn. Accesses of one shape get one vector width,
+        # which a third axis keeps this one out of.
+        turn = tl.arange(0, ROWS)[:, None, None]
+        down = tile_row * ROWS + turn % (ROWS // RUN) * RUN + turn // (ROWS // RUN)
+        across = tl.max_contiguous(tile_col * COLS + tl.arange(0, COLS), FEW_COLUMNS)[None, None, :]
+    else:
+        down, across = rows[:, None], cols[None, :]
+    x += batch * x_batch + down.to(tl.int64) * x_row
+    tile = tl.load(x + across, (down < m) & (across < n), other=0.0)
+    if BY_COLUMNS:
+        tile = tl.permute(tl.reshape(tile, (RUN, ROWS // RUN, COLS)), (1, 0, 2))
+        tile = tl.reshape(tile, (ROWS, COLS))
+    return batch, rows[:, None], cols[None, :], widen(tile, SOFT_BFLOAT16)
 
 
 @triton.jit
