@@ -200,6 +200,15 @@ def test_torch_stands_in_for_a_copy_but_not_for_a_conversion():
     assert all(plan.repacks == in_parts.repacks != () for plan in stand_ins(in_parts))
 
 
+def test_a_stand_in_adds_the_products_of_parts_in_its_plans_order():
+    with using(Options(arch="sm_90", backend="cute")):
+        shapes = (Shape(m, 4096, 4096, dtype="float32") for m in (8, 333, 4096))
+        plans = [request_for(shape).plan() for shape in shapes]
+    swaps = [plan.choice.swapped for plan in plans]
+    assert set(swaps) == {False, True}
+    assert [stand_ins(plan)[-1].choice.swapped for plan in plans] == swaps
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
 def test_a_first_call_starts_what_any_number_of_tokens_would_wait_for(arch, layout):
