@@ -213,6 +213,14 @@ def random_epilogue(seed, m, n):
     return fn, args
 
 
+def near_ties(fn, a, b, *args):
+    """How many values float32 cannot tell from a maximum, whose gradient may then go to either."""
+    x, *endings = fn(a.double() @ b.double(), *args)
+    dims = [dim for dim in (-1, -2) if any(torch.equal(y, x.amax(dim)) for y in endings)]
+    gaps = [(1 - x / x.amax(dim, keepdim=True)).abs() for dim in dims]
+    return sum(int(((gap > 0) & (gap < 2**-22)).sum()) for gap in gaps)
+
+
 def _argument(rng, kind, m, n):
     shapes = {"one": (), "row": (n,), "column": (m, 1), "matrix": (m, n)}
     return rng.uniform(-2, 2) if kind == "number" else normal(*shapes[kind])

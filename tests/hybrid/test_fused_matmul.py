@@ -18,6 +18,7 @@ from tests.epilogues import (
     block,
     check,
     check_scaled_gate,
+    near_ties,
     normal,
     operands,
     random_epilogue,
@@ -56,8 +57,9 @@ def test_a_block_is_one_gemm_and_its_gradients_are_two(dtype, batch):
 def test_random_epilogues(backend, seed):
     m, n, k = (333, 528, 136) if HAS_GPU else (M, N, K)
     fn, args = random_epilogue(seed, m, n)
+    a, b = min((operands(m, n, k) for _ in range(3)), key=lambda pair: near_ties(fn, *pair, *args))
     with hybrid.options(backend=backend), expect_calls(backend, 3):
-        check(fn, *operands(m, n, k), *args)
+        check(fn, a, b, *args)
 
 
 @pytest.mark.parametrize("seed", range(10))

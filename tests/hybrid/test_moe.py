@@ -206,7 +206,8 @@ def test_autocast_and_checkpointing():
     function = torch.autocast(DEVICE, BF16)(
         functools.partial(checkpoint, ours, use_reentrant=False)
     )
-    out, *grads = check(*inputs_of(F32, has_biases=True), 2**-5, function)
+    # At this width the cotangent varies by token, or a bias's gradient would be one sum, repeated.
+    out, *grads = check(*inputs_of(F32, has_biases=True, width=32), 2**-5, function)
     assert [out.dtype, *{grad.dtype for grad in grads}] == [BF16, F32]
 
 
