@@ -39,7 +39,7 @@ HOPELESS = 1.5  # candidates estimated at over this many times the best are not 
 # Ranking a shape's candidates matters more than predicting their common level.
 LEVEL_WEIGHT = 0.3
 CONTENDER_POWER = 4  # an error counts for (best time / this candidate's time) to this power
-PRIOR_WEIGHT = 0.03  # keeps a rate that the data does not constrain where it is
+PRIOR_WEIGHT = 0.12  # keeps a rate that the data does not constrain where it is
 CARD = "sm_count", "tensor_flops_per_sm", "memory_bandwidth", "clock_mhz", "cluster_reach"
 
 app = typer.Typer(add_completion=False)

@@ -114,8 +114,11 @@ def _whole_tiles(view: View, sm_count: int, prunes: bool = False) -> Iterator[Ti
             widths.add(tile_m if work.triangle else 2 * WGMMA_M)
         for tile_n in sorted({kernels.at_least(crew, width) for width in widths}):
             rows, columns = work.grid(tile_m, tile_n)
-            is_idle = pingpong and rows * columns * work.batch <= sm_count  # its second consumer
-            if not (prunes and (is_idle or not _is_in_proportion(crew, tile_n, work))):
+            is_one_wave = rows * columns * work.batch <= sm_count
+            # One wave leaves ping-pong's second consumer idle, and has no epilogue to hide.
+            is_lone = crew.consumers == 1 and is_one_wave and not work.n_groups
+            is_likely = is_lone or _is_in_proportion(crew, tile_n, work)
+            if not prunes or (is_likely and not (pingpong and is_one_wave)):
                 yield Tile(view, crew, tile_n, rows, columns)
 
 
@@ -226,7 +229,7 @@ def _reluctance(tile: Tile) -> float:
 
 def _placed(tile: Tile, sm_count: int, prunes: bool) -> list[Kernel]:
     """A tile's kernels. Pruning leaves the placement that the GPU is known to favour, if one is."""
-    (work, kernels, swapped), crew, tile_n, rows, columns, split, slices = tile
+    (work, kernels, _), crew, tile_n, rows, columns, split, slices = tile
     ctas, is_dense = rows * columns * work.batch * slices, kernels.spec.ragged is None
     placements, is_favoured = [], False
     if crew.tile_m > WGMMA_M and tile_n >= WGMMA_M:
@@ -237,12 +240,14 @@ def _placed(tile: Tile, sm_count: int, prunes: bool) -> list[Kernel]:
             # A pair should share its larger operand, but it should not waste CTAs to do so.
             if rows % 2 > columns % 2 or (rows % 2 == columns % 2 and tile_n < crew.tile_m):
                 placements.reverse()
-        # Without multicast, wide tiles depend on which blocks happen to share a GPC.
-        is_favoured = is_dense and split != "cluster" and not (crew.pingpong and tile_n <= 128)
+        # Without multicast, wide tiles depend on which blocks happen to share a GPC. In a single
+        # wave they keep in step, and a pair only starts later.
+        is_wide = not (crew.pingpong and tile_n <= 128)
+        is_favoured = is_dense and is_wide and ctas > sm_count and split != "cluster"
     elif is_dense and tile_n >= WGMMA_M and ctas <= sm_count and split != "cluster":
         placements = [IN_ORDER]
     elif is_dense and tile_n <= SLIM and sm_count < 2 * ctas <= 2 * sm_count:
-        placements, is_favoured = [LEAVING_ROOM], swapped and slices == 1
+        placements = [LEAVING_ROOM] * (split != "parallel")  # which starts no kernel early
 
     found: list[Kernel] = []
     for placement in *placements, ANYWHERE:

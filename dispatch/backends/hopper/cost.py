@@ -18,48 +18,56 @@ SINGLE_LOADS_PER_CYCLE = 32  # one warp's. Not fitted
 UNSHARED_ADRIFT = 0.45  # as `Rates.unshared`, where tiles fall out of step. Not fitted
 SOFTNESS = 3  # the norm that stands for a maximum: things that overlap never do so perfectly
 GPC_BLOCKS = 16
+STRADDLING_SHARE = 0.8  # of the SMs. A fuller grid leaves too few for the next kernel to matter
 
 
 class Rates(NamedTuple):
     """Times are in microseconds, and rates in bytes per microsecond."""
 
-    launch: float = 1.4
-    ordered_launch: float = 0.738  # more, for a kernel that waits for an empty GPU
+    launch: float = 1.49
+    ordered_launch: float = 0.631  # more, for a kernel that waits for an empty GPU
+    paired_launch: float = 0.223  # more, for CTAs that share their loads
     # One SM
-    multiply: float = 0.868  # of the time at the card's sustained rate
-    latency: float = 0.806  # of a load, which the stages in flight must cover
+    first_stage: float = 1.03e5  # nothing hides its load
+    multiply: float = 0.904  # of the time at the card's sustained rate
+    latency: float = 0.559  # of a load, which the stages in flight must cover
     sm_load: float = 1.64e5
-    sm_line: float = 0.000782  # TMA's time for each line of a box, however short
-    sm_store: float = 5.14e4
-    subtile: float = 0.04  # the least that one takes to leave. An estimate, until the next fit
-    exposed_store: float = 0.369  # the part of a store that the next tile's steps do not hide
-    pingpong_tile: float = 0.952  # what each further tile costs, of its mainloop
+    sm_line: float = 0.000833  # TMA's time for each line of a box, however short
+    sm_store: float = 3.62e4
+    subtile: float = 0.0478  # the least that one takes to leave
+    exposed_store: float = 0.604  # the part of a store that the next tile's steps do not hide
+    pingpong_tile: float = 1.03  # what each further tile costs, of its mainloop
+    # Decoding a weight
+    decoding: float = 1.66  # of the cycles that its instructions take to issue
+    exposed_decoding: float = 0.21  # the part that a lone consumer's WGMMAs do not hide
+    lone_step: float = 0.0624  # its wait for a step's first codes
     # L2
-    l2_load: float = 8.21e6
-    edge_fill: float = 6.45e6  # rows past a matrix's edge, over the whole GPU
-    large_a: float = 0.273  # what reads of A cost more, times A's share of the input
-    multicast_reads: float = 0.755  # clusters are dealt out over the GPCs, and so share no others
-    sliced_reads: float = 0.59  # likewise under a cluster split
+    l2_load: float = 1.14e7
+    edge_fill: float = 5.64e6  # rows past a matrix's edge, over the whole GPU
+    large_a: float = 0.334  # what reads of A cost more, times A's share of the input
+    multicast_reads: float = 0.789  # clusters are dealt out over the GPCs, and so share no others
+    sliced_reads: float = 0.686  # likewise under a cluster split
     # What part of their common reads a GPC's blocks make separately.
-    unshared: float = 0.296
-    unshared_in_order: float = 0.123
-    unshared_in_waves: float = 0.242
+    unshared: float = 0.375
+    unshared_in_order: float = 0.112
+    unshared_in_waves: float = 0.352
     # Memory
-    memory_share: float = 1.11  # of the GPU's sustained bandwidth, which is below its peak
-    shared_miss: float = 0.172  # what a miss costs more when many SMs wait for it
-    short_lines: float = 0.027  # and when a step reads only 128 bytes of each row
-    few_sms: float = 0.00227  # and for each idle SM that a working one stands in for
-    cold_share: float = 0.177  # of the memory time, lost if nothing was fetched ahead
-    cold_start: float = 0.399  # the most that is lost so
-    shared_sm: float = 0.0938  # of the time, lost by leaving room for the next kernel
+    memory_share: float = 1.07  # of the GPU's sustained bandwidth, which is below its peak
+    shared_miss: float = 0.0754  # what a miss costs more when many SMs wait for it
+    short_lines: float = 0.0189  # and when a step reads only 128 bytes of each row
+    few_sms: float = 0.00226  # and for each idle SM that a working one stands in for
+    cold_share: float = 0.142  # of the memory time, lost if nothing was fetched ahead
+    cold_start: float = 0.706  # the most that is lost so
+    straddling: float = 0.0878  # of the memory time, lost if the next kernel starts only in part
+    shared_sm: float = 0.0636  # of the time, lost by leaving room for the next kernel
     # Splits
-    cluster: float = 0.39
-    cluster_slice: float = 0.0779
-    cluster_exchange: float = 8.77e4
-    cluster_placement: float = 0.275  # when the previous kernel's CTAs leave no room
-    reduction: float = 1.25
-    reduction_slice: float = 0.0496
-    reduction_traffic: float = 3.86e6
+    cluster: float = 0.305
+    cluster_slice: float = 0.0533
+    cluster_exchange: float = 1.17e5
+    cluster_placement: float = 0.346  # when the previous kernel's CTAs leave no room
+    reduction: float = 2.4
+    reduction_slice: float = 0.0479
+    reduction_traffic: float = 5.17e6
     serial: float = 1.74
     serial_traffic: float = 2.01e4
 
@@ -123,7 +131,12 @@ def estimate_us(
         total *= 1 + rates.shared_sm
     elif is_crowded or not tiling.prefetch:
         total += min(traffic_us * rates.cold_share, rates.cold_start)
+        if is_crowded and ctas < STRADDLING_SHARE * arch.sm_count and not tiling.in_order:
+            total += traffic_us * rates.straddling
     total += rates.launch + rates.ordered_launch * tiling.in_order
+    total += kernel.stage_bytes / rates.first_stage + rates.paired_launch * (
+        tiling.cluster_ctas > 1
+    )
     if slices == 1:
         return total
 
@@ -145,7 +158,9 @@ def _step_us(kernel: Kernel, arch: Arch, rates: Rates) -> float:
     width = tile_n if tile_n >= WGMMA_M else (tile_n + WGMMA_M) / 2  # narrow WGMMAs wait for A
     multiply = 2 * tile_m * width * kernel.tiling.tile_k / arch.tensor_flops_per_sm * rates.multiply
     multiply *= kernel.slowdown
-    if decode := kernel.decoding_cycles / arch.clock_mhz:
+    if decode := kernel.decoding_cycles / arch.clock_mhz * rates.decoding:
+        if kernel.tiling.consumers_per_tile == 1:
+            multiply, decode = multiply + decode * rates.exposed_decoding, decode + rates.lone_step
         multiply = (multiply**SOFTNESS + decode**SOFTNESS) ** (1 / SOFTNESS)
     loading = max(kernel.stage_bytes / rates.sm_load, kernel.load_lines * rates.sm_line)
     return max(multiply, kernel.loads * max(loading, rates.latency / (kernel.stages - 1)))

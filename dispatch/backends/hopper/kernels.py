@@ -25,10 +25,7 @@ DIRECT_STORE_SLOWDOWN = 2.0
 PROMOTION_SLOWDOWN = {64: 2.6, 128: 1.18, 192: 1.07, 256: 1.06}
 STRIDED_SCALES_SLOWDOWN = 1.1
 A_IN_REGISTERS_SLOWDOWN = 1.03
-# For one register of a weight's fragment, by the instructions in the compiled loops, and the share
-# of a scheduler's cycles that one, two and three consumers can use. Estimates too.
-INTEGER_PAIR_CYCLES, FLOAT_PAIR_CYCLES = 5, 9
-DECODING_SHARE = {1: 0.6, 2: 0.85, 3: 0.95}
+INTEGER_PAIR_CYCLES, FLOAT_PAIR_CYCLES = 5, 7  # to decode one register of a weight's fragment
 
 
 class Crew(NamedTuple):
@@ -192,7 +189,7 @@ def _decoding_cycles(config: Sm90Config) -> float:
         return 0
     each = INTEGER_PAIR_CYCLES if weight.kind in ("int", "uint") else FLOAT_PAIR_CYCLES
     pairs = tiling.tile_m * tiling.tile_k // 2 // WARPGROUP_THREADS
-    return pairs * each / DECODING_SHARE[tiling.consumers_per_tile]
+    return pairs * each
 
 
 def _tiling(spec: GemmSpec, crew: Crew, tile_n: int, placement: Placement) -> Tiling:
