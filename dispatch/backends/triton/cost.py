@@ -1,20 +1,22 @@
 """What a tiling of the portable kernel would cost.
 
-The constants were fitted to 112 timings of this kernel on an H100, those of the benchmark among
-them. The rates of bf16x3 and of `mma.sync` are estimates, from the instructions in their loops.
+The constants were fitted to 463 timings of this kernel on an H200. The cycles of bf16x3 and the
+rates of other GPUs' instructions are estimates, from the instructions in their loops.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ....triton_kernels.config import Tiling
-from ...problem import Problem, bf16x3
+from ...problem import VECTOR_BYTES, Problem, bf16x3
 from ...problem.arch import Arch
 from ...problem.plan import Split
 from ...problem.workspace import PARTIAL_BYTES
 from .tilings import (
     SCHEDULERS,
+    WARP_THREADS,
     Demands,
     decodes,
     depth,
@@ -26,21 +28,23 @@ from .tilings import (
 )
 
 LAUNCH_US = 0.7
-TILE_STALL_US, STEP_STALL_US = 0.7, 0.17  # when a CTA waits, and another could use its SM
-REDUCTION_US, SLICE_US = 2.0, 0.06
-SM_BYTES_PER_US = 100e3
+TILE_STALL_US, STEP_STALL_US = 1.57, 0.17  # when a CTA waits, and another could use its SM
+REDUCTION_US, SLICE_US, PARTIAL_BYTES_PER_US = 1.5, 0.045, 3.2e6
+SM_BYTES_PER_US, SM_STORE_BYTES_PER_US = 143e3, 34e3
+# A thread has registers for so many loads of a step. Each as many again costs this much more.
+MOST_LOADS, SPILL_SHARE = 32, 0.95
 # Of the tensor cores' 16-bit rate. Where they read shared memory, rounding takes a detour through
 # registers, and so does transposing.
-HALF_RATE, TF32_RATE, ROUNDING_RATE, TRANSPOSING_RATE = 1.0, 0.5, 0.25, 0.08
+HALF_RATE, TF32_RATE, ROUNDING_RATE, TRANSPOSING_RATE = 1.19, 0.5, 0.25, 0.08
 # 8-bit values: as they are, with each step promoted, and as FP8 decoded to float16. An operand that
 # does not run along K is gathered from shared memory byte by byte.
-BYTE_RATE, PROMOTED_RATE, DECODED_RATE, GATHERED_RATE = 1.55, 1.25, 0.5, 0.2
+BYTE_RATE, PROMOTED_RATE, DECODED_RATE, GATHERED_RATE = 1.55, 1.4, 0.5, 0.2
 WARP_MMA_SHARE = {90: 0.6, 100: 0.3, 103: 0.3}  # what `mma.sync` reaches beside a newer instruction
 # A smaller tile reads more shared memory for each product. This is the pace at 64 x 64, where that
 # of 128 x 256 is 1.
-SMALL_TILE_PACE = 1.55
+SMALL_TILE_PACE = 1.38
 
-DECODED_PER_CYCLE = 36  # of a weight's values, on one SM. An estimate, from the loop's instructions
+DECODED_PER_CYCLE = 22  # of a weight's values, on one SM
 
 # In a bf16x3 step: the cycles for each value that a thread splits, for the rest of the loop, and
 # for the wait that follows each product under WGMMA.
@@ -76,13 +80,14 @@ class Estimator:
     def estimate_us(self, step: Step, tiles: int, split: Split | None, slices: int) -> float:
         tile_k, area, busy_us, stall_us, resident = step
         steps, ctas = -(-self._k // (tile_k * slices)), -(-tiles * slices // self._sm_count)
-        store_us = area * (PARTIAL_BYTES if split else self._result_bytes) / SM_BYTES_PER_US
+        store_us = area * (PARTIAL_BYTES if split else self._result_bytes) / SM_STORE_BYTES_PER_US
         stalls_us = (steps * stall_us + TILE_STALL_US) / min(ctas, resident)
         sm_us = ctas * (steps * busy_us + store_us + stalls_us)
         total: float = LAUNCH_US + (sm_us**4 + self._memory_us**4) ** 0.25
         if split == "serial":
             return total + REDUCTION_US + slices * (2 * store_us + TILE_STALL_US)
-        return total + REDUCTION_US + slices * SLICE_US + ctas * store_us if split else total
+        traffic_us = tiles * slices * area * PARTIAL_BYTES / PARTIAL_BYTES_PER_US
+        return total + REDUCTION_US + slices * SLICE_US + traffic_us if split else total
 
 
 @functools.cache
@@ -100,10 +105,15 @@ def _steps(
         multiply_us = 2 * tiling.area * tiling.tile_k / rate
         load_us = demands.stage_bytes(tiling) / (SM_BYTES_PER_US * load_share)
         resident = resident_ctas(tiling, demands, arch)
+        threads = tiling.warps * WARP_THREADS
+        loads = demands.stage_bytes(tiling) / (VECTOR_BYTES * vector_share * threads)
+        load_us *= 1 + SPILL_SHARE * max(loads / MOST_LOADS - 1, 0)
         if not tiling.bf16x3:
             values = tiling.tile_n * tiling.tile_k * bool(demands.weight_bits)
             decode_us = values / DECODED_PER_CYCLE / arch.clock_mhz
-            busy_us = ((multiply_us * _pace(tiling)) ** 4 + load_us**4 + decode_us**4) ** 0.25
+            busy_us = (
+                (multiply_us * _pace(tiling, from_smem)) ** 4 + load_us**4 + decode_us**4
+            ) ** 0.25
             return Step(tiling.tile_k, tiling.area, busy_us, STEP_STALL_US, resident)
         warp_us = (split_values(tiling, arch) * SPLIT_CYCLES + LOOP_CYCLES) / arch.clock_mhz
         split_us = warp_us * tiling.warps / SCHEDULERS
@@ -147,7 +157,9 @@ def _byte_share(problem: Problem, arch: Arch) -> float:
     return PROMOTED_RATE if run_on(problem, arch) else BYTE_RATE
 
 
-def _pace(tiling: Tiling) -> float:
+def _pace(tiling: Tiling, from_smem: bool) -> float:
     large, small = 1 / 128 + 1 / 256, 2 / 64
     reads = 1 / tiling.tile_m + 1 / tiling.tile_n
+    if not from_smem:  # each warp reads for itself, so its own share of the tile decides
+        reads *= math.sqrt(tiling.warps / 8)
     return 1 + (SMALL_TILE_PACE - 1) * (reads - large) / (small - large)

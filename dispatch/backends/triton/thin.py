@@ -41,7 +41,8 @@ class ThinBackend(TritonLanguage):
 
     def claims(self, problem: Problem, arch: Arch, options: Options) -> bool:
         m, n, k = problem.m, problem.n, problem.k
-        if (k >= SHORT and m > NARROW and n > NARROW) or _fault(problem, options):
+        widest = NARROW * (2 if k < NARROW else 1)  # a second tile rereads little of a short K
+        if (k >= SHORT and min(m, n) > widest) or _fault(problem, options):
             return False
         long, short, large = (m, n, problem.a.matrix) if m >= n else (n, m, problem.b.matrix.T)
         if long <= TINY and k <= NARROW and problem.batch_count >= MANY_MATRICES:
@@ -50,10 +51,12 @@ class ThinBackend(TritonLanguage):
         # The other kernels stream such an operand through the tensor cores as fast as it comes.
         streams = is_aligned and min(long, k) >= NARROW
         if problem.b.format.kind == "single":
-            most = (4 if problem.tf32 else 8) if streams and large.row_major else SHORT
+            most = (8 if large.row_major and not problem.tf32 else 4) if streams else SHORT
             return is_thin and (short <= most or k < SHORT)
-        if streams:
-            return short <= 2 and (options.backend or arch.backends[0]) == "triton"
+        if streams and (options.backend or arch.backends[0]) == "triton":
+            return short <= 2
+        if streams:  # TMA's pipeline fills once for each matrix
+            return short == 1 and bool(problem.batch)
         if short > 1 and problem.traffic_bytes < FEW_BYTES:
             return False
         if is_aligned:

@@ -21,7 +21,7 @@ from .tilings import SQUARE_AREA, Method
 
 Estimates = Iterator[tuple[float, Choice]]
 
-SHORTEST_US = 30.0  # of a kernel that hides the host's time. An estimate, and not fitted
+SHORTEST_US = 20.0  # of a kernel that hides the host's time
 BARRIER_BYTES = 1024  # of shared memory: the stages' mbarriers, and aligning them
 
 
@@ -49,7 +49,7 @@ def with_tma(estimates: Estimates, element_bytes: int, arch: Arch, others: bool)
     """Each choice with the loads that should be faster or, for `others`, with the other kind."""
     for us, choice in estimates:
         tiling = choice.tiling
-        is_likely = us >= SHORTEST_US and tiling.area >= SQUARE_AREA
+        is_likely = us >= SHORTEST_US and 2 * tiling.area >= SQUARE_AREA
         if (is_likely or others) and suits(tiling, element_bytes, arch):
             yield us, choice._replace(tiling=replace(tiling, tma=is_likely != others))
         elif not others:
