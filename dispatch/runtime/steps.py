@@ -47,21 +47,19 @@ def launch(
     if not programs or arch_for(device, options) is None:
         return False
     addresses = [0 if x is None else x.data_ptr() for x in tensors]
-    parameters = (
-        *[
-            (None if x is None else x.dtype, address % VECTOR == 0)
-            for x, address in zip(tensors, addresses, strict=True)
-        ],
-        *[(_type_of(x), x % VECTOR == 0) for x in pitches],
-        *[(_type_of(x), False) for x in numbers],
+    # fmt: off
+    key = (
+        kernel, warps, device, options, *constants.items(),
+        *[None if x is None else x.dtype for x in tensors],
+        *[x % VECTOR == 0 for x in (*addresses, *pitches)], *map(_type_of, (*pitches, *numbers)),
     )
-    if addresses[0] % VECTOR or any(x % VECTOR for x in pitches):
-        # Without vectors, each value needs registers for its own address and mask.
-        warps = min(4 * warps, MOST_WARPS)
-    key = kernel, warps, parameters, tuple(constants.items()), device, options
-    if (run := _launchers.get(key) or _bind(*key)) is None:
-        return False
-    _launchers[key], index = run, device.index
+    # fmt: on
+    if (run := _launchers.get(key)) is None:
+        config = _config(kernel, warps, tensors, pitches, numbers, constants)
+        if (run := _bind(config, device, options)) is None:
+            return False
+        _launchers[key] = run
+    index = device.index
     if index is None:
         run(programs, 0, *addresses, *pitches, *numbers)
     elif index == current_device():
@@ -86,15 +84,32 @@ def _type_of(number: float) -> str:
     return "fp32" if isinstance(number, float) else "i32" if abs(number) < 2**30 else "i64"
 
 
-def _bind(
-    name: str, warps: int, parameters: Any, constants: Any, device: torch.device, options: Options
-) -> Callable[..., None] | None:
+def _config(
+    kernel: str,
+    warps: int,
+    tensors: Sequence[Tensor | None],
+    pitches: Sequence[int],
+    numbers: Sequence[float],
+    constants: dict[str, Any],
+) -> StepConfig:
+    of_tensors = [
+        (None, True) if x is None else (dtype_name(x.dtype), x.data_ptr() % VECTOR == 0)
+        for x in tensors
+    ]
+    of_pitches = [(_type_of(x), x % VECTOR == 0) for x in pitches]
+    if not all(is_aligned for _, is_aligned in (of_tensors[0], *of_pitches)):
+        # Without vectors, each value needs registers for its own address and mask.
+        warps = min(4 * warps, MOST_WARPS)
+    parameters = *of_tensors, *of_pitches, *[(_type_of(x), False) for x in numbers]
+    return StepConfig(kernel, warps, parameters, tuple(constants.items()))
+
+
+def _bind(config: StepConfig, device: torch.device, options: Options) -> Callable[..., None] | None:
     arch = arch_for(device, options)
     if arch is None or health.failure("triton"):
         return None
     require_runnable(arch)
-    named = tuple((dtype_name(x) if isinstance(x, torch.dtype) else x, y) for x, y in parameters)
-    config, target = StepConfig(name, warps, named, constants), target_of(arch)
+    target = target_of(arch)
     try:
         if arch.platform != "interpreter":
             kernel = TritonKernel(config, target)

@@ -18,9 +18,10 @@ from ..quant.kernels import Quantized
 from ..quant.layouts import quantize_both
 from .tensors import are_ordinary
 
-# These two are estimates, and were not fitted.
 SPEED_UP = 1.6  # of a block-scaled FP8 product over a 16-bit one
-LAUNCHES_US = 20.0  # what a step's four further kernels cost, however small they are
+# What a step's four further kernels cost, however small they are. The host takes several times as
+# long to launch them, and a model's large layers hide the rest. An estimate.
+LAUNCHES_US = 60.0
 
 
 class FrozenWeight:
@@ -114,7 +115,7 @@ def _quantized(weight: Tensor, transposed: bool, frozen: FrozenWeight | None) ->
 
 def _product(a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     """a @ b.T, for values and their scales."""
-    return scaled_mm(a[0], b[0].T, a[1], b[1].T, bias=bias, out_dtype=dtype)
+    return scaled_mm(a[0], b[0].t(), a[1], b[1].t(), bias=bias, out_dtype=dtype)
 
 
 def takes_fp8(x: Tensor, weight: Tensor, min_tokens: int | None) -> bool:

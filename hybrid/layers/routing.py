@@ -13,7 +13,7 @@ from ..ops.eager import is_eager
 from ..ops.rows import Gather, Sum
 
 BLOCK, WARPS = 4096, 16
-MOST_READS = 2**24  # experts times choices. Beyond it, torch's dozen launches are the faster way
+MOST_READS = 2**21  # experts times choices. Beyond it, torch's dozen kernels take the GPU less time
 
 
 class Routing(NamedTuple):

@@ -38,11 +38,11 @@ def fill_both(
     x: Tensor, square: bool, plain: Quantized | None, transposed: Quantized | None
 ) -> bool:
     """Write the tensors that `quantize_both` has allocated, in one pass over a matrix."""
-    (m, n), pairs = x.shape, (plain, transposed)
+    m, n = x.shape
     x = x if x.stride(1) == 1 else x.contiguous()
     tensors = x, *(plain or (None, None)), *(transposed or (None, None))
-    pitches = n, x.stride(0), *(pair[0].shape[1] if pair else 0 for pair in pairs)
-    in_pairs = int(all(pairs) and not square)
+    written = plain[0].stride(0) if plain else 0, transposed[0].stride(0) if transposed else 0
+    pitches, in_pairs = (n, x.stride(0), *written), int(bool(plain and transposed) and not square)
     programs = -(-m // SCALE_BLOCK) * -(-n // SCALE_BLOCK) << in_pairs
     constants = {"BLOCK": SCALE_BLOCK, "SQUARE": square, "PAIRS": in_pairs}
     constants |= _format(x, torch.float8_e4m3fn)

@@ -25,21 +25,27 @@ def quantize_both(
     """
     if not (plain or transposed):
         return None, None
-    compute = _compute if is_eager(x) else _quantize_both_op
-    found = compute(x.detach(), square, plain, transposed)
-    return (
-        (found[0][:, : x.shape[1]], found[1]) if plain else None,
-        (found[-2][:, : x.shape[0]], found[-1]) if transposed else None,
-    )
+    is_direct, (rows, cols) = is_eager(x), x.shape
+    # A view that changes nothing would still show in host time.
+    if is_direct and not (rows % VECTOR_BYTES or cols % VECTOR_BYTES or torch.is_grad_enabled()):
+        found = _compute(x, square, plain, transposed)
+        first, last = found[0], found[-2]
+    else:
+        compute = _compute if is_direct else _quantize_both_op
+        found = compute(x.detach(), square, plain, transposed)
+        first = found[0][:, :cols] if plain else found[0]
+        last = found[-2][:, :rows] if transposed else found[-2]
+    return (first, found[1]) if plain else None, (last, found[-1]) if transposed else None
 
 
 def _allocate(x: Tensor, square: bool, plain: bool, transposed: bool) -> list[Tensor]:
     tensors: list[Tensor] = []
     for rows, cols in [x.shape] * plain + [x.shape[::-1]] * transposed:
         pitch = (cols + VECTOR_BYTES - 1) // VECTOR_BYTES * VECTOR_BYTES
-        lines, blocks = ((size + SCALE_BLOCK - 1) // SCALE_BLOCK for size in (rows, cols))
-        values = x.new_empty(rows, pitch, dtype=torch.float8_e4m3fn)
-        tensors += values, x.new_empty(blocks, lines if square else rows, dtype=torch.float32).T
+        lines = (rows + SCALE_BLOCK - 1) // SCALE_BLOCK if square else rows
+        shape = lines, (cols + SCALE_BLOCK - 1) // SCALE_BLOCK
+        values = x.new_empty((rows, pitch), dtype=torch.float8_e4m3fn)
+        tensors += values, x.new_empty_strided(shape, (1, lines), dtype=torch.float32)
     return tensors
 
 

@@ -116,7 +116,7 @@ def test_small_calls_stay_in_16_bits():
 
 def test_fp8_starts_later_for_smaller_layers_and_never_without_its_tensor_cores():
     hopper = ARCHS["sm_90"]
-    assert 256 < break_even(4096, 14336, hopper) < break_even(2048, 2048, hopper) < 8192
+    assert 256 < break_even(4096, 14336, hopper) < break_even(2048, 2048, hopper) < 16384
     assert break_even(4096, 16, hopper) is None
     assert break_even(4096, 14336, replace(hopper, capability=80)) is None
 
