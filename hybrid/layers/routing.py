@@ -32,7 +32,7 @@ def route(expert_index: Tensor, count: int) -> Routing:
 
 def _by_kernel(expert_index: Tensor, count: int) -> Routing | None:
     choices, shape, length = expert_index.contiguous(), expert_index.shape, expert_index.numel()
-    of_rows = (choices.new_empty(size, dtype=torch.int64) for size in (*[length] * 3, shape))
+    of_rows = (choices.new_empty(size, dtype=torch.int64) for size in (*[(length,)] * 3, shape))
     routing = Routing(choices.new_empty(count, dtype=torch.int32), *of_rows)
     tensors, numbers = (choices, *routing), (length, shape[1], count)
     step = "steps.routing:sort_choices"
