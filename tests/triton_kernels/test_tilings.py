@@ -10,6 +10,7 @@ from hybrid.dispatch.planning import planner
 from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.validation import normalise
 from tests.dispatch.problems import fused_problem, problem
 
 TRITON = REGISTRY["triton"]
@@ -37,6 +38,16 @@ def test_batch_invariant_mode_has_one_tile_for_every_m_and_every_repack(name, ki
             offered(problem(m, n, k, **kind), name, batch_invariant=True) for m in (1, 50, 9000)
         )
         assert len({choice.tiling for choice in choices}) == 1
+
+
+@pytest.mark.parametrize("name", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100"])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_narrow_loads_leave_a_tiling_that_needs_no_repack(name, batch_invariant):
+    sizes = itertools.product((1, 23, 100, 5001), (1, 23, 100, 5001), (17, 203))
+    options = Options("triton", batch_invariant=batch_invariant)
+    for size, layout, dtype in itertools.product(sizes, ("nt", "nn", "tn"), (BF16, FP32)):
+        some = normalise(problem(*size, layout, dtype))
+        assert planner.candidates(TRITON, some, ARCHS[name], options, allow_copies=False)
 
 
 def test_only_a_kernel_with_one_set_of_sums_has_four_warps_on_a_large_tile():

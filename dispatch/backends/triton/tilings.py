@@ -41,7 +41,7 @@ class Demands(NamedTuple):
     is_doubled: bool  # the kernel holds a second set of sums or of results
     is_symmetric: bool = False  # bf16x3 must give a product and its transpose the same bits
     has_narrow_loads: bool = False  # of bf16x3, where each value then needs a pointer of its own
-    shuns_wgmma: bool = False  # bf16x3 takes it thrice as long if B comes singly along K
+    shuns_wgmma: bool = False  # bf16x3 takes it thrice as long if values come singly along K
     weight_bits: int = 0  # of a value of B, if it is a weight that stays packed in shared memory
 
     def stage_bytes(self, tiling: Tiling) -> int:
@@ -74,8 +74,8 @@ def demands_of(problem: Problem, arch: Arch, method: Method, is_symmetric: bool 
     is_light = graph.quantizes and (arch.has_fp8 or graph.gated)
     has_more_results = graph.reduces or (len(graph.results) > 1 and not is_light)
     if method == "bf16x3":  # it has two sets of sums anyway, and its symmetric form a third
-        of_a, of_b = map(whole_vector_width, (problem.a.matrix, problem.b.matrix))
-        narrowness = 1 in (of_a, of_b), of_b == 1 and not problem.b.matrix.row_major
+        narrow = [x for x in (problem.a.matrix, problem.b.matrix.T) if whole_vector_width(x) == 1]
+        narrowness = bool(narrow), any(x.row_major for x in narrow)
         return Demands(method, 4, is_symmetric or has_more_results, is_symmetric, *narrowness)
     is_doubled = run_on(problem, arch) or problem.row_sums or has_more_results
     size = problem.b.format.bits // 8 * (bf16x3.PARTS if method == "parts" else 1)
@@ -89,6 +89,8 @@ def tilings_for(
 ) -> tuple[Tiling, ...]:
     """Largest first. One tiling for every M keeps one instruction, and so one rounding."""
     m = LONGEST_SIDE if batch_invariant else problem.m
+    if demands.shuns_wgmma and arch.capability == 90:
+        m = min(m, WARP_SIDE)
     k = SCALE_BLOCK if problem.is_quantised or problem.ragged == "k" else problem.k
     tilings = _generate(demands, _side(m), _side(problem.n), _side(k), arch)
     if not batch_invariant:
@@ -236,7 +238,7 @@ def _split_tiling(tile_m: int, tile_n: int, _k: int, demands: Demands, arch: Arc
     (short, long), area = sorted((tile_m, tile_n)), tile_m * tile_n
     if arch.capability == 90 and tile_m >= 64:
         largest = SQUARE_AREA // (4 if demands.has_narrow_loads else 1 + demands.is_doubled)
-        if area > largest or tile_m > 128 or tile_n > tile_m or demands.shuns_wgmma:
+        if area > largest or tile_m > 128 or tile_n > tile_m:
             return None
         return Tiling(
             tile_m, tile_n, SHORTEST_STEP, tile_m // SHORTEST_SIDE, 3, True, demands.is_symmetric
