@@ -200,6 +200,14 @@ def test_torch_stands_in_for_a_copy_but_not_for_a_conversion():
     assert all(plan.repacks == in_parts.repacks != () for plan in stand_ins(in_parts))
 
 
+def test_one_general_kernel_serves_an_outer_product_of_any_length():
+    """As a rotary embedding makes, with the tokens as its columns."""
+    with using(Options(arch="sm_90")):
+        shapes = (Shape(32, tokens, 1, dtype="float32") for tokens in (1, 5, 32, 40, 4096))
+        generals = [stand_ins(request_for(shape).plan())[-1] for shape in shapes]
+    assert len(kernels.kernels_of(generals)) == 1
+
+
 def test_a_stand_in_adds_the_products_of_parts_in_its_plans_order():
     with using(Options(arch="sm_90", backend="cute")):
         shapes = (Shape(m, 4096, 4096, dtype="float32") for m in (8, 333, 4096))

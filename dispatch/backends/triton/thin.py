@@ -56,7 +56,7 @@ class ThinBackend(TritonLanguage):
         if streams and (options.backend or arch.backends[0]) == "triton":
             return short <= 2
         if streams:  # TMA's pipeline fills once for each matrix
-            return short == 1 and bool(problem.batch)
+            return short == 1 and bool(problem.batch) and (large.row_major or k >= 2 * NARROW)
         if short > 1 and problem.traffic_bytes < FEW_BYTES:
             return False
         if is_aligned:
@@ -87,7 +87,9 @@ class ThinBackend(TritonLanguage):
         a, b = (operand.matrix for operand in _oriented(problem, choice)[1:3])
         describe: Callable[[Matrix], Access] = whole_access
         of_a, of_b = describe(a), describe(b)
-        if isinstance(tiling, FmaTiling):
+        if choice.imitates:
+            of_a, of_b, describe = by_elements(a), by_elements(b), by_elements
+        elif isinstance(tiling, FmaTiling):
             m, n, k = tiling.vector_m, tiling.vector_n, tiling.vector_k
             of_a, of_b, describe = (
                 _in_vectors(m, k, a),
@@ -103,7 +105,7 @@ class ThinBackend(TritonLanguage):
             epilogue_config(
                 problem, swapped, by_elements if split else describe
             ),  # then it is small
-            one_step=problem.k <= tiling.tile_k and not has_lanes,
+            one_step=problem.k <= tiling.tile_k and not (has_lanes or choice.imitates),
             split=split,
             promotes=isinstance(tiling, MmaTiling) and problem.k > LONG_K,
             wide_offsets=has_wide_offsets(problem),
@@ -115,7 +117,7 @@ class ThinBackend(TritonLanguage):
         assert plan.choice is not None
         tiling = plan.choice.tiling
         is_in_order = isinstance(tiling, FmaTiling) and tiling.lanes == plan.choice.slices == 1
-        return plan.choice._replace(tiling=ONE_RESULT_EACH) if is_in_order else None
+        return Choice(ONE_RESULT_EACH, imitates=plan.choice) if is_in_order else None
 
     def bind(self, plan: Plan, device: int) -> Kernel:
         from ....triton_kernels.thin.launch import bind
