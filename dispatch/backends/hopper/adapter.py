@@ -119,10 +119,9 @@ class HopperBackend(CuteBackend):
         if problem.weight:
             tiling = GENERAL_GATED_WEIGHT if problem.graph.gated else GENERAL
             return Choice(tiling, True, split, choice.slices, imitates=choice)
-        # A swap turns around the order in which the products of parts are added.
-        swapped = (
-            choice.swapped if problem.is_bf16x3 else problem.tf32 and problem.b.matrix.row_major
-        )
+        swapped = problem.tf32 and problem.b.matrix.row_major
+        if problem.is_bf16x3:  # a swap changes the order in which the products of parts are added
+            swapped = choice.swapped
         tiling = (
             GENERAL_GATED_BLOCKS if problem.graph.quantizes and problem.graph.gated else GENERAL
         )

@@ -134,9 +134,8 @@ def estimate_us(
         if is_crowded and ctas < STRADDLING_SHARE * arch.sm_count and not tiling.in_order:
             total += traffic_us * rates.straddling
     total += rates.launch + rates.ordered_launch * tiling.in_order
-    total += kernel.stage_bytes / rates.first_stage + rates.paired_launch * (
-        tiling.cluster_ctas > 1
-    )
+    total += rates.paired_launch * (tiling.cluster_ctas > 1)
+    total += kernel.stage_bytes / rates.first_stage
     if slices == 1:
         return total
 

@@ -1,7 +1,7 @@
 """What a tiling of the portable kernel would cost.
 
-The constants were fitted to 463 timings of this kernel on an H200. The cycles of bf16x3 and the
-rates of other GPUs' instructions are estimates, from the instructions in their loops.
+Most constants were fitted to 463 timings of this kernel on an H200. A step's stall, the cycles of
+bf16x3 and the rates of other GPUs' instructions were not.
 """
 
 import functools
@@ -111,9 +111,8 @@ def _steps(
         if not tiling.bf16x3:
             values = tiling.tile_n * tiling.tile_k * bool(demands.weight_bits)
             decode_us = values / DECODED_PER_CYCLE / arch.clock_mhz
-            busy_us = (
-                (multiply_us * _pace(tiling, from_smem)) ** 4 + load_us**4 + decode_us**4
-            ) ** 0.25
+            multiply_us *= _pace(tiling, from_smem)
+            busy_us = (multiply_us**4 + load_us**4 + decode_us**4) ** 0.25
             return Step(tiling.tile_k, tiling.area, busy_us, STEP_STALL_US, resident)
         warp_us = (split_values(tiling, arch) * SPLIT_CYCLES + LOOP_CYCLES) / arch.clock_mhz
         split_us = warp_us * tiling.warps / SCHEDULERS
