@@ -61,12 +61,10 @@ def route_gathered(
     places: Tensor,
 ) -> Tensor:
     """`route_fused` of a[index], for dense tensors and one matrix of results. See `rows`."""
-    (text, *_), (*tensors, offs), scalars, _ = prepare(a, b, fn, args, None, None, offs)
+    (text, *_), (*tensors, offs), scalars, settings = prepare(a, b, fn, args, None, None, offs)
     given = *tensors, places, index, offs
     if is_eager(*given):
-        return routing.route(Call(Graph.parse(text), grouped=True, gathered=True), given, scalars)[
-            0
-        ]
+        return routing.route(call_of(text, settings)._replace(gathered=True), given, scalars)[0]
     return operators.gathered_matmul_op(given, scalars or None, text, None)[0]  # type: ignore[no-any-return]
 
 

@@ -84,10 +84,12 @@ class Estimator:
         stalls_us = (steps * stall_us + TILE_STALL_US) / min(ctas, resident)
         sm_us = ctas * (steps * busy_us + store_us + stalls_us)
         total: float = LAUNCH_US + (sm_us**4 + self._memory_us**4) ** 0.25
+        if split is None:
+            return total
         if split == "serial":
             return total + REDUCTION_US + slices * (2 * store_us + TILE_STALL_US)
         traffic_us = tiles * slices * area * PARTIAL_BYTES / PARTIAL_BYTES_PER_US
-        return total + REDUCTION_US + slices * SLICE_US + traffic_us if split else total
+        return total + REDUCTION_US + slices * SLICE_US + traffic_us
 
 
 @functools.cache

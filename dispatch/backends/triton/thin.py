@@ -85,11 +85,9 @@ class ThinBackend(TritonLanguage):
     ) -> tuple[ThinConfig, Workspace]:
         tiling, split, swapped = choice.tiling, choice.slices > 1, choice.swapped
         a, b = (operand.matrix for operand in _oriented(problem, choice)[1:3])
-        describe: Callable[[Matrix], Access] = whole_access
+        describe: Callable[[Matrix], Access] = by_elements if choice.imitates else whole_access
         of_a, of_b = describe(a), describe(b)
-        if choice.imitates:
-            of_a, of_b, describe = by_elements(a), by_elements(b), by_elements
-        elif isinstance(tiling, FmaTiling):
+        if isinstance(tiling, FmaTiling) and not choice.imitates:
             m, n, k = tiling.vector_m, tiling.vector_n, tiling.vector_k
             of_a, of_b, describe = (
                 _in_vectors(m, k, a),

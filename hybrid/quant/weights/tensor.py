@@ -25,14 +25,13 @@ from ...dispatch.internals import (
     written_arguments,
 )
 from ...dispatch.problem.call import Call
-from ...dispatch.problem.epilogue.graph import Graph
 from ...dispatch.problem.formats import FLOAT_TYPES, dtype_name
 from ...dispatch.problem.lowering import contiguous_strides
 from ...dispatch.problem.weights import Scheme
 from ...dispatch.runtime.executor import Tensors
 from ...ops import calls, checks, routing
 from ...ops.eager import is_eager
-from ...ops.fused_matmul import prepare
+from ...ops.fused_matmul import call_of, prepare
 from ...ops.plain.forms import LINEAR
 from ...ops.plain.routing import route
 from . import checkpoints, operators, saving
@@ -261,8 +260,8 @@ def by_groups(
 ) -> Tensor:
     """`fused_matmul` of `x` and `weight.mT` without torch's dispatcher, where `is_inference`."""
     packed = weight.packed
-    (text, *_), (_, _, *rest), scalars, _ = prepare(x, weight.codes, fn, args, None, None, offs)
-    call = Call(Graph.parse(text), grouped=True, weight=packed.scheme)
+    trace, (_, _, *rest), scalars, settings = prepare(x, weight.codes, fn, args, None, None, offs)
+    call = call_of(trace[0], settings)._replace(weight=packed.scheme)
     return operators.compute(call, (x, *packed.tensors, *rest), scalars)[0]
 
 
