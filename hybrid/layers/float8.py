@@ -18,7 +18,7 @@ from ..quant.kernels import Quantized
 from ..quant.layouts import quantize_both
 from .tensors import are_ordinary
 
-SPEED_UP = 1.6  # of a block-scaled FP8 product over a 16-bit one
+SPEED_UP = 1.6  # of a block-scaled FP8 product over a 16-bit one. An estimate
 # What a step's four further kernels cost, however small they are. The host takes several times as
 # long to launch them, and a model's large layers hide the rest. An estimate.
 LAUNCHES_US = 60.0
