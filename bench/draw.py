@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from hybrid.cli.common import run_alone
-from hybrid.cli.harness.draw import GROUPS, draw
+from hybrid.cli.harness.draw import GROUPS, WEIGHT_GROUPS, draw
 from hybrid.cli.shapes import COLUMNS
 
-__all__ = ["GROUPS", "draw"]
+__all__ = ["GROUPS", "WEIGHT_GROUPS", "draw"]
 
 
 def write(

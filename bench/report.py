@@ -11,7 +11,7 @@ import typer
 from hybrid.cli.common import figure, print_table, run_alone
 from hybrid.cli.harness.equivalents import AS_GIVEN
 
-from .results import ALL, LOSING, LOSING_BADLY, RESULTS_FILE, CaseResult, Results
+from .results import ALL, LOSING, LOSING_BADLY, RESULTS_FILE, CaseResult, Results, Summary
 
 
 def report(results_file: Annotated[Path, typer.Argument()] = RESULTS_FILE) -> None:
@@ -54,6 +54,15 @@ def show(results: Results) -> None:
             ("group", *_right(results.contenders)),
             (
                 (group, *(_summary_cell(results, group, name) for name in results.contenders))
+                for group in results.groups
+            ),
+        )
+    if results.lead(ALL, results.ours[0]):
+        typer.echo("Speed-up over the fastest peer of each case: geometric mean (worst case)")
+        print_table(
+            ("group", *_right(results.ours)),
+            (
+                (group, *(_summary_text(results.lead(group, name)) for name in results.ours))
                 for group in results.groups
             ),
         )
@@ -104,8 +113,13 @@ def _yardstick_rows(
 
 
 def _summary_cell(results: Results, group: str, name: str) -> str:
-    if (summary := results.summary(group, name)) is None:
-        return "-" if name in results.contenders_in(group) else ""
+    took_part = name in results.contenders_in(group)
+    return _summary_text(results.summary(group, name)) if took_part else ""
+
+
+def _summary_text(summary: Summary | None) -> str:
+    if summary is None:
+        return "-"
     part = f", {summary.timed} of {summary.cases}" if summary.timed < summary.cases else ""
     return f"{summary.mean:.3f} ({summary.worst:.3f}){part}"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hybrid.cli.harness.contest import Outcome
 from hybrid.dispatch.files import write_atomically
 
-from .draw import GROUPS
+from .draw import GROUPS, WEIGHT_GROUPS
 
 RESULTS_FILE = Path(__file__).with_name("results.json")
 ALL = "all"  # stands for every group
@@ -112,7 +112,8 @@ class Results:
     def groups(self) -> list[str]:
         """In the order of their first cases, or for a draw in that of its table."""
         groups = list(dict.fromkeys(case.group for case in self.cases))
-        places = {} if self.seed is None else {name: place for place, name in enumerate(GROUPS)}
+        table = {} if self.seed is None else GROUPS | WEIGHT_GROUPS
+        places = {name: place for place, name in enumerate(table)}
         return sorted(groups, key=lambda group: places.get(group, len(places)))
 
     def cases_in(self, group: str) -> list[CaseResult]:
@@ -130,3 +131,10 @@ class Results:
         if not (timed := [speedup for speedup in speedups if speedup]):
             return None
         return Summary(timed, len(speedups))
+
+    def lead(self, group: str, name: str) -> Summary | None:
+        """Speed-ups over the fastest peer of each case."""
+        cases = self.cases_in(group)
+        ratios = ([x for peer in self.peers if (x := case.ratio(peer, name))] for case in cases)
+        leads = [min(own) for own in ratios if own]
+        return Summary(leads, len(cases)) if leads else None

@@ -36,6 +36,9 @@ def run(
         int | None, typer.Option("--draw", min=1, help="Draw this many shapes as the cases.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Of the draw. By default, a new one.")] = None,
+    weights: Annotated[
+        bool, typer.Option("--weights", help="Draw quantised weights, and time their peers too.")
+    ] = False,
     group: Annotated[
         list[str] | None, typer.Option(help="Only this group. May be repeated.")
     ] = None,
@@ -63,8 +66,8 @@ def run(
 ) -> None:
     """Time hybrid, untuned, beside torch and the installed peers. Exits with 1 if ours fails."""
     if count is None:
-        if seed is not None:
-            raise ValueError("--seed needs --draw COUNT")
+        if seed is not None or weights:
+            raise ValueError(f"--{'weights' if weights else 'seed'} needs --draw COUNT")
         chosen, out = cases.load(cases_file, group or ()), out or RESULTS_FILE
     else:
         if cases_file != cases.CASES_FILE:
@@ -72,10 +75,10 @@ def run(
         if resume and seed is None:
             raise ValueError("--resume needs the draw's --seed")
         seed = random.randrange(NEW_SEEDS) if seed is None else seed
-        chosen = cases.in_groups(draw(count, seed), group or ())
-        out = out or RESULTS_FILE.with_name(f"draw-{seed}.json")
+        chosen = cases.in_groups(draw(count, seed, weights), group or ())
+        out = out or RESULTS_FILE.with_name(f"{'weights' if weights else 'draw'}-{seed}.json")
     if with_peers is None:
-        with_peers = count is None or bool(peer)
+        with_peers = count is None or weights or bool(peer)
     if sustained or SUSTAINED.group in (group or ()):
         chosen.append(SUSTAINED)
     variants = our_variants(backend or (), batch_invariant)

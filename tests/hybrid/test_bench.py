@@ -300,6 +300,7 @@ def test_the_report_counts_only_what_was_timed(results, tmp_path, capsys):
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "g s 20.0 10.0 100 50% 2.000 1.250 k" in lines
     assert "g 1.000 (0.500), 2 of 3 1.250 (1.250), 1 of 3" in lines
+    assert "g 1.600 (1.600), 1 of 3" in lines  # over the peer's fastest config
     assert "Not counted: hybrid on s: it went to torch" in lines
     assert "Skipped in 1 cases: P bad: boom" in lines
     assert "Left out: Q, as why." in lines

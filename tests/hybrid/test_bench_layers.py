@@ -5,6 +5,8 @@ import pickle
 import pytest
 import torch
 
+import hybrid
+from bench.decoding import stored_bytes
 from bench.layers import contest, models, operations
 from bench.layers.__main__ import COLUMNS, PARTS, rows
 from bench.layers.contest import Case
@@ -49,3 +51,9 @@ def test_a_missing_peer_loses_only_its_row(monkeypatch):
 
 def test_the_cases_reach_a_worker():
     assert pickle.loads(pickle.dumps(PARTS)) == PARTS
+
+
+def test_a_quantised_layer_counts_as_its_codes_and_scales():
+    layer = torch.nn.Sequential(torch.nn.Linear(256, 64, bias=False, dtype=torch.bfloat16))
+    hybrid.convert(layer, weights="int4")
+    assert 64 * 256 // 2 + 64 * 2 * 2 <= stored_bytes(layer) < 0.3 * 64 * 256 * 2

@@ -6,8 +6,8 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from bench import cases, chart, measuring, report, run
-from bench.draw import GROUPS, draw, write
+from bench import cases, chart, measuring, report, run, weight_peers
+from bench.draw import GROUPS, WEIGHT_GROUPS, draw, write
 from bench.results import CaseResult, Results
 from hybrid.cli.harness.contest import Outcome
 from hybrid.cli.shapes import Shape
@@ -28,6 +28,14 @@ def test_the_groups_keep_their_shares_and_no_shape_comes_twice():
     assert Counter(case.group for case in drawn) == {g: 8 * GROUPS[g].share for g in GROUPS}
     assert len({case.shape for case in drawn}) == 2000
     assert {case.group for case in drawn[:20]} == set(GROUPS)
+
+
+def test_every_peer_can_take_a_drawn_int4_weight():
+    drawn = draw(100, 0, weights=True)
+    assert {case.group for case in drawn} == set(WEIGHT_GROUPS)
+    for case in drawn:
+        assert list(weight_peers.humming(case.shape))
+        assert bool(list(weight_peers.quack(case.shape))) == case.group.startswith("int4")
 
 
 def test_a_draw_is_a_file_of_legal_calls_that_fit_a_gpu(tmp_path, capsys):

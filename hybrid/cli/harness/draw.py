@@ -28,14 +28,15 @@ class Group(NamedTuple):
     sample: Callable[[Random], Drawn]
 
 
-def draw(count: int, seed: int) -> list[Case]:
+def draw(count: int, seed: int, weights: bool = False) -> list[Case]:
     """Distinct cases. The groups take turns, so the start of a draw is the smaller draw."""
-    streams = {name: Random(f"{seed} {name}") for name in GROUPS}
+    groups = WEIGHT_GROUPS if weights else GROUPS
+    streams = {name: Random(f"{seed} {name}") for name in groups}
     drawn: dict[Shape, Case] = {}
     dealt: Counter[str] = Counter()
     while len(drawn) < count:
-        name = min(GROUPS, key=lambda name: (dealt[name] + 0.5) / GROUPS[name].share)
-        shape, note = GROUPS[name].sample(streams[name])
+        name = min(groups, key=lambda name: (dealt[name] + 0.5) / groups[name].share)
+        shape, note = groups[name].sample(streams[name])
         dealt[name] += shape not in drawn
         drawn.setdefault(shape, Case(name, shape, note))
     return list(drawn.values())
@@ -150,12 +151,15 @@ def _fused(rng: Random) -> Drawn:
     return replace(_forward(tokens, weight), op=op), str(weight)
 
 
+def _quantised(word: str, least: int, most: int, rng: Random) -> Drawn:
+    weight = rng.choice(_IN_WHOLE_BLOCKS)
+    return replace(_forward(_size(rng, least, most), weight), op=f"weights_{word}"), str(weight)
+
+
+# Other libraries' kernels for quantised weights take no others.
+_IN_WHOLE_BLOCKS = [x for x in WEIGHTS if not (x.outputs % SCALE_BLOCK or x.inputs % SCALE_BLOCK)]
 # torch would have to pad any other weight in each call, which would flatter us.
-_BLOCK_SCALED = [
-    weight
-    for weight in WEIGHTS
-    if weight.outputs % SCALE_BLOCK == 0 and weight.inputs % (SCALES_IN_A_VECTOR * SCALE_BLOCK) == 0
-]
+_BLOCK_SCALED = [x for x in _IN_WHOLE_BLOCKS if x.inputs % (SCALES_IN_A_VECTOR * SCALE_BLOCK) == 0]
 
 GROUPS = {
     "serve_1_64": Group(24, functools.partial(_serve, 1, 64)),
@@ -173,4 +177,10 @@ GROUPS = {
     "tiny_batch": Group(12, _tiny_batch),
     "fused": Group(14, _fused),
     "fp8_block": Group(12, functools.partial(_fp8, "scaled_block", _BLOCK_SCALED)),
+}
+WEIGHT_GROUPS = {
+    "int4_1_16": Group(75, functools.partial(_quantised, "int4_g128", 1, 16)),
+    "int4_17_256": Group(75, functools.partial(_quantised, "int4_g128", 17, 256)),
+    "int4_257_8k": Group(50, functools.partial(_quantised, "int4_g128", 257, 8192)),
+    "mxfp4": Group(50, functools.partial(_quantised, "mxfp4", 1, 2048)),
 }
