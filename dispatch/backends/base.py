@@ -16,10 +16,12 @@ from ..problem.workspace import Workspace
 
 # (stream, partials, flags, the addresses of the problem's `slots`, the graph's scalars)
 Kernel = Callable[[int, int, int, tuple[int, ...], tuple[float, ...]], None]
+# From a plan's problem, or one that differs from it only in its sizes, to the launch.
+Binder = Callable[[Problem], Kernel]
 
 
 class Backend(ABC):
-    """An adapter. Only `compile` and `bind` may import a compiler."""
+    """An adapter. Only `compile` and `binder` may import a compiler."""
 
     name: str
     language: str
@@ -91,8 +93,11 @@ class Backend(ABC):
         return True
 
     @abstractmethod
+    def binder(self, plan: Plan, device: int) -> Binder:
+        """Load the plan's kernel on a device, which is current, and fix all but its sizes."""
+
     def bind(self, plan: Plan, device: int) -> Kernel:
-        """Load the plan's kernel on a device, which is current, and fix its integer arguments."""
+        return self.binder(plan, device)(plan.problem)
 
 
 def with_tiling(stored: Choice, record: type) -> Choice:
@@ -114,17 +119,20 @@ def with_most_slices(
     return (pair for pair in listed if pair[1].slices == most)
 
 
-def with_operands_swapped(kernel: Kernel, problem: Problem) -> Kernel:
-    """From the kernel of `problem.T`. Block scales go with their operands."""
+def with_operands_swapped(binder: Binder, problem: Problem) -> Binder:
+    """From the binder of `problem.T`. Block scales go with their operands."""
     order = (1, 0, 3, 2) if problem.block_scales[1:] else (1, 0)
     swap = operator.itemgetter(*order, *range(len(order), len(problem.slots)))
 
-    def launch(
-        stream: int, partials: int, flags: int, addresses: Any, scalars: tuple[float, ...]
-    ) -> None:
-        kernel(stream, partials, flags, swap(addresses), scalars)
+    def bind(sized: Problem) -> Kernel:
+        kernel = binder(sized.T)
 
-    return launch
+        def launch(stream: int, partials: int, flags: int, addresses: Any, scalars: Any) -> None:
+            kernel(stream, partials, flags, swap(addresses), scalars)
+
+        return launch
+
+    return bind
 
 
 def oriented(problem: Problem, swapped: bool) -> tuple[Problem, Epilogue]:

@@ -46,7 +46,7 @@ from ..problem.validation import (
 from ..problem.weights import weight_fields
 from ..problem.workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
-from .base import Backend, Kernel, one_half, oriented, slot_matrices, with_operands_swapped
+from .base import Backend, Binder, Kernel, one_half, oriented, slot_matrices, with_operands_swapped
 from .splits import require_cuttable
 
 # Keeps the scheduler's 32-bit products of K steps and workers in range.
@@ -127,22 +127,28 @@ class CuteBackend(Backend):
     def compile(self, config: KernelConfig, arch: Arch) -> Files:
         return compiler.compiled(config, self.target(arch))
 
-    def bind(self, plan: Plan, device: int) -> Kernel:
+    def binder(self, plan: Plan, device: int) -> Binder:
         from ...cute_kernels.runtime import pack
 
-        assert plan.arch is not None
-        assert plan.choice is not None
-        entry = compiler.load(plan.config, self.target(plan.arch))
-        problem = plan.problem.T if plan.choice.swapped else plan.problem
-        partition = self.partition(problem, plan.arch, plan.choice)
-        geometry = pack(_geometry(plan.problem, plan.config.spec, plan.choice, partition))
+        arch, choice = plan.arch, plan.choice
+        assert arch is not None
+        assert choice is not None
+        entry = compiler.load(plan.config, self.target(arch))
+        strides = _strides(plan.problem, choice.swapped)
 
-        def launch(
-            stream: int, partials: int, flags: int, addresses: Any, scalars: tuple[float, ...]
-        ) -> None:
-            entry(geometry, stream, partials, flags, *addresses, *scalars)
+        def bind(problem: Problem) -> Kernel:
+            sizes = Sizes(problem.m, problem.n, problem.k, *two_level(problem.batch, 1))
+            is_parallel = choice.split == "parallel"
+            partials = _partials(problem, plan.config.spec, choice.slices) if is_parallel else None
+            partition = self.partition(problem, arch, choice)
+            geometry = pack(Geometry(sizes, partition, Strides(*kernel_strides(partials)), strides))
 
-        return with_operands_swapped(launch, problem) if plan.choice.swapped else launch
+            def launch(stream: int, buffer: int, flags: int, addresses: Any, scalars: Any) -> None:
+                entry(geometry, stream, buffer, flags, *addresses, *scalars)
+
+            return launch
+
+        return with_operands_swapped(bind, plan.problem) if choice.swapped else bind
 
 
 def stores_by_tma(problem: Problem, swapped: bool = False) -> bool:
@@ -298,12 +304,8 @@ def _partials(problem: Problem, spec: GemmSpec, slices: int) -> Matrix:
     return packing(Matrix(torch.float32, problem.m, problem.n, 0, 0), (slices, outer, inner))
 
 
-def _geometry(problem: Problem, spec: GemmSpec, choice: Choice, partition: Partition) -> Geometry:
-    matrices = slot_matrices(problem, choice.swapped)
+def _strides(problem: Problem, swapped: bool) -> tuple[Strides, ...]:
+    matrices = slot_matrices(problem, swapped)
     for slot in (1, 3) if problem.block_scales[1:] else (1,):  # a kernel sees B as (N, K)
         matrices[slot] = cast(Matrix, matrices[slot]).T
-    problem = problem.T if choice.swapped else problem
-    partials = _partials(problem, spec, choice.slices) if choice.split == "parallel" else None
-    sizes = Sizes(problem.m, problem.n, problem.k, *two_level(problem.batch, 1))
-    strides = [Strides(*kernel_strides(matrix)) for matrix in (partials, *matrices)]
-    return Geometry(sizes, partition, strides[0], tuple(strides[1:]))
+    return tuple(Strides(*kernel_strides(matrix)) for matrix in matrices)

@@ -5,6 +5,7 @@ must win on the GPU, and by more than its further launches cost on the host.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,7 +17,7 @@ from ..problem.flags import tf32_allowed
 from ..problem.options import Options
 from ..problem.plan import Plan
 from ..problem.validation import UnusableError, normalise, tma_can_store, tma_fault
-from .planner import make_plan, torch_plan
+from .planner import buckets_of, make_plan, torch_plan
 
 MEASURED_ARCH, MEASURED_BACKEND = "sm_90", "cute"
 FIRST_MICROSCALING = 100  # on older GPUs, torch has no kernel for MXFP8, MXFP4 or NVFP4
@@ -41,18 +42,21 @@ def plan_if_faster(problem: Problem, arch: Arch, options: Options, allow_copies:
     if problem.is_microscaled and arch.capability < FIRST_MICROSCALING:
         return make_plan(problem, arch, options, allow_copies)
     reason = f"nothing measured says that we win on {arch.name}"
-    if kind := _kind_of(problem, arch):
+    buckets = buckets_of(problem, arch, options)
+    typical = buckets.extremes(problem)[0] if buckets else problem
+    if kind := _kind_of(typical, arch):
         try:
             measured = options._replace(backend=MEASURED_BACKEND)
             plan = make_plan(problem, arch, measured, allow_copies and kind.may_copy)
         except UnusableError:
             reason = "the kernels that were measured cannot run it as it is"
         else:
-            if plan.backend == "torch" or _pays_on_the_host(plan, kind, problem, arch):
+            if plan.backend == "torch" or _pays_on_the_host(plan, kind, typical, arch):
                 return plan
             reason = "our further launches would cost the host more than the GPU gains"
     rejected = {"untuned": "`hybrid tune` would time our kernels on it"}
-    return torch_plan(problem, arch, f"only_faster is set, and {reason}", rejected)
+    plan = torch_plan(problem, arch, f"only_faster is set, and {reason}", rejected)
+    return replace(plan, buckets=buckets)
 
 
 def is_too_small(a: Tensor, b: Tensor) -> bool:

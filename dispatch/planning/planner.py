@@ -18,6 +18,7 @@ from ..problem.epilogue.quantizing import in_two_steps
 from ..problem.options import Options
 from ..problem.plan import Choice, Plan
 from ..problem.repack import by_rows
+from ..problem.tokens import Buckets
 from ..problem.validation import (
     Requirements,
     UnusableError,
@@ -52,16 +53,18 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
         options = options._replace(backend=None)
     elif problem.graph.quantizes:
         return _quantizing_plan(problem, arch, options, allow_copies)
+    buckets = buckets_of(problem, arch, options)
+    typical, largest = buckets.extremes(problem) if buckets else (problem, problem)
     rejected: dict[str, str] = {}
     finalists: list[Candidate] = []
-    for backend in _backends(problem, arch, options, rejected):
+    for backend in _backends(typical, arch, options, rejected):
         # A first choice that needs no repack stands. So does any that must not depend on M.
         if finalists and (not finalists[0].validated.repacks or options.batch_invariant):
             rejected[backend.name] = f"{finalists[0].backend.name} comes first on {arch.name}"
             continue
         try:
             # A later backend can win only by sparing the first one's copies.
-            found = candidates(backend, problem, arch, options, allow_copies and not finalists)
+            found = candidates(backend, typical, arch, options, allow_copies and not finalists)
             finalists.append(min(found, key=attrgetter("estimate_us")))
         except UnusableError as error:
             rejected[backend.name] = str(error)
@@ -82,8 +85,17 @@ def make_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool
             f"estimated at {loser.estimate_us:.1f} us against {best.estimate_us:.1f} us, "
             "repacks included"
         )
-    # Without repacks, the problem is the one that has just been validated.
-    return (realise if best.validated.repacks else _plan_of)(best, arch, rejected)
+    if not best.validated.repacks:  # so the problem is the one that has just been validated
+        best = best._replace(validated=Validated(problem, ()))
+        return _plan_of(best, arch, rejected, buckets, largest)
+    if typical is not problem:  # each count has buffers of its own
+        best = best._replace(validated=validate(problem, best.requirements))
+    return realise(best, arch, rejected)
+
+
+def buckets_of(problem: Problem, arch: Arch, options: Options) -> Buckets | None:
+    """A forced split takes as many slices as the call's own K allows."""
+    return Buckets.of(problem, arch) if (options.split_k or 1) == 1 else None
 
 
 def _quantizing_plan(problem: Problem, arch: Arch, options: Options, allow_copies: bool) -> Plan:
@@ -99,7 +111,7 @@ def _quantizing_plan(problem: Problem, arch: Arch, options: Options, allow_copie
         best = min(found, key=attrgetter("estimate_us"))
         if best.estimate_us <= apart_us and not options.batch_invariant:
             return realise(best, arch, plan.rejected)
-    return replace(plan, quantizer=quantizer, estimate_us=apart_us)
+    return replace(plan, quantizer=quantizer, estimate_us=apart_us, buckets=None)
 
 
 def _apart(problem: Problem) -> tuple[Problem, Problem]:
@@ -189,9 +201,16 @@ def realise(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None = 
     return _plan_of(candidate, arch, rejected)
 
 
-def _plan_of(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None) -> Plan:
+def _plan_of(
+    candidate: Candidate,
+    arch: Arch,
+    rejected: dict[str, str] | None,
+    buckets: Buckets | None = None,
+    largest: Problem | None = None,
+) -> Plan:
+    """With `buckets`, the kernel is configured for the `largest` problem that shares the plan."""
     estimate_us, backend, _, (problem, repacks), choice = candidate
-    config, workspace = backend.configure(problem, arch, choice)
+    config, workspace = backend.configure(largest or problem, arch, choice)
     if not workspace.fits:
         raise UnusableError(f"{choice} needs {workspace.bytes} bytes of workspace")
     return Plan(
@@ -208,6 +227,7 @@ def _plan_of(candidate: Candidate, arch: Arch, rejected: dict[str, str] | None) 
         rejected or {},
         fallback=problem.whole and fallback_plan(problem.whole, arch),
         mirrors=problem.symmetric and _mirrors(backend, problem, choice),
+        buckets=buckets,
     )
 
 

@@ -87,7 +87,8 @@ def tuned_plan(
 
 def is_empty() -> bool:
     """Whether the tuning file has no winner for any GPU."""
-    return not any(any(loaded().get(part, {}).values()) for part in ("gpus", "autotuned"))
+    document = loaded()
+    return not (any(document["gpus"].values()) or any(document.get("autotuned", {}).values()))
 
 
 def loaded() -> Document:

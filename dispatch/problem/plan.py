@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from . import Problem
 from .arch import Arch
 from .repack import Repack
+from .tokens import Buckets
 from .workspace import Workspace
 
 Split = Literal["serial", "parallel", "cluster"]
@@ -49,6 +50,7 @@ class Plan:
     fallback: "Plan | None" = None  # runs after this one, if the values do not fit its parts
     mirrors: bool = False  # a last kernel copies the result's lower triangle onto the upper
     quantizer: "Plan | None" = None  # makes the call's FP8 results of this one's float32 buffer
+    buckets: Buckets | None = None  # if given, all the counts of a bucket have this same plan
 
     @property
     def repairs(self) -> tuple[Repack, ...]:

@@ -1,5 +1,7 @@
 """Scratch memory for split-K. This is the one place that sizes and initialises it."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -38,9 +40,14 @@ class Workspace(NamedTuple):
     def row_sums_in(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer[self.bytes - self.row_sums * PARTIAL_BYTES :].view(torch.float32)
 
-    def allocate(self, device: torch.device) -> torch.Tensor:
-        """A buffer for one call. torch's allocator ties it to the current stream."""
-        buffer = torch.empty(self.bytes, dtype=torch.uint8, device=device)
-        if self.flags:
-            buffer[: self.flag_bytes].zero_()
-        return buffer
+    def allocator(self, empty_strided: Callable[..., torch.Tensor]) -> Callable[[], torch.Tensor]:
+        """It makes a buffer for one call. torch's allocator ties that to the current stream."""
+        allocate = functools.partial(empty_strided, (self.bytes,), (1,), torch.uint8)
+        flag_bytes = self.flag_bytes
+
+        def allocate_and_zero() -> torch.Tensor:
+            buffer = allocate()
+            buffer[:flag_bytes].zero_()
+            return buffer
+
+        return allocate_and_zero if self.flags else allocate

@@ -17,7 +17,9 @@ from ..planning.planner import torch_plan
 from ..planning.request import Request
 from ..problem import Matrix, Problem
 from ..problem.arch import require_runnable
+from ..problem.lowering import Layout
 from ..problem.plan import Plan
+from ..problem.tokens import with_tokens
 from ..stats import BACKENDS, CALLS, STAND_IN_CALLS
 from . import executor
 from .executor import Scalars, Tensors
@@ -29,6 +31,8 @@ from .loading import load, unloaded
 Run = Callable[..., Tensors | None]
 # Told of each new plan, and returns what to call whenever that plan runs.
 Observer = Callable[[Request, Plan], Callable[[], object]]
+# From a count of tokens, and the dimensions that make it up, to that call's run.
+Rebind = Callable[[int, tuple[int, ...]], Run]
 
 OBSERVERS: list[Observer] = []
 
@@ -39,6 +43,28 @@ def prepare(request: Request, plan: Plan | None = None) -> Run:
     if plan.backend != "torch":
         return run
     return leave_uncounted if _is_composed(request.problem) else _guarded(request, plan, run)
+
+
+def rebinder(request: Request, plan: Plan) -> Rebind | None:
+    """`prepare` for the other calls of a plan's bucket. None unless its kernels are running."""
+    if plan.backend == "torch":
+        run = prepare(request, plan)
+        return lambda *_tokens: run
+    if unloaded(kernels_of([plan]), request.device) or _admitted(request, plan) is not plan:
+        return None
+    assert plan.buckets is not None
+    mode, outputs, index = plan.buckets.mode, request.outputs, _index_to_switch_to(request.device)
+    bind = executor.binder(plan, request.device)
+
+    def rebind(count: int, tokens: tuple[int, ...]) -> Run:
+        problem, layouts = with_tokens(plan.problem, mode, count), outputs
+        if mode == "m":
+            layouts = tuple([Layout.contiguous(x.dtype, (*tokens, x.shape[-1])) for x in outputs])
+        run: Run = bind(problem, layouts)
+        run = _with_alias_check(run, problem, plan) if request.has_out else run
+        return run if index is None else _on_device(run, index)
+
+    return rebind
 
 
 def leave_to_torch(*_arguments: Any) -> None:
@@ -112,10 +138,14 @@ def _guarded(request: Request, plan: Plan, run: Run) -> Run:
         run = _with_copy_free_fallback(run, request)
     if plan.backend != "torch":
         if request.has_out:
-            run = _with_alias_check(run, request, plan)
-        if request.device.type == "cuda" and _has_several_devices():
-            run = _on_device(run, request.device.index)
+            run = _with_alias_check(run, request.problem, plan)
+        if (index := _index_to_switch_to(request.device)) is not None:
+            run = _on_device(run, index)
     return _observed(run, request, plan) if OBSERVERS and not plan.problem.is_pointwise else run
+
+
+def _index_to_switch_to(device: torch.device) -> int | None:
+    return device.index if device.type == "cuda" and _has_several_devices() else None
 
 
 @functools.cache
@@ -151,9 +181,9 @@ def _with_copy_free_fallback(run: Run, request: Request) -> Run:
     return attempt
 
 
-def _with_alias_check(run: Run, request: Request, plan: Plan) -> Run:
+def _with_alias_check(run: Run, problem: Problem, plan: Plan) -> Run:
     """An `out` that overlaps an input is written only once the inputs have been read."""
-    problem, slots = request.problem, request.problem.slots
+    slots = problem.slots
 
     def span(matrix: Matrix) -> int:
         return matrix.span(problem.batch) * matrix.dtype.itemsize

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..backends.base import Kernel
 from ..backends.registry import REGISTRY
 from ..internals import current_stream, empty_strided_cpu, empty_strided_cuda
-from ..problem import bf16x3
+from ..problem import Problem, bf16x3
 from ..problem.lowering import Layout
 from ..problem.plan import Plan
 from ..problem.repack import Repack
@@ -20,6 +21,7 @@ Scalars = tuple[float, ...]
 # (tensors, scalars, outputs) -> the outputs, which are allocated if None. The tensors and then the
 # outputs are the problem's `slots`. The plan's device is current.
 Execute = Callable[[Tensors, Scalars, Tensors | None], Tensors]
+Allocate = Callable[[], Tensors]
 
 address_of = Tensor.data_ptr
 
@@ -30,10 +32,10 @@ class RepackMemoryError(torch.OutOfMemoryError):
 
 def bind(plan: Plan, layouts: Sequence[Layout], device: torch.device) -> Execute:
     """Compile and load what the plan needs. `layouts` are those of outputs to allocate."""
-    allocate = _allocator(layouts, device)
+    allocate = _allocator(layouts, _empty_on(device))
     if plan.quantizer:
         return _with_quantizer(plan, bind(plan.quantizer, layouts, device), device)
-    run = _bind_kernel(plan, allocate, device)
+    run = _launcher(plan, device)(REGISTRY[plan.kernel].bind(plan, device.index or 0), allocate)
     # A fallback writes the caller's `out`, so it is mirrored last. A buffer that stands in for
     # `out` is mirrored before it is copied back, as the kernel cannot walk the caller's batches.
     is_buffered = any(repack.operand == "out" for repack in plan.repacks)
@@ -47,30 +49,43 @@ def bind(plan: Plan, layouts: Sequence[Layout], device: torch.device) -> Execute
     return _with_mirror(run, plan, device) if plan.mirrors and not is_buffered else run
 
 
-def _bind_kernel(plan: Plan, allocate: Callable[[], Tensors], device: torch.device) -> Execute:
+def binder(plan: Plan, device: torch.device) -> Callable[[Problem, Sequence[Layout]], Execute]:
+    """`bind` for any problem of a plan's bucket. Such a plan has no copies."""
+    bind_kernel, empty = REGISTRY[plan.kernel].binder(plan, device.index or 0), _empty_on(device)
+    launcher = _launcher(plan, device)
+    return lambda problem, layouts: launcher(bind_kernel(problem), _allocator(layouts, empty))
+
+
+def _launcher(plan: Plan, device: torch.device) -> Callable[[Kernel, Allocate], Execute]:
     index, stream_of, workspace = device.index or 0, _stream_getter(device), plan.workspace
-    kernel, flag_bytes = REGISTRY[plan.kernel].bind(plan, index), workspace.flag_bytes
     count = (Counter() if plan.problem.is_pointwise else CALLS[plan.backend]).add
+    flag_bytes, allocate_buffer = workspace.flag_bytes, workspace.allocator(_empty_on(device))
 
-    def execute(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
-        outputs = outputs or allocate()
-        kernel(stream_of(index), 0, 0, tuple(map(address_of, tensors + outputs)), scalars)
-        count()
-        return outputs
+    def whole(kernel: Kernel, allocate: Allocate) -> Execute:
+        def execute(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
+            outputs = outputs or allocate()
+            kernel(stream_of(index), 0, 0, tuple(map(address_of, tensors + outputs)), scalars)
+            count()
+            return outputs
 
-    def execute_split(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
-        written = outputs = outputs or allocate()
-        buffer = workspace.allocate(device)
-        if workspace.row_sums:
-            written = *outputs[:-1], workspace.row_sums_in(buffer)
-        flags, addresses = buffer.data_ptr(), tuple(map(address_of, tensors + written))
-        kernel(stream_of(index), flags + flag_bytes, flags, addresses, scalars)
-        if workspace.row_sums:
-            torch.sum(written[-1].view(*outputs[-1].shape, -1), -1, out=outputs[-1])
-        count()
-        return outputs
+        return execute
 
-    return execute_split if workspace.bytes else execute
+    def split(kernel: Kernel, allocate: Allocate) -> Execute:
+        def execute(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
+            written = outputs = outputs or allocate()
+            buffer = allocate_buffer()
+            if workspace.row_sums:
+                written = *outputs[:-1], workspace.row_sums_in(buffer)
+            flags, addresses = buffer.data_ptr(), tuple(map(address_of, tensors + written))
+            kernel(stream_of(index), flags + flag_bytes, flags, addresses, scalars)
+            if workspace.row_sums:
+                torch.sum(written[-1].view(*outputs[-1].shape, -1), -1, out=outputs[-1])
+            count()
+            return outputs
+
+        return execute
+
+    return split if workspace.bytes else whole
 
 
 def _with_quantizer(plan: Plan, quantize: Execute, device: torch.device) -> Execute:
@@ -103,7 +118,7 @@ def _with_repacks(
     plan: Plan,
     repacks: Sequence[Repack],
     fallback: Plan | None,
-    allocate: Callable[[], Tensors],
+    allocate: Allocate,
     device: torch.device,
 ) -> Execute:
     assert plan.arch is not None
@@ -142,12 +157,15 @@ def _with_repacks(
     return repack_and_execute
 
 
-def _allocator(layouts: Sequence[Layout], device: torch.device) -> Callable[[], Tensors]:
-    empty = empty_strided_cpu if device.type == "cpu" else empty_strided_cuda
+def _allocator(layouts: Sequence[Layout], empty: Callable[..., Tensor]) -> Allocate:
     if len(layouts) > 1:
         return lambda: tuple([empty(x.shape, x.strides, x.dtype) for x in layouts])
     dtype, shape, strides, _ = layouts[0]
     return lambda: (empty(shape, strides, dtype),)
+
+
+def _empty_on(device: torch.device) -> Callable[..., Tensor]:
+    return empty_strided_cpu if device.type == "cpu" else empty_strided_cuda
 
 
 def _stream_getter(device: torch.device) -> Callable[[int], int]:

@@ -1,10 +1,12 @@
 """The way in: plain tensors to a cached, bound plan."""
 
+import contextlib
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, float32
@@ -23,6 +25,7 @@ from ..stats import CALLS
 from .autotune import prepare
 from .binding import OBSERVERS, Observer, Run, leave_to_torch, leave_uncounted
 from .executor import Scalars, Tensors
+from .families import Description, Family, Key, member_of
 
 CACHED_PLANS = 4096
 
@@ -32,7 +35,10 @@ Admit = Callable[[Tensor, Tensor, Tensor | None], Tensor | None]
 # As `Request.of`, with a function's own checks. None says that no kernel is to take the call.
 RequestOf = Callable[..., Request | None]
 
-_runs: dict[Hashable, Run] = {}
+Entry = TypeVar("Entry")
+
+# Each call's `Run`, and each `Family` of calls. The oldest is dropped first.
+_runs: OrderedDict[Key, Any] = OrderedDict()
 _runs_lock = threading.Lock()
 _count_as_torchs = CALLS["torch"].add
 
@@ -56,21 +62,22 @@ def run(
         a, b = tensors[0], tensors[1]
         read_flags = READERS.get(b.dtype)
         # fmt: off
-        key = (
-            *map(_describe, tensors), _describe(out), call, request_of,
-            a.data_ptr() == b.data_ptr(), options, sm_carveout(), read_flags and read_flags(),
+        settings = (
+            a.data_ptr() == b.data_ptr(), call, request_of, options, sm_carveout(),
+            read_flags and read_flags(),
         )
         # fmt: on
+        key = settings, *map(_describe, tensors), _describe(out)
         found = _runs.get(key)
     except (AttributeError, TypeError):  # not a tensor, or not a choice: the checks say which
         request_of(*tensors, call=call, out=out)
         raise
     except RuntimeError:  # a sparse or nested tensor
         return None
-    if found is None:
+    if found is None and (found := _borrowed(key)) is None:
         request = request_of(*tensors, call=call, out=out)
         is_ours = request is not None and not _lack_memory(*tensors, out)
-        found = _remember(key, prepare(request) if request and is_ours else leave_uncounted)
+        found = _remember(key, _planned(key, request) if request and is_ours else leave_uncounted)
     return found(tensors, scalars, None if out is None else (out,))
 
 
@@ -102,35 +109,32 @@ def gemm(
         return None
     try:
         a_address, b_address = a.data_ptr(), b.data_ptr()
+        scalars: Scalars = ()
+        form = None
+        if alpha != 1.0 or beta != 1.0:
+            scalars = alpha, beta = float(alpha), float(beta)
+            form = alpha == 1, alpha == 0, beta == 1, beta == 0
         # fmt: off
-        key: Hashable = (
-            a.shape, a.stride(), dtype, a.device, a_address & 15 if a_address else None,
-            b.shape, b.stride(), b.dtype, b.device, b_address & 15 if b_address else None,
-            a_address == b_address, out_dtype, backend, only_faster, admit, options, sm_carveout(),
-            read_flags and read_flags(),
+        key: Key = (
+            (
+                a_address == b_address, form, out_dtype, backend, only_faster, admit, options,
+                sm_carveout(), read_flags and read_flags(),
+            ),
+            (a.shape, a.stride(), dtype, a.device, a_address & 15 if a_address else None),
+            (b.shape, b.stride(), b.dtype, b.device, b_address & 15 if b_address else None),
         )
         # fmt: on
-        scalars: Scalars = ()
-        if out is not None or alpha != 1.0 or beta != 1.0:
-            scalars = alpha, beta = float(alpha), float(beta)
-            key = (
-                key,
-                _describe(addend),
-                _describe(out),
-                alpha == 1,
-                alpha == 0,
-                beta == 1,
-                not beta,
-            )
+        if out is not None:
+            key += (_describe(out),) if addend is None else (_describe(addend), _describe(out))
         elif addend is not None:
-            key = key, _describe(addend)
+            key += _describe(addend), None
     except (RuntimeError, TypeError):  # a sparse or nested tensor, or a complex scalar
         _count_as_torchs()
         return None
     found = _runs.get(key)
-    if found is None:
+    if found is None and (found := _borrowed(key)) is None:
         choices = out_dtype, backend, only_faster, admit
-        found = _remember(key, _plain_run(a, b, addend, scalars, out, *choices))
+        found = _remember(key, _plain_run(key, a, b, addend, scalars, out, *choices))
     tensors = (a, b) if addend is None else (a, b, addend)
     outputs = found(tensors, scalars, None if out is None else (out,))
     return None if outputs is None else outputs[0]
@@ -158,7 +162,7 @@ def _needs_plan(options: Options | None, has_kernels: bool) -> bool:
     return has_kernels and not (tuning.admits_torch(options) and tuning.is_empty())
 
 
-def _describe(tensor: Tensor | None) -> Hashable:
+def _describe(tensor: Tensor | None) -> Description:
     if tensor is None:
         return None
     address = tensor.data_ptr()
@@ -166,16 +170,43 @@ def _describe(tensor: Tensor | None) -> Hashable:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment
 
 
-def _remember(key: Hashable, run: Run) -> Run:
+def _remember(key: Key, entry: Entry) -> Entry:
     with _runs_lock:
         if len(_runs) >= CACHED_PLANS:
-            del _runs[next(iter(_runs))]
-        _runs[key] = run
-    return run
+            _runs.popitem(last=False)
+        _runs[key] = entry
+    return entry
+
+
+def _planned(key: Key, request: Request) -> Run:
+    """The call's family, if it has one, keeps the plan for the other counts of its bucket."""
+    plan = request.plan()
+    member = None if OBSERVERS or request.options.autotune else member_of(key)
+    if member and plan.buckets and Family.admits(key, member, request, plan):
+        family = _runs.get(member.family) or _remember(member.family, Family(plan.buckets))
+        family.add(member, request, plan)
+    return prepare(request, plan)
+
+
+def _borrowed(key: Key) -> Run | None:
+    """A new count of tokens needs no planning, unless a stored winner may be waiting for it."""
+    member = member_of(key)
+    family: Family | None = member and _runs.get(member.family)
+    if not (member and family and tuning.is_empty() and (run := family.run_of(member.tokens))):
+        return None
+    with _runs_lock, contextlib.suppress(KeyError):
+        _runs.move_to_end(member.family)  # or else its own calls would push it out
+    return _remember(key, run)
 
 
 def _plain_run(
-    a: Tensor, b: Tensor, addend: Tensor | None, scalars: Scalars, out: Tensor | None, *choices: Any
+    key: Key,
+    a: Tensor,
+    b: Tensor,
+    addend: Tensor | None,
+    scalars: Scalars,
+    out: Tensor | None,
+    *choices: Any,
 ) -> Run:
     (out_dtype, backend, only_faster, admit), (alpha, beta) = choices, scalars or (1, 1)
     if _lack_memory(a, b, addend, out):
@@ -204,10 +235,10 @@ def _plain_run(
         return leave_to_torch
     if addend is not None and beta == 0:  # the addend is not read, so its NaNs do not spread
         request = request_with(None, out)
-    prepared, graph = prepare(request), request.problem.graph
-    count, numbers = 2 + len(graph.inputs), graph.scalars
+    count, numbers = 2 + len(request.problem.graph.inputs), request.problem.graph.scalars
     if numbers == len(scalars) and beta != 0:
-        return prepared
+        return _planned(key, request)
+    prepared = prepare(request)
     return lambda tensors, scalars, outputs: prepared(tensors[:count], scalars[:numbers], outputs)
 
 
@@ -218,7 +249,7 @@ def _lack_memory(*tensors: Tensor | None) -> bool:
 
 def _with_resize(shape: tuple[int, ...], choices: tuple[Any, ...]) -> Run:
     def resize_and_run(tensors: Tensors, scalars: Scalars, outputs: Tensors) -> Tensors | None:
-        (a, b, *addends), (alpha, beta), (out,) = tensors, scalars, outputs
+        (a, b, *addends), (alpha, beta), (out,) = tensors, scalars or (1.0, 1.0), outputs
         addend = addends[0] if addends else None
         if out is a or out is b or out is addend:  # resizing would change an input
             _count_as_torchs()

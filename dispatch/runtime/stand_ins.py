@@ -8,9 +8,9 @@ from ..compiler.kernel import Kernel
 from ..planning import planner
 from ..problem import Problem
 from ..problem.arch import Arch
-from ..problem.microscaling import TILE_LINES
 from ..problem.options import Options
 from ..problem.plan import Plan
+from ..problem.tokens import mode_of, with_tokens
 from ..problem.validation import UnusableError, normalise
 from .kernels import kernels_of
 
@@ -41,19 +41,12 @@ def _plans(problems: Iterable[Problem], arch: Arch, options: Options) -> Iterato
 
 
 def _with_tokens(problem: Problem, tokens: int) -> Problem:
-    """A layer's tokens are the rows of `a`, except in its weight's gradient, which sums them."""
-    a, b, (graph, inputs, outputs) = problem.a.matrix, problem.b.matrix, problem.epilogue
-    problem = problem._replace(symmetric=False)
-    if problem.ragged == "k" or (b.row_major and not a.row_major):
-        changed = {"a": a._replace(cols=tokens), "b": b._replace(rows=tokens)}
-        return problem if problem.block_scales else problem.with_matrices(changed)
-    names = "a", *graph.inputs, *graph.output_names
-    changed = {
-        k: x._replace(rows=tokens) for k, x in zip(names, (a, *inputs, *outputs), strict=True)
-    }
-    if "residual" in changed and problem.m == 1:  # which `normalise` has made to broadcast
-        changed["residual"] = changed["residual"]._replace(row_stride=problem.out.row_stride)
-    if scales := problem.a.scales:
-        lines = TILE_LINES if scales.swizzled else scales.lines
-        changed["scale_a"] = scales.matrix._replace(rows=-(-tokens // lines))
-    return problem.with_matrices(changed)
+    problem, mode = problem._replace(symmetric=False), mode_of(problem)
+    if mode == "k" and problem.block_scales:
+        return problem
+    resized = with_tokens(problem, mode, tokens)
+    residual = resized.matrices.get("residual")
+    if residual and mode == "m" and problem.m == 1:  # which `normalise` has made to broadcast
+        residual = residual._replace(row_stride=problem.out.row_stride)
+        return resized.with_matrices({"residual": residual})
+    return resized

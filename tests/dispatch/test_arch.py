@@ -148,7 +148,7 @@ def test_warm_calls_on_two_gpus_do_not_share_a_plan(monkeypatch, tmp_path):
         mock.device = torch.device("cuda", index)
         return mock
 
-    monkeypatch.setattr(gemm, "_runs", {})
+    monkeypatch.setattr(gemm, "_runs", type(gemm._runs)())
     monkeypatch.setattr(executor, "bind", lambda plan, *_: lambda *_: [plan.arch.name])
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with mock_gpus.installed(monkeypatch, tmp_path, H100, L4):

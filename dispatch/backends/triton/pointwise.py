@@ -16,7 +16,7 @@ from ...problem.options import Options
 from ...problem.plan import Choice, Plan
 from ...problem.validation import Requirements
 from ...problem.workspace import Workspace
-from ..base import Kernel
+from ..base import Binder, Kernel
 from .matrices import epilogue_config, has_wide_offsets, slot_strides
 from .portable import DTYPES, TritonLanguage
 
@@ -45,12 +45,19 @@ class PointwiseBackend(TritonLanguage):
         config = PointwiseConfig(choice.tiling, epilogue_config(problem), has_wide_offsets(problem))
         return config, Workspace()
 
-    def bind(self, plan: Plan, device: int) -> Kernel:
+    def binder(self, plan: Plan, device: int) -> Binder:
         from ....triton_kernels.launch import bind_pointwise
 
         assert plan.arch is not None
-        problem, halves = plan.problem, plan.problem.graph.halves
-        tiles = problem.most_tiles(plan.config.tiling.tile_m, plan.config.tiling.tile_n * halves)
-        sizes = problem.m, problem.n // halves, 0, two_level(problem.batch, 1)[0]
-        geometry = Geometry(*sizes, 1, 1, 1, tiles, slot_strides(problem))
-        return bind_pointwise(geometry, *load(plan.config, target_of(plan.arch), device))
+        tiling, halves = plan.config.tiling, plan.problem.graph.halves
+        kernels, strides = (
+            load(plan.config, target_of(plan.arch), device),
+            slot_strides(plan.problem),
+        )
+
+        def bind(problem: Problem) -> Kernel:
+            tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n * halves)
+            sizes = problem.m, problem.n // halves, 0, two_level(problem.batch, 1)[0]
+            return bind_pointwise(Geometry(*sizes, 1, 1, 1, tiles, strides), *kernels)
+
+        return bind

@@ -34,7 +34,7 @@ from ...problem.validation import (
 )
 from ...problem.weights import weight_fields
 from ...problem.workspace import Workspace, row_sums_of
-from ..base import Backend, Kernel, likely_tiles, with_operands_swapped, with_tiling
+from ..base import Backend, Binder, Kernel, likely_tiles, with_operands_swapped, with_tiling
 from ..splits import require_cuttable, split_choices, usable_splits
 from .cost import Estimator
 from .general import SPLIT_TILING, general_tiling, generalised
@@ -189,34 +189,40 @@ class TritonBackend(TritonLanguage):
         fits = _workspace(plan.problem, choice).fits
         return choice if fits else choice._replace(tiling=own.tiling)
 
-    def bind(self, plan: Plan, device: int) -> Kernel:
+    def binder(self, plan: Plan, device: int) -> Binder:
         from ....triton_kernels.launch import bind_fallback, bind_gemm
 
-        assert plan.arch is not None
-        assert plan.choice is not None
-        problem, tiling = _oriented(plan.problem), plan.choice.tiling
-        cut = (plan.choice.imitates or plan.choice).tiling.tile_k
-        inner, outer = two_level(problem.batch, 1)
-        geometry = Geometry(
-            problem.m,
-            problem.n // problem.graph.halves,
-            depth(problem),
-            inner,
-            plan.choice.slices,
-            cut // tiling.tile_k,
-            -(-(run_on(problem, plan.arch) or problem.k) // tiling.tile_k),
-            problem.most_tiles(tiling.tile_m, tiling.tile_n),
-            slot_strides(plan.problem, swapped=plan.problem.ragged == "n"),
-            outer,
+        arch, choice, swapped = plan.arch, plan.choice, plan.problem.ragged == "n"
+        assert arch is not None
+        assert choice is not None
+        tiling, cut = choice.tiling, (choice.imitates or choice).tiling.tile_k
+        strides, (inner, outer) = (
+            slot_strides(plan.problem, swapped),
+            two_level(plan.problem.batch, 1),
         )
-        kernels = load(plan.config, target_of(plan.arch), device)
-        if plan.config.fallback:
-            wave = min(geometry.tiles, FALLBACK_CTAS_PER_SM * plan.arch.sm_count)
-            return bind_fallback(geometry, wave, *kernels)
-        kernel = bind_gemm(plan.config, geometry, kernels)
-        if tiling.tma and plan.arch.device_name:
-            kernel = with_context(kernel, device)
-        return with_operands_swapped(kernel, problem) if plan.problem.ragged == "n" else kernel
+        run, halves = run_on(plan.problem, arch), plan.problem.graph.halves
+        kernels = load(plan.config, target_of(arch), device)
+
+        def bind(problem: Problem) -> Kernel:
+            geometry = Geometry(
+                problem.m,
+                problem.n // halves,
+                depth(problem),
+                inner,
+                choice.slices,
+                cut // tiling.tile_k,
+                -(-(run or problem.k) // tiling.tile_k),
+                problem.most_tiles(tiling.tile_m, tiling.tile_n),
+                strides,
+                outer,
+            )
+            if plan.config.fallback:
+                wave = min(geometry.tiles, FALLBACK_CTAS_PER_SM * arch.sm_count)
+                return bind_fallback(geometry, wave, *kernels)
+            kernel = bind_gemm(plan.config, geometry, kernels)
+            return with_context(kernel, device) if tiling.tma and arch.device_name else kernel
+
+        return with_operands_swapped(bind, plan.problem) if swapped else bind
 
 
 def fallback_plan(whole: Problem, arch: Arch) -> Plan:

@@ -17,7 +17,7 @@ from ...problem.validation import (
     tma_fault,
 )
 from ...problem.workspace import Workspace
-from ..base import Kernel, with_operands_swapped
+from ..base import Binder, Kernel, with_operands_swapped
 from .matrices import by_elements, epilogue_config, has_wide_offsets, slot_strides, whole_access
 from .portable import TritonLanguage
 from .thin_tilings import LONG_K, ONE_RESULT_EACH, SHORT, TINY, slicings, tiling_for
@@ -117,22 +117,20 @@ class ThinBackend(TritonLanguage):
         is_in_order = isinstance(tiling, FmaTiling) and tiling.lanes == plan.choice.slices == 1
         return Choice(ONE_RESULT_EACH, imitates=plan.choice) if is_in_order else None
 
-    def bind(self, plan: Plan, device: int) -> Kernel:
-        from ....triton_kernels.thin.launch import bind
+    def binder(self, plan: Plan, device: int) -> Binder:
+        from ....triton_kernels.thin import launch
 
         assert plan.arch is not None
         assert plan.choice is not None
-        problem = _oriented(plan.problem, plan.choice)
-        geometry = Geometry(
-            problem.m,
-            problem.n,
-            problem.k,
-            *two_level(problem.batch, 1),
-            plan.choice.slices,
-            slot_strides(plan.problem, plan.choice.swapped),
-        )
-        kernel = bind(plan.config, geometry, load(plan.config, target_of(plan.arch), device))
-        return with_operands_swapped(kernel, problem) if plan.choice.swapped else kernel
+        strides = slot_strides(plan.problem, plan.choice.swapped)
+        fixed = *two_level(plan.problem.batch, 1), plan.choice.slices, strides
+        kernels = load(plan.config, target_of(plan.arch), device)
+
+        def bind(problem: Problem) -> Kernel:
+            geometry = Geometry(problem.m, problem.n, problem.k, *fixed)
+            return launch.bind(plan.config, geometry, kernels)
+
+        return with_operands_swapped(bind, plan.problem) if plan.choice.swapped else bind
 
 
 def _fault(problem: Problem, options: Options) -> str | None:
