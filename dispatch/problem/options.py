@@ -153,11 +153,11 @@ def with_fallback_guard(function: Callable[..., Tensor], /, *args: Any, **kwargs
         _scoped.reset(scope)
 
 
-def pin_options(result: Tensor) -> None:
-    """Make a result's autograd node keep the current options, whenever and wherever it runs."""
+def pin_options(*results: Tensor) -> None:
+    """Make the results' autograd node keep the current options, whenever and wherever it runs."""
     options = scoped_options()
     if options is not None and options is not FALLBACK_GUARD:
-        node: Any = result.grad_fn
+        node: Any = next(filter(None, (result.grad_fn for result in results)), None)
         if node is not None:
             node.metadata[_KEY] = options
 

@@ -12,10 +12,10 @@ from ..problem.plan import Plan
 from ..problem.tokens import BUCKETED, Buckets, Mode
 from .binding import Rebind, Run, rebinder
 
-# A tensor's shape and strides, and then all else that a plan depends on. None for no tensor.
+# A tensor's shape and strides, and then all else that a plan depends on.
 Description = Any
 # A call's settings, of which the first says whether its operands share an address, and then the
-# descriptions of its tensors and its `out`.
+# descriptions of its tensors and of any `out`.
 Key = tuple[Any, ...]
 
 
@@ -39,7 +39,7 @@ def member_of(key: Key) -> Member | None:
     tokens = a[0][:-1]
     if (a := _of_one_token(a, tokens)) is None:
         return None
-    others = [x and (_of_one_token(x, tokens) or x) for x in others]
+    others = [_of_one_token(x, tokens) or x for x in others]
     return Member((settings, "m", a, b, *others), "m", tokens)
 
 
@@ -94,8 +94,6 @@ class Family:
 def _follow_tokens(problem: Problem, given: Sequence[Description], kept: Sequence[Any]) -> bool:
     """Whether the family's key has left out the count of just those tensors that depend on it."""
     for name, description, in_family in zip(list(problem.slots)[2:], given, kept, strict=False):
-        if description is None:
-            continue
         shape, is_left_out = description[0], in_family is not description
         if name == SCALES[0]:
             is_right = is_left_out or math.prod(shape) == 1

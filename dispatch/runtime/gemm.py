@@ -63,11 +63,11 @@ def run(
         read_flags = READERS.get(b.dtype)
         # fmt: off
         settings = (
-            a.data_ptr() == b.data_ptr(), call, request_of, options, sm_carveout(),
+            a.data_ptr() == b.data_ptr(), out is None, call, request_of, options, sm_carveout(),
             read_flags and read_flags(),
         )
         # fmt: on
-        key = settings, *map(_describe, tensors), _describe(out)
+        key: Key = settings, *map(_describe, tensors if out is None else (*tensors, out))
         found = _runs.get(key)
     except (AttributeError, TypeError):  # not a tensor, or not a choice: the checks say which
         request_of(*tensors, call=call, out=out)
@@ -117,17 +117,17 @@ def gemm(
         # fmt: off
         key: Key = (
             (
-                a_address == b_address, form, out_dtype, backend, only_faster, admit, options,
-                sm_carveout(), read_flags and read_flags(),
+                a_address == b_address, out is None, form, out_dtype, backend, only_faster, admit,
+                options, sm_carveout(), read_flags and read_flags(),
             ),
             (a.shape, a.stride(), dtype, a.device, a_address & 15 if a_address else None),
             (b.shape, b.stride(), b.dtype, b.device, b_address & 15 if b_address else None),
         )
         # fmt: on
+        if addend is not None:
+            key += (_describe(addend),)
         if out is not None:
-            key += (_describe(out),) if addend is None else (_describe(addend), _describe(out))
-        elif addend is not None:
-            key += _describe(addend), None
+            key += (_describe(out),)
     except (RuntimeError, TypeError):  # a sparse or nested tensor, or a complex scalar
         _count_as_torchs()
         return None
@@ -162,9 +162,7 @@ def _needs_plan(options: Options | None, has_kernels: bool) -> bool:
     return has_kernels and not (tuning.admits_torch(options) and tuning.is_empty())
 
 
-def _describe(tensor: Tensor | None) -> Description:
-    if tensor is None:
-        return None
+def _describe(tensor: Tensor) -> Description:
     address = tensor.data_ptr()
     alignment = address & 15 if address else None
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment

@@ -5,6 +5,8 @@ product's derivatives are those of its dequantised operands. A grouped product's
 products with the same offsets: transposing an operand moves the ragged mode.
 """
 
+import itertools
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,6 +24,9 @@ from .eager import is_transforming
 from .plain import derivatives as plain
 from .scales import dequantize
 from .straight_through import source_of, stand_in_for
+
+
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 class Products(NamedTuple):
@@ -47,10 +52,7 @@ def record(
     operands = (_stand_in(given, 0), _stand_in(given, 1)) if call.scaled else given[:2]
     state = call, given, gathered, scalars, compute, products
     results: Tensors = Fused.apply(state, *operands, *given.inputs)
-    for result in results:
-        if result.requires_grad:  # they share one node
-            pin_options(result)
-            break
+    pin_options(*results)
     return results
 
 
@@ -66,9 +68,9 @@ class Fused(plain.Node):
     ) -> Tensors:
         call, (a, b, scales, _, offs), gathered, ctx.scalars, compute, products = state
         results = compute()
-        keeps = backward.keeps(call, ctx.needs_input_grad[1:], len(results))
+        ctx.keeps = keeps = backward.keeps(call, ctx.needs_input_grad[1:], len(results))
         saved = None if keeps.result is None else results[keeps.result]
-        kept = [x if is_read else None for x, is_read in zip(inputs, keeps.inputs, strict=True)]
+        kept = itertools.compress(inputs, keeps.inputs)
         if call.scaled:
             of_scales = left, right, *[x.detach() for x in scales]
             ctx.save_for_backward(a.detach(), b.detach(), offs, saved, *kept, *of_scales)
@@ -78,7 +80,7 @@ class Fused(plain.Node):
         settings = products.plain, 1.0, 1.0, None, call.backend
         ctx.product = plain.describe(a, b, inputs[0] if keeps.has_addend else None, settings)
         ctx.call, ctx.grouped = call, products.grouped
-        ctx.inputs = [(x.shape, x.dtype) for x in inputs]
+        ctx.inputs = [*map(_shape_and_dtype, inputs)]
         ctx.like = _like_product(call, a, b, offs) if keeps.product_shape else None
         ctx.set_materialize_grads(False)  # an unused result costs nothing
         if in_dual_level():
@@ -90,12 +92,12 @@ class Fused(plain.Node):
     @staticmethod
     @autocast.ignored
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        call, count, (_, of_a, of_b, *_) = ctx.call, len(ctx.inputs), ctx.needs_input_grad
-        a, b, offs, saved, *rest = ctx.saved_tensors
-        kept, sources = rest[:count], rest[count:]
+        call, (_, of_a, of_b, *_) = ctx.call, ctx.needs_input_grad
+        a, b, offs, saved, *sources = ctx.saved_tensors
+        kept = [sources.pop(0) if is_kept else None for is_kept in ctx.keeps.inputs]
         grads, grad_sums = (grads[:1], grads[1]) if call.row_sums else (grads, None)
         grad_a = grad_b = None
-        of_inputs: Gradients = [None] * count
+        of_inputs: Gradients = [None] * len(kept)
 
         def operand(side: int, dtype: torch.dtype) -> Tensor:
             if call.scaled:
@@ -103,10 +105,10 @@ class Fused(plain.Node):
             elif sources and side == 0:
                 restored, stand_in = sources[0].index_select(0, sources[1]), a
             else:
-                return (a, b)[side].to(dtype)  # type: ignore[no-any-return]
+                return plain.cast((a, b)[side], dtype)
             if stand_in is not None and torch.is_grad_enabled():
                 restored = restored + stand_in  # zeros, which lead a second derivative to it
-            return restored.to(dtype)
+            return plain.cast(restored, dtype)
 
         def product(dtype: torch.dtype) -> Tensor:
             return _times(ctx, offs)(operand(0, dtype), operand(1, dtype))
@@ -182,11 +184,10 @@ def _through_product(
     settings, dtype, a_shape, a_strides, b_shape, b_strides, addend_shape = ctx.product
     addend_shape = addend_shape if of_addend else None
     if not (ctx.call.scaled or ctx.call.grouped):
-        grad = grad if grad.dtype == dtype else grad.to(dtype)
         described = settings, dtype, a_shape, a_strides, b_shape, b_strides, addend_shape
-        return plain.gradients(described, grad, a, b)
+        return plain.gradients(described, plain.cast(grad, dtype), a, b)
     times = _times(ctx, offs)
-    grad = grad if ctx.call.scaled else grad.to(dtype)
+    grad = grad if ctx.call.scaled else plain.cast(grad, dtype)
     grad_a = None if b is None else plain.laid_out(times, grad, b.mT, a_strides)
     grad_b = None if a is None else plain.laid_out(times, a.mT, grad, b_strides)
     return grad_a, grad_b, None if addend_shape is None else grad.float().sum_to_size(addend_shape)

@@ -33,7 +33,8 @@ def layer(
     if not isinstance(activation, str):  # which could not be looked up
         checks.check_activation(activation, gated)
     graph = _graph(addend is not None, activation, gated, residual is not None)
-    return Call(graph, out_dtype, backend, transposed), _present(a, b, addend, residual)
+    tensors = (a, b) if addend is None else (a, b, addend)
+    return Call(graph, out_dtype, backend, transposed), _with(tensors, residual)
 
 
 def with_row_sums(
@@ -59,13 +60,13 @@ def scaled(
     """An `out` overrides the default `out_dtype`. To accumulate, it is also the last input."""
     if accumulate:
         checks.check_accumulation(out)
-    if isinstance(out, Tensor) and out_dtype in (None, torch.bfloat16):
+    if out is not None and isinstance(out, Tensor) and out_dtype in (None, torch.bfloat16):
         out_dtype = out.dtype
-    inputs = [x for x in (bias, out if accumulate else None) if x is not None]
+    inputs = _with(() if bias is None else (bias,), out if accumulate else None)
     graph = _graph(len(inputs) > 0, None, False, len(inputs) > 1)
     scales = by_levels(scale_a, scale_b)
-    choices = fast_accum, only_faster, len(scales) // 2
-    call = Call(graph, out_dtype, backend, False, True, False, None, *choices)
+    levels = len(scales) // 2
+    call = Call(graph, out_dtype, backend, False, True, False, None, fast_accum, only_faster, levels)
     return call, (a, b, *scales, *inputs)
 
 
@@ -80,11 +81,13 @@ def grouped(
     backend: str | None = None,
     only_faster: bool = False,
 ) -> Prepared:
-    checks.check_both_scales(scale_a, scale_b)
-    scales = by_levels(scale_a, scale_b)
-    choices = fast_accum, only_faster, len(scales) // 2
-    call = Call(BARE, out_dtype, backend, False, scale_a is not None, True, None, *choices)
-    return call, _present(a, b, *scales, contiguous(offs))
+    scales: Tensors = ()
+    if scaled := scale_a is not None or scale_b is not None:
+        checks.check_both_scales(scale_a, scale_b)
+        scales = by_levels(scale_a, scale_b)
+    levels = len(scales) // 2 or 1
+    call = Call(BARE, out_dtype, backend, False, scaled, True, None, fast_accum, only_faster, levels)
+    return call, _with((a, b, *scales), contiguous(offs))
 
 
 def contiguous(offs: Tensor | None) -> Tensor | None:
@@ -116,5 +119,5 @@ def _graph(addend: bool, activation: str | None, gated: bool, residual: bool) ->
     return graph_of(Preset(addend, activation, gated, residual))
 
 
-def _present(a: Tensor, b: Tensor, *optional: Any) -> Tensors:
-    return a, b, *[x for x in optional if x is not None]
+def _with(tensors: Tensors, last: Tensor | None) -> Tensors:
+    return tensors if last is None else (*tensors, last)

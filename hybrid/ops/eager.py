@@ -20,13 +20,14 @@ def is_eager(first: Tensor, *others: Tensor | None) -> bool:
     """Whether the tensors hold their own values, and no tracer, mode or transform is watching."""
     if is_dynamo_compiling():
         return False
-    for tensor in first, *others:
-        if tensor is not None and not is_plain(tensor):
+    for x in first, *others:  # `is_plain`, spelled out to save host time
+        if x is not None and (type(x) not in PLAIN or x.is_neg() or has_names(x)):
             return False
     return not (
         has_torch_function_unary(first)  # of a plain tensor, this asks whether a mode is on
         or count_dispatch_modes()
-        or is_transforming()
+        or is_functorch_active()
+        or in_dual_level()
         or is_jit_tracing()
     )
 

@@ -72,7 +72,7 @@ def linear(
     gated: bool,
     backend: str | None,
 ) -> Tensor:
-    if _is_direct(x, weight, bias, residual):
+    if x is not None and weight is not None and is_eager(x, weight, bias, residual):
         prepared = calls.layer(x, weight, bias, residual, activation, gated, backend, None, True)
         return route(*prepared)[0]
     checks.check_tensors({"x": x, "weight": weight}, {"bias": bias, "residual": residual})
@@ -94,7 +94,7 @@ def linear(
 def with_row_sums(
     a: Tensor, b: Tensor, op: str, out_dtype: torch.dtype | None, backend: str | None
 ) -> tuple[Tensor, Tensor]:
-    if _is_direct(a, b):
+    if a is not None and b is not None and is_eager(a, b):
         product, sums = route(*calls.with_row_sums(a, b, op, out_dtype, backend))
         return product, sums
     checks.check_tensors({"a": a, "b": b}, {})
@@ -124,13 +124,15 @@ def scaled(
 ) -> Tensor:
     scales, out_dtype = by_levels(scale_a, scale_b), out_dtype or torch.bfloat16
     operands = a, b, *scales
-    is_direct = _is_direct(*operands, bias, out) and scale_a is not None and scale_b is not None
+    are_given = a is not None and b is not None and scale_a is not None and scale_b is not None
+    is_direct = are_given and is_eager(*operands, bias, out)
     if not is_direct:
         named = {"a": a, "b": b, **checks.named_scales(scales)}
         checks.check_tensors(named, {"bias": bias, "out": out})
     if out is not None:
-        tensors = *operands, bias
-        records = is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+        records = is_grad_enabled() and any(
+            x is not None and x.requires_grad for x in (*operands, bias)
+        )
         if records or plain.is_protected(out) or (not is_direct and is_transforming()):
             raise RuntimeError(
                 "out cannot be used while gradients are recorded, nor be an inference tensor "
@@ -138,7 +140,8 @@ def scaled(
             )
     if is_direct:
         settings = bias, out_dtype, out, accumulate, fast_accum, backend
-        return route(*calls.scaled(a, b, scale_a, scale_b, *settings), (), out)[0]
+        call, tensors = calls.scaled(a, b, scale_a, scale_b, *settings)
+        return route(call, tensors, (), out)[0]
     if len(scales) > 2:
         return _in_two_levels(operands, bias, out_dtype, out, accumulate, backend)
     arguments = *operands, bias, out_dtype, fast_accum, backend
@@ -179,8 +182,8 @@ def grouped(
     scale_a: Scale | None = None,
     scale_b: Scale | None = None,
 ) -> Tensor:
-    scales = by_levels(scale_a, scale_b)
-    if _is_direct(a, b, offs, *scales):
+    scales = () if scale_a is scale_b is None else by_levels(scale_a, scale_b)
+    if a is not None and b is not None and is_eager(a, b, offs, *scales):
         return route(*calls.grouped(a, b, offs, scale_a, scale_b, None, False, backend))[0]
     checks.check_both_scales(scale_a, scale_b)
     checks.check_tensors({"a": a, "b": b}, {"offs": offs, **checks.named_scales(scales)})
@@ -197,10 +200,6 @@ def suits_operator(tensors: list[Tensor], dtype: torch.dtype, backend: str | Non
         check_backend("backend", backend)
     # A shard of K has only part of the sum that an activation needs.
     return dtype in FLOAT_TYPES and not any(is_distributed(type(tensor)) for tensor in tensors)
-
-
-def _is_direct(a: Tensor, b: Tensor, *others: Tensor | None) -> bool:
-    return a is not None and b is not None and is_eager(a, b, *others)
 
 
 def _plain_product(a: Tensor, b: Tensor, addend: Tensor | None, *settings: Any) -> Tensor:

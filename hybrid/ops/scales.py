@@ -32,10 +32,10 @@ _PAIRS = tuple, list
 
 def by_levels(scale_a: Any, scale_b: Any) -> tuple[Any, ...]:
     """The scales in the order of a call's tensors."""
-    are_pairs = isinstance(scale_a, _PAIRS), isinstance(scale_b, _PAIRS)
-    if True not in are_pairs:
+    if not (isinstance(scale_a, _PAIRS) or isinstance(scale_b, _PAIRS)):
         return scale_a, scale_b
-    if not (all(are_pairs) and len(scale_a) == len(scale_b) == 2):
+    are_pairs = isinstance(scale_a, _PAIRS) and isinstance(scale_b, _PAIRS)
+    if not (are_pairs and len(scale_a) == len(scale_b) == 2):
         raise TypeError(
             "scale_a and scale_b must each be a Tensor, or each be a pair of the blocks' scales "
             "and the tensor's"

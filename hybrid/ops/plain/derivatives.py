@@ -91,6 +91,11 @@ def primal(x: Tensor) -> Tensor:
     return values
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes a microsecond even to do nothing."""
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 def describe(a: Tensor, b: Tensor, addend: Tensor | None, settings: Settings) -> Description:
     addend_shape = addend.shape if addend is not None and addend.requires_grad else None
     return settings, b.dtype, a.shape, a.stride(), b.shape, b.stride(), addend_shape
@@ -130,7 +135,7 @@ def gradients(
     def times(x: Tensor, y: Tensor) -> Tensor:
         return multiply(x, y, alpha, None, backend)
 
-    grad = grad if grad.dtype == dtype else grad.to(dtype)
+    grad = cast(grad, dtype)
     # A vector `a` is a row and a vector `b` a column, whose dimension the result lacks.
     grad = grad.unsqueeze(-1) if len(b_shape) == 1 else grad
     grad = grad.unsqueeze(-2) if len(a_shape) == 1 else grad
