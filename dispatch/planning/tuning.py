@@ -87,8 +87,7 @@ def tuned_plan(
 
 def is_empty() -> bool:
     """Whether the tuning file has no winner for any GPU."""
-    document = loaded()
-    return not (any(document["gpus"].values()) or any(document.get("autotuned", {}).values()))
+    return not any(any(loaded().get(part, {}).values()) for part in ("gpus", "autotuned"))
 
 
 def loaded() -> Document:

@@ -1,6 +1,5 @@
 """The way in: plain tensors to a cached, bound plan."""
 
-import contextlib
 import functools
 import threading
 import warnings
@@ -179,21 +178,23 @@ def _remember(key: Key, entry: Entry) -> Entry:
 def _planned(key: Key, request: Request) -> Run:
     """The call's family, if it has one, keeps the plan for the other counts of its bucket."""
     plan = request.plan()
-    member = None if OBSERVERS or request.options.autotune else member_of(key)
-    if member and plan.buckets and Family.admits(key, member, request, plan):
+    # Tuning tells the counts of a bucket apart, and an observer hears of each.
+    is_shared = plan.buckets and tuning.is_empty() and not (request.options.autotune or OBSERVERS)
+    if is_shared and (member := member_of(key)) and Family.admits(key, member, request, plan):
+        assert plan.buckets is not None
         family = _runs.get(member.family) or _remember(member.family, Family(plan.buckets))
         family.add(member, request, plan)
     return prepare(request, plan)
 
 
 def _borrowed(key: Key) -> Run | None:
-    """A new count of tokens needs no planning, unless a stored winner may be waiting for it."""
     member = member_of(key)
     family: Family | None = member and _runs.get(member.family)
-    if not (member and family and tuning.is_empty() and (run := family.run_of(member.tokens))):
+    if not (member and family and (run := family.run_of(member.tokens))):
         return None
-    with _runs_lock, contextlib.suppress(KeyError):
-        _runs.move_to_end(member.family)  # or else its own calls would push it out
+    with _runs_lock:
+        if member.family in _runs:  # or else its own calls would push it out
+            _runs.move_to_end(member.family)
     return _remember(key, run)
 
 

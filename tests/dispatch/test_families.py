@@ -96,9 +96,9 @@ class TestCalls:
         monkeypatch.setenv("HYBRID_TUNING_FILE", str(tmp_path / "tuning.json"))
         x, weight = normal((SECOND, WIDTH), BF16), normal((WIDTH, WIDTH), BF16)
         request = Request.of(x, weight)
+        tuning.store(request.arch(), {Shape.of(request.problem): {"winner": "torch"}})
         with planned() as requests:
             hybrid.mm(x[:FIRST], weight)
-            tuning.store(request.arch(), {Shape.of(request.problem): {"winner": "torch"}})
             hybrid.mm(x, weight)
         assert len(requests) == 2
 
