@@ -190,11 +190,19 @@ def unseen_shapes(device: torch.device) -> Rows:
             a, b, *_ = samples.operands(shape, device)
             planning.append(_us_of(lambda a, b: Request.of(a, b).plan(), a, b))
     x, weight = (torch.randn(2048, 2048, device=device).bfloat16() for _ in range(2))
-    calls = [functools.partial(hybrid.linear, x[:m], weight) for m in range(1, len(x), 7)]
-    for call in calls:  # compiles and loads their kernels
-        call()
+    counts = range(20, len(x), 16)  # each in a bucket of its own, with the two after it
+
+    def first_calls(offset: int) -> list[float]:
+        return [_us_of(hybrid.linear, x[: m + offset], weight) for m in counts]
+
+    first_calls(0)  # compiles and loads their kernels
     forget_plans()
-    times = {"planning a drawn shape": planning, "a call with a new M": list(map(_us_of, calls))}
+    times = {
+        "planning a drawn shape": planning,
+        "a call with a new M, the first of its bucket": first_calls(0),
+        "the second of its bucket": first_calls(1),
+        "a later one": first_calls(2),
+    }
     deciles = {name: statistics.quantiles(us, n=10) for name, us in times.items()}
     return [{"what": name, "median us": d[4], "9 in 10 under": d[8]} for name, d in deciles.items()]
 

@@ -45,6 +45,8 @@ def route_fused(
         )
     else:
         return _as_torch_code(a, b, fn, args, trace, backend)
+    if not (is_sequence or endings[0][1]):  # one matrix, which is finished
+        return results[0]
     finished = [
         _ended(x, end, a, b) if end[1] else x for x, end in zip(results, endings, strict=True)
     ]
@@ -86,7 +88,9 @@ def prepare(
     """The trace, the call's tensors and scalars, its levels of scales and whether it has groups."""
     checks.check_both_scales(scale_a, scale_b)
     scales = () if scale_a is None else by_levels(scale_a, scale_b)
-    checks.check_tensors({"a": a, "b": b, **checks.named_scales(scales)}, {"offs": offs})
+    for x in a, b, *scales, a if offs is None else offs:
+        if not isinstance(x, Tensor):  # naming them all would cost every call a microsecond
+            checks.check_tensors({"a": a, "b": b, **checks.named_scales(scales)}, {"offs": offs})
     if a.ndim < 1 or b.ndim < 2:
         raise RuntimeError(
             f"a and b must have at least 1 and 2 dimensions, not {a.ndim} and {b.ndim}"

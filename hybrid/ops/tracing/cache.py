@@ -37,6 +37,8 @@ def _fingerprint(value: Any, depth: int) -> Hashable:
     """Equal for two lambdas from one line that read the same values. It keeps no object alive."""
     if isinstance(value, BY_VALUE):
         return value
+    if depth and isinstance(value, types.FunctionType):
+        return value if _is_fixed(value) else _of_function(value, depth)
     if isinstance(value, types.BuiltinFunctionType):
         return value.__module__, value.__qualname__, _fingerprint(value.__self__, depth)
     if isinstance(value, tuple):
@@ -49,8 +51,6 @@ def _fingerprint(value: Any, depth: int) -> Hashable:
         return _of_function(value.__func__, depth, value.__self__)
     if depth and isinstance(value, torch.nn.Module):
         return _fingerprint(value.forward, depth)
-    if depth and isinstance(value, types.FunctionType):
-        return value if _is_fixed(value) else _of_function(value, depth)
     try:
         return id(value), weakref.ref(type(value) if type(value).__hash__ is None else value)
     except TypeError:  # it takes no weak reference
@@ -65,8 +65,9 @@ def _is_fixed(function: Any) -> bool:
 
 def _of_function(function: Any, depth: int, *bound: Any) -> Hashable:
     code = function.__code__
-    local = dict(zip(code.co_varnames, bound, strict=False))
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    local = dict(zip(code.co_varnames, bound, strict=False)) if bound else {}
+    closure = function.__closure__
+    cells = dict(zip(code.co_freevars, closure, strict=True)) if closure else {}
     read = [function.__defaults__, function.__kwdefaults__ and (*function.__kwdefaults__.items(),)]
     for name, attributes in _reads(code, bool(bound)):
         if name in cells:
