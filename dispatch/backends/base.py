@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..compiler.cache import Files
-from ..problem import Epilogue, Matrix, Problem
+from ..problem import Epilogue, Extents, Matrix, Problem
 from ..problem.arch import Arch
 from ..problem.options import Options
 from ..problem.plan import Choice, Plan
@@ -16,8 +16,7 @@ from ..problem.workspace import Workspace
 
 # (stream, partials, flags, the addresses of the problem's `slots`, the graph's scalars)
 Kernel = Callable[[int, int, int, tuple[int, ...], tuple[float, ...]], None]
-# From a plan's problem, or one that differs from it only in its sizes, to the launch.
-Binder = Callable[[Problem], Kernel]
+Binder = Callable[[Extents], Kernel]  # for those of a plan's problem, or of another in its bucket
 
 
 class Backend(ABC):
@@ -97,7 +96,7 @@ class Backend(ABC):
         """Load the plan's kernel on a device, which is current, and fix all but its sizes."""
 
     def bind(self, plan: Plan, device: int) -> Kernel:
-        return self.binder(plan, device)(plan.problem)
+        return self.binder(plan, device)(plan.problem.extents)
 
 
 def with_tiling(stored: Choice, record: type) -> Choice:
@@ -124,8 +123,8 @@ def with_operands_swapped(binder: Binder, problem: Problem) -> Binder:
     order = (1, 0, 3, 2) if problem.block_scales[1:] else (1, 0)
     swap = operator.itemgetter(*order, *range(len(order), len(problem.slots)))
 
-    def bind(sized: Problem) -> Kernel:
-        kernel = binder(sized.T)
+    def bind(extents: Extents) -> Kernel:
+        kernel = binder(extents.T)
 
         def launch(stream: int, partials: int, flags: int, addresses: Any, scalars: Any) -> None:
             kernel(stream, partials, flags, swap(addresses), scalars)

@@ -27,7 +27,7 @@ from ...cute_kernels.spec import (
 )
 from ..compiler import cute as compiler
 from ..compiler.cache import Files
-from ..problem import Epilogue, Matrix, Problem, Scales, bf16x3, kernel_strides, two_level
+from ..problem import Epilogue, Extents, Matrix, Problem, Scales, bf16x3, kernel_strides, two_level
 from ..problem.arch import Arch
 from ..problem.epilogue.presets import label_of
 from ..problem.epilogue.program import Load, program_of
@@ -80,7 +80,7 @@ class CuteBackend(Backend):
     def configure(self, problem: Problem, arch: Arch, choice: Choice) -> tuple[Any, Workspace]:
         _require_suited(problem, choice)
         spec = self.spec(problem, choice.swapped)
-        problem = problem.T if choice.swapped else problem
+        extents = problem.extents.T if choice.swapped else problem.extents
         if choice.split:
             spec = spec.with_split(choice.split)
         if choice.triangle:
@@ -95,24 +95,24 @@ class CuteBackend(Backend):
             return config, Workspace()
         row_sums = row_sums_of(problem, choice.slices)
         if choice.split == "parallel":
-            partials = _partials(problem, spec, choice.slices)
+            partials = _partials(extents, spec, choice.slices)
             return config, Workspace(0, partials.batch_strides[0] * choice.slices, row_sums)
-        tiles, (tile_m, tile_n, _) = _tiles(problem, choice), config.worker_tile
+        tiles, (tile_m, tile_n, _) = _tiles(extents, choice), config.worker_tile
         return config, Workspace(tiles * config.semaphores, tiles * tile_m * tile_n, row_sums)
 
-    def partition(self, problem: Problem, arch: Arch, choice: Choice) -> Partition:
-        """Deal out the tiles of a problem that is already swapped, if the choice swaps it."""
+    def partition(self, extents: Extents, arch: Arch, choice: Choice) -> Partition:
+        """Deal out the tiles. The extents are already swapped, if the choice swaps them."""
         tiling, imitated = choice.tiling, (choice.imitates or choice).tiling
-        tiles, slots = _tiles(problem, choice), self.slots(tiling, arch)
-        swizzle = min(self.swizzle(tiling, tiles, slots), _grid(problem, choice)[0])
-        if problem.ragged in ("m", "n"):
+        tiles, slots = _tiles(extents, choice), self.slots(tiling, arch)
+        swizzle = min(self.swizzle(tiling, tiles, slots), _grid(extents, choice)[0])
+        if extents.ragged in ("m", "n"):
             swizzle = RAGGED_SWIZZLE
         if choice.slices == 1:
-            return Partition(self.workers(problem, tiling, tiles, slots), swizzle)
+            return Partition(self.workers(extents, tiling, tiles, slots), swizzle)
         cut_steps = imitated.worker_tile[2] // tiling.worker_tile[2]
         return Partition(tiles * choice.slices, swizzle, choice.slices, cut_steps)
 
-    def workers(self, problem: Problem, tiling: Any, tiles: int, slots: int) -> int:
+    def workers(self, extents: Extents, tiling: Any, tiles: int, slots: int) -> int:
         """Among how many the tiles are dealt, if none is cut."""
         return min(tiles, slots)
 
@@ -136,11 +136,11 @@ class CuteBackend(Backend):
         entry = compiler.load(plan.config, self.target(arch))
         strides = _strides(plan.problem, choice.swapped)
 
-        def bind(problem: Problem) -> Kernel:
-            sizes = Sizes(problem.m, problem.n, problem.k, *two_level(problem.batch, 1))
+        def bind(extents: Extents) -> Kernel:
+            sizes = Sizes(extents.m, extents.n, extents.k, *two_level(extents.batch, 1))
             is_parallel = choice.split == "parallel"
-            partials = _partials(problem, plan.config.spec, choice.slices) if is_parallel else None
-            partition = self.partition(problem, arch, choice)
+            partials = _partials(extents, plan.config.spec, choice.slices) if is_parallel else None
+            partition = self.partition(extents, arch, choice)
             geometry = pack(Geometry(sizes, partition, Strides(*kernel_strides(partials)), strides))
 
             def launch(stream: int, buffer: int, flags: int, addresses: Any, scalars: Any) -> None:
@@ -170,17 +170,17 @@ def half_depth(problem: Problem) -> int:
     return problem.k * problem.a.format.bits // 16
 
 
-def _grid(problem: Problem, choice: Choice) -> tuple[int, int]:
+def _grid(extents: Extents, choice: Choice) -> tuple[int, int]:
     """The rows and columns of tiles that the schedule numbers in one matrix."""
     tile_m, tile_n, _ = choice.tiling.worker_tile
-    rows, columns = -(-problem.m // tile_m), -(-problem.n // tile_n)
+    rows, columns = -(-extents.m // tile_m), -(-extents.n // tile_n)
     return folded_grid(rows, tile_m, tile_n) if choice.triangle else (rows, columns)
 
 
-def _tiles(problem: Problem, choice: Choice) -> int:
+def _tiles(extents: Extents, choice: Choice) -> int:
     if choice.triangle:
-        return math.prod(_grid(problem, choice)) * problem.batch_count
-    return problem.most_tiles(*choice.tiling.worker_tile[:2])
+        return math.prod(_grid(extents, choice)) * math.prod(extents.batch)
+    return extents.most_tiles(*choice.tiling.worker_tile[:2])
 
 
 def _require_suited(problem: Problem, choice: Choice) -> None:
@@ -297,11 +297,11 @@ def _epilogue(
     )
 
 
-def _partials(problem: Problem, spec: GemmSpec, slices: int) -> Matrix:
+def _partials(extents: Extents, spec: GemmSpec, slices: int) -> Matrix:
     """The workspace of a parallel split, whose first batch dimension counts the slices."""
-    inner, outer = two_level(problem.batch, 1)
+    inner, outer = two_level(extents.batch, 1)
     packing = by_rows if spec.out_n_major else transposed(by_rows)
-    return packing(Matrix(torch.float32, problem.m, problem.n, 0, 0), (slices, outer, inner))
+    return packing(Matrix(torch.float32, extents.m, extents.n, 0, 0), (slices, outer, inner))
 
 
 def _strides(problem: Problem, swapped: bool) -> tuple[Strides, ...]:

@@ -127,6 +127,31 @@ Ragged = Literal["m", "n", "k"]
 _TRANSPOSED: dict[Ragged | None, Ragged] = {"m": "n", "n": "m", "k": "k"}
 
 
+class Extents(NamedTuple):
+    """A problem's sizes, which a kernel learns only at its launch."""
+
+    m: int
+    n: int
+    k: int
+    batch: tuple[int, ...]
+    ragged: Ragged | None
+
+    @property
+    def T(self) -> "Extents":
+        m, n, k, batch, ragged = self
+        return Extents(n, m, k, batch, _TRANSPOSED.get(ragged))
+
+    def most_tiles(self, tile_m: int, tile_n: int) -> int:
+        """The output's tiles, whatever the offsets. No tile is shared by two groups."""
+        m, n, _, batch, ragged = self
+        rows, cols, groups = -(-m // tile_m), -(-n // tile_n), math.prod(batch)
+        if ragged == "m":  # each group's end can cut one tile in two
+            return min(rows + groups, m) * cols
+        if ragged == "n":
+            return rows * min(cols + groups, n)
+        return rows * cols * groups
+
+
 class Problem(NamedTuple):
     """The epilogue of a @ b, for each index of `batch`."""
 
@@ -214,14 +239,12 @@ class Problem(NamedTuple):
             batch = (min(self.batch_count, self.m if self.ragged == "m" else self.n),)
         return sum(x.rows * x.cols * x.count(batch) * x.dtype.itemsize for x in matrices)
 
+    @property
+    def extents(self) -> Extents:
+        return Extents(self.m, self.n, self.k, self.batch, self.ragged)
+
     def most_tiles(self, tile_m: int, tile_n: int) -> int:
-        """The output's tiles, whatever the offsets. No tile is shared by two groups."""
-        rows, cols, groups = -(-self.m // tile_m), -(-self.n // tile_n), self.batch_count
-        if self.ragged == "m":  # each group's end can cut one tile in two
-            return min(rows + groups, self.m) * cols
-        if self.ragged == "n":
-            return rows * min(cols + groups, self.n)
-        return rows * cols * groups
+        return self.extents.most_tiles(tile_m, tile_n)
 
     @property
     def matrices(self) -> dict[str, Matrix]:

@@ -15,7 +15,7 @@ from ..health import BuildError
 from ..internals import current_device
 from ..planning.planner import torch_plan
 from ..planning.request import Request
-from ..problem import Matrix, Problem
+from ..problem import Extents, Matrix, Problem
 from ..problem.arch import require_runnable
 from ..problem.lowering import Layout
 from ..problem.plan import Plan
@@ -54,14 +54,16 @@ def rebinder(request: Request, plan: Plan) -> Rebind | None:
         return None
     assert plan.buckets is not None
     mode, outputs, index = plan.buckets.mode, request.outputs, _index_to_switch_to(request.device)
-    bind = executor.binder(plan, request.device)
+    bind, (m, n, k, batch, ragged) = executor.binder(plan, request.device), plan.problem.extents
 
     def rebind(count: int, tokens: tuple[int, ...]) -> Run:
-        problem, layouts = with_tokens(plan.problem, mode, count), outputs
-        if mode == "m":
-            layouts = tuple([Layout.contiguous(x.dtype, (*tokens, x.shape[-1])) for x in outputs])
-        run: Run = bind(problem, layouts)
-        run = _with_alias_check(run, problem, plan) if request.has_out else run
+        if mode == "k":
+            run: Run = bind(Extents(m, n, count, batch, ragged), outputs)
+        else:
+            layouts = [Layout.contiguous(x.dtype, (*tokens, x.shape[-1])) for x in outputs]
+            run = bind(Extents(count, n, k, batch, ragged), layouts)
+        if request.has_out:
+            run = _with_alias_check(run, with_tokens(plan.problem, mode, count), plan)
         return run if index is None else _on_device(run, index)
 
     return rebind

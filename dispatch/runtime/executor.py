@@ -9,7 +9,7 @@ from torch import Tensor
 from ..backends.base import Kernel
 from ..backends.registry import REGISTRY
 from ..internals import current_stream, empty_strided_cpu, empty_strided_cuda
-from ..problem import Problem, bf16x3
+from ..problem import Extents, bf16x3
 from ..problem.lowering import Layout
 from ..problem.plan import Plan
 from ..problem.repack import Repack
@@ -49,11 +49,11 @@ def bind(plan: Plan, layouts: Sequence[Layout], device: torch.device) -> Execute
     return _with_mirror(run, plan, device) if plan.mirrors and not is_buffered else run
 
 
-def binder(plan: Plan, device: torch.device) -> Callable[[Problem, Sequence[Layout]], Execute]:
+def binder(plan: Plan, device: torch.device) -> Callable[[Extents, Sequence[Layout]], Execute]:
     """`bind` for any problem of a plan's bucket. Such a plan has no copies."""
     bind_kernel, empty = REGISTRY[plan.kernel].binder(plan, device.index or 0), _empty_on(device)
     launcher = _launcher(plan, device)
-    return lambda problem, layouts: launcher(bind_kernel(problem), _allocator(layouts, empty))
+    return lambda extents, layouts: launcher(bind_kernel(extents), _allocator(layouts, empty))
 
 
 def _launcher(plan: Plan, device: torch.device) -> Callable[[Kernel, Allocate], Execute]:

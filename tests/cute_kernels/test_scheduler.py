@@ -53,7 +53,7 @@ def schedule_of(m, n, k, batch, sm_count, split=None, slices=1, tiling=TILING, *
     lowered = lower(*layouts)._replace(batch=batch)  # keep both batch levels
     arch = dataclasses.replace(ARCHS["sm_90"], sm_count=sm_count)
     choice = Choice(tiling, False, split, slices, **traits)
-    partition = REGISTRY["sm90"].partition(lowered, arch, choice)
+    partition = REGISTRY["sm90"].partition(lowered.extents, arch, choice)
     items = np.full((CAPACITY, len(Item._fields)), -1, np.int32)
     sizes = Sizes(*map(Int32, (m, n, k, *reversed(batch))))
     compiled(split, tiling.worker_tile, choice.triangle)(
@@ -156,5 +156,5 @@ def test_a_wave_reads_a_compact_block_of_the_operands(m, n):
 @pytest.mark.parametrize(("cluster_m", "workers"), [(1, 132), (2, 64)])
 def test_clusters_run_in_even_waves(cluster_m, workers):
     choice = Choice(Tiling(128, 256, cluster_m=cluster_m))
-    partition = REGISTRY["sm90"].partition(problem(4096, 4096, 64), ARCHS["sm_90"], choice)
+    partition = REGISTRY["sm90"].partition(problem(4096, 4096, 64).extents, ARCHS["sm_90"], choice)
     assert partition.workers == workers

@@ -14,7 +14,7 @@ from hybrid.dispatch.planning.planner import candidates, make_plan, realise
 from hybrid.dispatch.problem import Matrix
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
-from hybrid.dispatch.problem.validation import UnusableError, normalise
+from hybrid.dispatch.problem.validation import UnusableError
 from hybrid.dispatch.problem.workspace import WORKSPACE_LIMIT
 from tests.dispatch.problems import fused_problem, fused_problems, problem, problems, seeded
 
@@ -173,7 +173,7 @@ def test_a_plan_leaves_the_other_sms_free(sm_count):
     arch = dataclasses.replace(HOPPER, sm_count=sm_count)
     chosen = plan(8192, 8192, 1024, arch=arch)
     seen = chosen.problem.T if chosen.choice.swapped else chosen.problem
-    workers = REGISTRY["sm90"].partition(normalise(seen), arch, chosen.choice).workers
+    workers = REGISTRY["sm90"].partition(seen.extents, arch, chosen.choice).workers
     assert workers * chosen.choice.tiling.cluster_ctas <= sm_count
 
 

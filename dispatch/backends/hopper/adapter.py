@@ -9,7 +9,7 @@ from typing import Any
 from ....cute_kernels.sm90.config import Sm90Config
 from ....cute_kernels.sm90.tiling import Tiling
 from ....cute_kernels.spec import SCALE_BLOCK, GemmSpec
-from ...problem import VECTOR_BYTES, Problem
+from ...problem import VECTOR_BYTES, Extents, Problem
 from ...problem.arch import Arch
 from ...problem.options import Options
 from ...problem.plan import Choice, Plan, Split
@@ -79,10 +79,10 @@ class HopperBackend(CuteBackend):
             ways += [way._replace(packed_scales=True) for way in ways]
         return ways
 
-    def workers(self, problem: Problem, tiling: Tiling, tiles: int, slots: int) -> int:
+    def workers(self, extents: Extents, tiling: Tiling, tiles: int, slots: int) -> int:
         """Clusters run slightly faster in even waves than in full ones."""
-        if tiling.cluster_ctas == 1 or problem.ragged:  # only the GPU can count the groups' tiles
-            return super().workers(problem, tiling, tiles, slots)
+        if tiling.cluster_ctas == 1 or extents.ragged:  # only the GPU can count the groups' tiles
+            return super().workers(extents, tiling, tiles, slots)
         return math.ceil(tiles / math.ceil(tiles / slots))
 
     def swizzle(self, tiling: Tiling, tiles: int, slots: int) -> int:

@@ -10,7 +10,7 @@ from ....triton_kernels.config import (
     Tiling,
 )
 from ...compiler.triton import load, target_of
-from ...problem import Problem, two_level
+from ...problem import Extents, Problem, two_level
 from ...problem.arch import Arch
 from ...problem.options import Options
 from ...problem.plan import Choice, Plan
@@ -55,9 +55,9 @@ class PointwiseBackend(TritonLanguage):
             slot_strides(plan.problem),
         )
 
-        def bind(problem: Problem) -> Kernel:
-            tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n * halves)
-            sizes = problem.m, problem.n // halves, 0, two_level(problem.batch, 1)[0]
+        def bind(extents: Extents) -> Kernel:
+            tiles = extents.most_tiles(tiling.tile_m, tiling.tile_n * halves)
+            sizes = extents.m, extents.n // halves, 0, two_level(extents.batch, 1)[0]
             return bind_pointwise(Geometry(*sizes, 1, 1, 1, tiles, strides), *kernels)
 
         return bind

@@ -19,7 +19,7 @@ from ....triton_kernels.config import (
 from ....triton_kernels.target import KernelConfig
 from ...compiler.cache import Files
 from ...compiler.triton import compiled, load, target_of
-from ...problem import VECTOR_BYTES, Problem, bf16x3, two_level
+from ...problem import VECTOR_BYTES, Extents, Problem, bf16x3, two_level
 from ...problem.arch import Arch
 from ...problem.formats import FLOAT32, dtype_name
 from ...problem.options import Options
@@ -201,18 +201,19 @@ class TritonBackend(TritonLanguage):
             two_level(plan.problem.batch, 1),
         )
         run, halves = run_on(plan.problem, arch), plan.problem.graph.halves
+        parts = bf16x3.PARTS if plan.problem.is_bf16x3 else 1
         kernels = load(plan.config, target_of(arch), device)
 
-        def bind(problem: Problem) -> Kernel:
+        def bind(extents: Extents) -> Kernel:
             geometry = Geometry(
-                problem.m,
-                problem.n // halves,
-                depth(problem),
+                extents.m,
+                extents.n // halves,
+                extents.k // parts,
                 inner,
                 choice.slices,
                 cut // tiling.tile_k,
-                -(-(run or problem.k) // tiling.tile_k),
-                problem.most_tiles(tiling.tile_m, tiling.tile_n),
+                -(-(run or extents.k) // tiling.tile_k),
+                extents.most_tiles(tiling.tile_m, tiling.tile_n),
                 strides,
                 outer,
             )

@@ -7,7 +7,7 @@ from functools import partial
 from ....triton_kernels.config import Access
 from ....triton_kernels.thin.config import FmaTiling, Geometry, MmaTiling, ThinConfig
 from ...compiler.triton import load, target_of
-from ...problem import Matrix, Problem, two_level
+from ...problem import Extents, Matrix, Problem, two_level
 from ...problem.arch import Arch
 from ...problem.options import Options
 from ...problem.plan import Choice, Plan
@@ -126,8 +126,8 @@ class ThinBackend(TritonLanguage):
         fixed = *two_level(plan.problem.batch, 1), plan.choice.slices, strides
         kernels = load(plan.config, target_of(plan.arch), device)
 
-        def bind(problem: Problem) -> Kernel:
-            geometry = Geometry(problem.m, problem.n, problem.k, *fixed)
+        def bind(extents: Extents) -> Kernel:
+            geometry = Geometry(extents.m, extents.n, extents.k, *fixed)
             return launch.bind(plan.config, geometry, kernels)
 
         return with_operands_swapped(bind, plan.problem) if plan.choice.swapped else bind
