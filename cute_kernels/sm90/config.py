@@ -87,11 +87,11 @@ class Sm90Config:
         self._check_resources()
 
     def _check_resources(self) -> None:
-        tiling = self.tiling
+        tiling, spare = self.tiling, self.spare_registers
         require(
-            self.spare_registers >= 0,
+            spare >= 0,
             f"{tiling.accumulator_registers} accumulator registers per thread are "
-            f"{-self.spare_registers} too many",
+            f"{-spare} too many",
         )
         require(
             tiling.consumers < 3 or tiling.tile_n <= 192,
@@ -99,28 +99,29 @@ class Sm90Config:
         )
         # A scale loader that skipped more than a lap could not tell the phases apart.
         fewest = SCALE_LOADERS if self.spec.block_scales else self.stages_per_step + 1
-        require(
-            self.stages >= fewest, f"the pipeline needs at least {fewest} stages, not {self.stages}"
-        )
+        stages, smem_bytes = self.stages, self.smem_bytes
+        require(stages >= fewest, f"the pipeline needs at least {fewest} stages, not {stages}")
         require(
             tiling.staging >= 2, f"a store needs at least 2 staging buffers, not {tiling.staging}"
         )
         require(
-            self.smem_bytes <= SMEM_PER_CTA,
-            f"{self.stages} stages need {self.smem_bytes} bytes of shared memory, "
+            smem_bytes <= SMEM_PER_CTA,
+            f"{stages} stages need {smem_bytes} bytes of shared memory, "
             f"and a CTA has {SMEM_PER_CTA}",
         )
-        partial_bytes = self.parked_registers * self.consumer_warps * WARP_THREADS * 4
-        require(
-            self.spec.split != "cluster" or partial_bytes <= self.stages * self.stage_bytes,
-            f"a cluster split parks {partial_bytes} bytes of partial sums in the stages, "
-            f"which hold {self.stages * self.stage_bytes}",
-        )
-        require(
-            "n" not in self.spec.epilogue.reduced_axes or self.out_ring.cols % REDUCED_RUN == 0,
-            f"a subtile of {self.out_ring.cols} columns holds no whole runs of {REDUCED_RUN}",
-        )
-        assert self.b_ring.tile_bytes % SWIZZLE_ALIGNMENT == 0  # so the rings pack without gaps
+        if self.spec.split == "cluster":
+            partial_bytes = self.parked_registers * self.consumer_warps * WARP_THREADS * 4
+            require(
+                partial_bytes <= stages * self.stage_bytes,
+                f"a cluster split parks {partial_bytes} bytes of partial sums in the stages, "
+                f"which hold {stages * self.stage_bytes}",
+            )
+        if "n" in self.spec.epilogue.reduced_axes:
+            require(
+                self.out_ring.cols % REDUCED_RUN == 0,
+                f"a subtile of {self.out_ring.cols} columns holds no whole runs of {REDUCED_RUN}",
+            )
+        assert tiling.tile_n * tiling.step_bytes % SWIZZLE_ALIGNMENT == 0  # so rings leave no gaps
 
     def __str__(self) -> str:
         return f"{self.spec} {replace(self.tiling, stages=self.stages)}"
@@ -189,10 +190,10 @@ class Sm90Config:
     def spare_registers(self) -> int:
         # Each of an SM's four schedulers has 512 registers for each lane.
         equal_share = min(512 // -(-self.threads // WARPGROUP_THREADS) // 8 * 8, MAX_REGISTERS)
-        budget = self.register_split.consumer if self.register_split else equal_share
+        budget = split.consumer if (split := self.register_split) else equal_share
         return budget - self._mainloop_registers - WORKING_REGISTERS
 
-    @property
+    @cached_property
     def _mainloop_registers(self) -> int:
         run = self.run_rows * self.tiling.tile_n // WARPGROUP_THREADS
         # A's fragments for a whole step, and the four addresses that they come from.
@@ -281,7 +282,8 @@ class Sm90Config:
         dtype = self.spec.stored_dtype
         widest = line_bytes // ELEMENT_BYTES[dtype]
         widths = (64, 32, 16, 8) if self.spec.out_n_major else (64, 48, 32, 16, 8)
-        cols = next(w for w in widths if w <= widest and self.out_block[1] % w == 0)
+        _, stored = self.out_block
+        cols = next(w for w in widths if w <= widest and stored % w == 0)
         if self.spec.epilogue.quantizes:  # each row of a subtile then has one scale
             cols = SCALE_BLOCK
         return TileRing(dtype, WGMMA_M, cols, self.spec.out_n_major, self.tiling.staging)
@@ -294,7 +296,7 @@ class Sm90Config:
     @property
     def a_ring(self) -> TileRing:
         ring = self._operand_ring("m", self.tiling.tile_m)
-        return replace(ring, is_read_by_threads=self.has_a_in_registers)
+        return replace(ring, is_read_by_threads=True) if self.has_a_in_registers else ring
 
     @property
     def b_ring(self) -> TileRing:
@@ -303,7 +305,8 @@ class Sm90Config:
     def _operand_ring(self, mode: str, rows: int) -> TileRing:
         ring = self.spec.operand_ring(mode, rows, self.tiling.step_bytes, self.stages)
         # Each part is loaded once. The least comes first, as its products are done first.
-        return replace(ring, parts=tuple(sorted(set(ring.parts), reverse=True)))
+        parts = tuple(sorted(set(ring.parts), reverse=True))
+        return replace(ring, parts=parts) if parts else ring
 
     @property
     def scale_rings(self) -> tuple[ScaleRing, ...]:
@@ -363,7 +366,7 @@ class Sm90Config:
         scales = sum(ring.bytes for ring in self._scale_rings(stages))
         return stages * (self.loaded_bytes + 2 * MBARRIER_BYTES) + staging + scales
 
-    @property
+    @cached_property
     def smem_bytes(self) -> int:
         return self._smem_bytes(self.stages, self.out_ring)
 
@@ -371,12 +374,15 @@ class Sm90Config:
     def stages(self) -> int:
         if self.tiling.stages is not None:
             return self.tiling.stages
-        fitting = (
-            s
-            for s in range(MAX_STAGES, 2, -1)
-            if self._smem_bytes(s, self.out_ring) <= SMEM_PER_CTA
-        )
-        return next(fitting, 2)
+        return self.stages_in(SMEM_PER_CTA)
+
+    def stages_in(self, smem_bytes: int) -> int:
+        """The most that fit beside the staging buffers, or else 2."""
+        room = smem_bytes - self.out_ring.bytes * self.tiling.consumers
+        stages = min(room // self.loaded_bytes, MAX_STAGES)
+        while stages > 2 and self._smem_bytes(stages, self.out_ring) > smem_bytes:
+            stages -= 1  # barriers and scales take a little more
+        return max(stages, 2)
 
     # Barriers
 

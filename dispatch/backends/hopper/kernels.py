@@ -4,17 +4,19 @@ The planner chooses a tile's shape. Every other setting follows from that shape 
 kernel's own config says whether the result can run.
 """
 
+import contextlib
 import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ....cute_kernels.sm90.config import FEWEST_GOOD_STAGES, Sm90Config
 from ....cute_kernels.sm90.tiling import SMEM_PER_CTA, WGMMA_M, WGMMA_N, Tiling
-from ....cute_kernels.spec import WARPGROUP_THREADS, ConfigError, GemmSpec
+from ....cute_kernels.spec import WARPGROUP_THREADS, ConfigError, GemmSpec, require
 from ...problem.plan import Split
 
 STEP_K = 64  # of 16-bit values: one line of the widest swizzle
 NARROW_BELOW = 96  # such tiles wait for memory, so they need many bytes in flight
+WIDE_ABOVE = 32  # such tiles have too many short lines to move them one by one
 SLIM = 16  # the widest tile whose stages cover the latency in half an SM's shared memory
 PREFETCHED_STEPS, NARROW_PREFETCHED_STEPS = 4, 6
 TWO_SLAB_STAGES, TWO_SLAB_STAGING_BYTES = 3, 32 * 1024
@@ -119,33 +121,48 @@ class Kernels:
     def __init__(self, spec: GemmSpec) -> None:
         self.spec = spec
         self.get = functools.cache(self._get)
+        self._good_config = functools.cache(self._try)
+        self._with_split = functools.cache(spec.with_split)
         self.at_least = functools.cache(self._at_least)
         self.step_k = STEP_K * (len(spec.products) or 1)  # the shortest, as `Kernel.step_k`
         # Threads read a weight's rows, so each of two consumers can pick its own of both halves.
         gated = (GATE_AND_UP, Crew(256, 2))[: 1 + bool(spec.weight)]
         crews = gated if spec.gated == "m" else CREWS
-        self.crews = [(crew, widest) for crew in crews if (widest := self._widest(crew))]
+        self._widths = {crew: self._widest(crew) for crew in crews}
+        self.crews = [(crew, widest) for crew, widest in self._widths.items() if widest]
 
     def _get(
         self, crew: Crew, tile_n: int, split: Split | None, placement: Placement
     ) -> Kernel | None:
         """None if it cannot run, or is known to run badly."""
-        spec = self.spec.with_split(split)
+        config = self._good_config(crew, tile_n, split, placement)
+        return Kernel.of(config) if config else None
+
+    def _try(
+        self, crew: Crew, tile_n: int, split: Split | None, placement: Placement
+    ) -> Sm90Config | None:
+        # An N-major B moves in boxes as wide as its swizzle, and many thin ones are slow.
+        if tile_n > WIDE_ABOVE and not self.spec.b_k_major and tile_n % STEP_K:
+            return None
         try:
-            config = Sm90Config(spec, complete(spec, _tiling(spec, crew, tile_n, placement)))
+            config = _config(self._with_split(split), crew, tile_n, placement)
             if placement.leaves_room:
                 config = _in_half_an_sm(config)
         except ConfigError:
             return None
-        return Kernel.of(config) if _is_efficient(config) else None
+        return config if _is_efficient(config) else None
+
+    def _is_good(self, crew: Crew, tile_n: int) -> bool:
+        split = unsplit_mode(self.spec, tile_n, crew.pingpong, in_order=False)
+        return self._good_config(crew, tile_n, split, ANYWHERE) is not None
 
     def _at_least(self, crew: Crew, width: int) -> int:
         """The narrowest `tile_n` from `width` on or, if there is none, the widest."""
-        wider = (n for n in WGMMA_N if n >= width and self.get(crew, n, None, ANYWHERE))
-        return next(wider, 0) or self._widest(crew)
+        widest = self._widths[crew]
+        return next((n for n in WGMMA_N if width <= n < widest and self._is_good(crew, n)), widest)
 
     def _widest(self, crew: Crew) -> int:
-        return next((n for n in reversed(WGMMA_N) if self.get(crew, n, None, ANYWHERE)), 0)
+        return next((n for n in reversed(WGMMA_N) if self._is_good(crew, n)), 0)
 
 
 kernels_of = functools.cache(Kernels)
@@ -159,19 +176,26 @@ def unsplit_mode(spec: GemmSpec, tile_n: int, pingpong: bool, in_order: bool) ->
 
 def complete(spec: GemmSpec, tiling: Tiling) -> Tiling:
     """Add the settings that a tiling's name leaves out."""
-    is_narrow = tiling.tile_n < NARROW_BELOW and not tiling.pingpong
-    # A prefetch needs an early start and a known first tile, and many waves hide a cold one.
-    is_late = tiling.in_order or spec.ragged or (tiling.pingpong and tiling.tile_m > WGMMA_M)
-    steps = NARROW_PREFETCHED_STEPS if is_narrow else PREFETCHED_STEPS
-    tiling = replace(tiling, prefetch=0 if is_late else steps)
+    prefetch = _prefetch(spec, tiling.tile_m, tiling.tile_n, tiling.pingpong, tiling.in_order)
+    return _with_staging(Sm90Config(spec, replace(tiling, prefetch=prefetch))).tiling
+
+
+def _prefetch(spec: GemmSpec, tile_m: int, tile_n: int, pingpong: bool, in_order: bool) -> int:
+    """A prefetch needs an early start and a known first tile, and many waves hide a cold one."""
+    if in_order or spec.ragged or (pingpong and tile_m > WGMMA_M):
+        return 0
+    return NARROW_PREFETCHED_STEPS if tile_n < NARROW_BELOW and not pingpong else PREFETCHED_STEPS
+
+
+def _with_staging(config: Sm90Config) -> Sm90Config:
+    """With no registers left to hold results, more staging is worth more than a fourth stage."""
+    spec, tiling = config.spec, config.tiling
+    if not (config.promotes_blocks and tiling.consumer_rows > WGMMA_M):
+        return config
+    tiling = replace(tiling, stages=tiling.stages or TWO_SLAB_STAGES)
     config = Sm90Config(spec, tiling)
-    if config.promotes_blocks and tiling.consumer_rows > WGMMA_M:
-        # With no registers left to hold results, more staging is worth more than a fourth stage.
-        tiling = replace(tiling, stages=tiling.stages or TWO_SLAB_STAGES)
-        config = Sm90Config(spec, tiling)
-        buffers = min(config.subtiles, TWO_SLAB_STAGING_BYTES // config.out_ring.tile_bytes)
-        tiling = replace(tiling, staging=max(buffers, tiling.staging))
-    return tiling
+    buffers = min(config.subtiles, TWO_SLAB_STAGING_BYTES // config.out_ring.tile_bytes)
+    return Sm90Config(spec, replace(tiling, staging=max(buffers, tiling.staging)))
 
 
 def _slowdown(config: Sm90Config) -> float:
@@ -192,41 +216,41 @@ def _decoding_cycles(config: Sm90Config) -> float:
     return pairs * each
 
 
-def _tiling(spec: GemmSpec, crew: Crew, tile_n: int, placement: Placement) -> Tiling:
+def _config(spec: GemmSpec, crew: Crew, tile_n: int, placement: Placement) -> Sm90Config:
     tile_m, consumers, pingpong = crew
     cluster_m, cluster_n, in_order, _ = placement
-    tiling = Tiling(
-        tile_m, tile_n, STEP_K, consumers, pingpong, cluster_m, cluster_n, in_order=in_order
-    )
-    if tile_n >= NARROW_BELOW or pingpong:
-        return tiling
-    # Steps of two lines make better use of each page of memory, if enough of them fit.
-    # Those of a 4-bit weight make one line only at four times the length.
-    lines = 4 if spec.weight and spec.weight.bits == 4 and tile_n <= SLIM else 2
-    deep = replace(tiling, tile_k=lines * STEP_K, streams_a=spec.row_sums is not None)
-    try:
-        return deep if Sm90Config(spec, deep).stages >= FEWEST_GOOD_STAGES else tiling
-    except ConfigError:
-        return tiling
+    prefetch = _prefetch(spec, tile_m, tile_n, pingpong, in_order)
+
+    def with_step(tile_k: int, streams_a: bool = False) -> Sm90Config:
+        shape = tile_m, tile_n, tile_k, consumers, pingpong, cluster_m, cluster_n
+        tiling = Tiling(*shape, prefetch=prefetch, in_order=in_order, streams_a=streams_a)
+        return Sm90Config(spec, tiling)
+
+    if tile_n < NARROW_BELOW and not pingpong:
+        # Steps of two lines make better use of each page of memory, if enough of them fit.
+        # Those of a 4-bit weight make one line only at four times the length.
+        lines = 4 if spec.weight and spec.weight.bits == 4 and tile_n <= SLIM else 2
+        with contextlib.suppress(ConfigError):
+            deep = with_step(lines * STEP_K, streams_a=spec.row_sums is not None)
+            if deep.stages >= FEWEST_GOOD_STAGES:
+                return _with_staging(deep)
+    return _with_staging(with_step(STEP_K))
 
 
 def _in_half_an_sm(config: Sm90Config) -> Sm90Config:
-    stages = config.stages
-    while 2 * config.smem_bytes > SMEM_PER_CTA:
-        stages -= 1
+    stages = config.stages_in(SMEM_PER_CTA // 2)
+    if stages < config.stages:
         config = Sm90Config(config.spec, replace(config.tiling, stages=stages))
+    require(2 * config.smem_bytes <= SMEM_PER_CTA, "two of its CTAs do not fit an SM")
     return config
 
 
 def _is_efficient(config: Sm90Config) -> bool:
-    spec, tile_n, scales = config.spec, config.tiling.tile_n, config.scale_rings
-    is_wide = tile_n > WGMMA_M // 2
+    is_wide, scales = config.tiling.tile_n > WIDE_ABOVE, config.scale_rings
     return not (
         config.spills
-        # An N-major B moves in boxes as wide as its swizzle, and many thin ones are slow.
-        or (is_wide and not spec.b_k_major and tile_n % STEP_K)
-        # Likewise the rows of a subtile, if they are shorter than a sector.
-        or (is_wide and spec.out_n_major and config.out_ring.swizzle_bytes < 32)
+        # The rows of a subtile leave slowly if they are shorter than a sector.
+        or (is_wide and config.spec.out_n_major and config.out_ring.swizzle_bytes < 32)
         # Each scale that a tile's columns share costs a multiplication in every promotion.
         or (scales and scales[1].kind == "shared" and scales[1].values > 3)
         or config.stages < _fewest_stages(config)
