@@ -107,7 +107,7 @@ def progress(items: Iterable[T], description: str, total: int | None = None) -> 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A column whose heading starts with ">" is aligned to the right."""
     headings = (
-        Column(name.lstrip(">"), justify="right" if name[0] == ">" else "left", overflow="fold")
+        Column(name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold")
         for name in columns
     )
     table = Table(*headings, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
