@@ -118,10 +118,15 @@ def with_most_slices(
     return (pair for pair in listed if pair[1].slices == most)
 
 
-def with_operands_swapped(binder: Binder, problem: Problem) -> Binder:
-    """From the binder of `problem.T`. Block scales go with their operands."""
+def operand_swap(problem: Problem) -> Callable[[tuple[int, ...]], tuple[int, ...]]:
+    """From a problem's addresses to those of `problem.T`. Block scales go with their operands."""
     order = (1, 0, 3, 2) if problem.block_scales[1:] else (1, 0)
-    swap = operator.itemgetter(*order, *range(len(order), len(problem.slots)))
+    return operator.itemgetter(*order, *range(len(order), len(problem.slots)))
+
+
+def with_operands_swapped(binder: Binder, problem: Problem) -> Binder:
+    """From the binder of `problem.T`."""
+    swap = operand_swap(problem)
 
     def bind(extents: Extents) -> Kernel:
         kernel = binder(extents.T)

@@ -46,7 +46,7 @@ from ..problem.validation import (
 from ..problem.weights import weight_fields
 from ..problem.workspace import Workspace, row_sums_of
 from .accuracy import promotion_run
-from .base import Backend, Binder, Kernel, one_half, oriented, slot_matrices, with_operands_swapped
+from .base import Backend, Binder, Kernel, one_half, operand_swap, oriented, slot_matrices
 from .splits import require_cuttable
 
 # Keeps the scheduler's 32-bit products of K steps and workers in range.
@@ -135,8 +135,10 @@ class CuteBackend(Backend):
         assert choice is not None
         entry = compiler.load(plan.config, self.target(arch))
         strides = _strides(plan.problem, choice.swapped)
+        ordered: Any = operand_swap(plan.problem) if choice.swapped else tuple
 
         def bind(extents: Extents) -> Kernel:
+            extents = extents.T if choice.swapped else extents
             sizes = Sizes(extents.m, extents.n, extents.k, *two_level(extents.batch, 1))
             is_parallel = choice.split == "parallel"
             partials = _partials(extents, plan.config.spec, choice.slices) if is_parallel else None
@@ -144,11 +146,11 @@ class CuteBackend(Backend):
             geometry = pack(Geometry(sizes, partition, Strides(*kernel_strides(partials)), strides))
 
             def launch(stream: int, buffer: int, flags: int, addresses: Any, scalars: Any) -> None:
-                entry(geometry, stream, buffer, flags, *addresses, *scalars)
+                entry(geometry, stream, buffer, flags, *ordered(addresses), *scalars)
 
             return launch
 
-        return with_operands_swapped(bind, plan.problem) if choice.swapped else bind
+        return bind
 
 
 def stores_by_tma(problem: Problem, swapped: bool = False) -> bool:

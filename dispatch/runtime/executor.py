@@ -61,6 +61,17 @@ def _launcher(plan: Plan, device: torch.device) -> Callable[[Kernel, Allocate], 
     count = (Counter() if plan.problem.is_pointwise else CALLS[plan.backend]).add
     flag_bytes, allocate_buffer = workspace.flag_bytes, workspace.allocator(_empty_on(device))
 
+    def bare(kernel: Kernel, allocate: Allocate) -> Execute:
+        """`whole` for two tensors and one output, spelled out to save host time."""
+
+        def execute(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
+            (a, b), (out,) = tensors, (outputs := outputs or allocate())
+            kernel(stream_of(index), 0, 0, (a.data_ptr(), b.data_ptr(), out.data_ptr()), scalars)
+            count()
+            return outputs
+
+        return execute
+
     def whole(kernel: Kernel, allocate: Allocate) -> Execute:
         def execute(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
             outputs = outputs or allocate()
@@ -85,7 +96,7 @@ def _launcher(plan: Plan, device: torch.device) -> Callable[[Kernel, Allocate], 
 
         return execute
 
-    return split if workspace.bytes else whole
+    return split if workspace.bytes else bare if len(plan.problem.slots) == 3 else whole
 
 
 def _with_quantizer(plan: Plan, quantize: Execute, device: torch.device) -> Execute:
