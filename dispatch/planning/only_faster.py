@@ -4,16 +4,14 @@ A program may be bound by the GPU or by the host, and a call has to be right for
 must win on the GPU, and by more than its further launches cost on the host.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch import Tensor
-
 from .. import health
 from ..problem import Problem, bf16x3
 from ..problem.arch import Arch
-from ..problem.flags import tf32_allowed
 from ..problem.options import Options
 from ..problem.plan import Plan
 from ..problem.validation import UnusableError, normalise, tma_can_store, tma_fault
@@ -37,7 +35,7 @@ class Kind(NamedTuple):
 
 
 def plan_if_faster(problem: Problem, arch: Arch, options: Options, allow_copies: bool) -> Plan:
-    """A plan on the measured back end, or torch's. Most calls are left without being planned."""
+    """A plan of a measured kind, or torch's. Most long calls are left without being planned."""
     problem = normalise(problem)
     if problem.is_microscaled and arch.capability < FIRST_MICROSCALING:
         return make_plan(problem, arch, options, allow_copies)
@@ -54,20 +52,27 @@ def plan_if_faster(problem: Problem, arch: Arch, options: Options, allow_copies:
             if plan.backend == "torch" or _pays_on_the_host(plan, kind, typical, arch):
                 return plan
             reason = "our further launches would cost the host more than the GPU gains"
+    if brief := _brief_plan(problem, typical, arch, options):
+        return brief
     rejected = {"untuned": "`hybrid tune` would time our kernels on it"}
     plan = torch_plan(problem, arch, f"only_faster is set, and {reason}", rejected)
     return replace(plan, buckets=buckets)
 
 
-def is_too_small(a: Tensor, b: Tensor) -> bool:
-    """Whether a float32 product is of no kind by its sizes alone, which spares it the look-up."""
-    if b.numel() < NARROWEST_WEIGHT**2:
-        return True
-    return 2 * a.numel() * b.shape[-1] < FEWEST_FLOAT32_FLOPS and not tf32_allowed()
+def _brief_plan(problem: Problem, typical: Problem, arch: Arch, options: Options) -> Plan | None:
+    """One of any backend that waits only for the host, which pays more to hand a call back."""
+    if not _is_measured(arch) or _least_us(typical, arch) > SHORT_US:
+        return None
+    plan = make_plan(problem, arch, options)
+    return plan if not plan.repacks and (plan.estimate_us or math.inf) <= SHORT_US else None
+
+
+def _is_measured(arch: Arch) -> bool:
+    return arch.name == MEASURED_ARCH and not health.failure(MEASURED_BACKEND)
 
 
 def _kind_of(problem: Problem, arch: Arch) -> Kind | None:
-    if arch.name != MEASURED_ARCH or health.failure(MEASURED_BACKEND):
+    if not _is_measured(arch):
         return None
     if problem.is_quantised or problem.ragged:
         return EIGHT_BIT_OR_GROUPED

@@ -1,6 +1,5 @@
 """The way in: plain tensors to a cached, bound plan."""
 
-import functools
 import threading
 import warnings
 from collections import OrderedDict
@@ -8,18 +7,17 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, float32
+from torch import Tensor
 
 from ..internals import sm_carveout
 from ..planning import tuning
-from ..planning.only_faster import is_too_small
 from ..planning.request import Request
 from ..problem.call import Call
 from ..problem.epilogue.graph import Preset
 from ..problem.epilogue.presets import graph_of
 from ..problem.flags import READERS
 from ..problem.lowering import result_shape
-from ..problem.options import FALLBACK_GUARD, Options, process_defaults, scoped_options
+from ..problem.options import FALLBACK_GUARD, process_defaults, scoped_options
 from ..stats import CALLS
 from .autotune import prepare
 from .binding import OBSERVERS, Observer, Run, leave_to_torch, leave_uncounted
@@ -102,10 +100,11 @@ def gemm(
         return None
     dtype = a.dtype
     read_flags = READERS.get(dtype)
-    is_torchs = read_flags is None or (only_faster and dtype is float32 and is_too_small(a, b))
-    if is_torchs and not (backend or a.is_meta or _needs_plan(options, read_flags is not None)):
-        _count_as_torchs()
-        return None
+    if read_flags is None:  # no kernel has the dtype, so only an error or a report needs a plan
+        is_forced = backend or (options or process_defaults()).backend
+        if not (is_forced or OBSERVERS or a.is_meta):
+            _count_as_torchs()
+            return None
     try:
         a_address, b_address = a.data_ptr(), b.data_ptr()
         scalars: Scalars = ()
@@ -143,22 +142,12 @@ def forget_plans() -> None:
     """Make every call plan again, because something that plans depend on has changed."""
     with _runs_lock:
         _runs.clear()
-    _needs_plan.cache_clear()
 
 
 def observe(observer: Observer) -> None:
     """Report every GEMM from now on."""
     OBSERVERS.append(observer)
     forget_plans()
-
-
-@functools.lru_cache
-def _needs_plan(options: Options | None, has_kernels: bool) -> bool:
-    """For a call that torch gets unless the user has said otherwise, or wants to hear of it."""
-    options = options or process_defaults()
-    if OBSERVERS or options.backend or (options.autotune and has_kernels):
-        return True
-    return has_kernels and not (tuning.admits_torch(options) and tuning.is_empty())
 
 
 def _describe(tensor: Tensor) -> Description:

@@ -25,7 +25,6 @@ from .plain import derivatives as plain
 from .scales import dequantize
 from .straight_through import source_of, stand_in_for
 
-
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 

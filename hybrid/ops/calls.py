@@ -1,7 +1,6 @@
 """Each named function's arguments as one `Call` and its tensors."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,7 +65,9 @@ def scaled(
     graph = _graph(len(inputs) > 0, None, False, len(inputs) > 1)
     scales = by_levels(scale_a, scale_b)
     levels = len(scales) // 2
-    call = Call(graph, out_dtype, backend, False, True, False, None, fast_accum, only_faster, levels)
+    call = Call(
+        graph, out_dtype, backend, False, True, False, None, fast_accum, only_faster, levels
+    )
     return call, (a, b, *scales, *inputs)
 
 
@@ -86,7 +87,9 @@ def grouped(
         checks.check_both_scales(scale_a, scale_b)
         scales = by_levels(scale_a, scale_b)
     levels = len(scales) // 2 or 1
-    call = Call(BARE, out_dtype, backend, False, scaled, True, None, fast_accum, only_faster, levels)
+    call = Call(
+        BARE, out_dtype, backend, False, scaled, True, None, fast_accum, only_faster, levels
+    )
     return call, _with((a, b, *scales), contiguous(offs))
 
 

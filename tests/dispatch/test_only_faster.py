@@ -8,12 +8,11 @@ import torch
 import hybrid
 from hybrid.cli.harness.planning import request_for
 from hybrid.dispatch import health
-from hybrid.dispatch.planning import only_faster, tuning
+from hybrid.dispatch.planning import only_faster
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.runtime import gemm
-from tests.dispatch.problems import meta
 from tests.hybrid.pytorch import planned, small
-from tests.support import allowing_tf32, expect_calls
+from tests.support import expect_calls
 
 TAKEN = [
     Shape(8, 5120, 5120, layout="nt"),
@@ -24,16 +23,20 @@ TAKEN = [
     Shape(904, 3520, 320, dtype="tf32", layout="nt"),  # 1.47
     Shape(4096, 4096, 4096, dtype="tf32", layout="tn"),  # 1.41
 ]
+BRIEF = [  # on an H200
+    Shape(2, 448, 320, dtype="float32", layout="nt"),  # 3.66
+    Shape(97, 20, 360, dtype="float32", layout="nt"),  # 1.86
+    Shape(40, 128, 10, layout="nt"),  # 1.93
+    Shape(882299, 5, 6, dtype="float16", layout="nt"),
+]
 LEFT = [
     Shape(501, 6144, 4096, layout="nt"),  # 0.80
     Shape(7456, 1536, 8960, layout="nt"),  # 0.88
     Shape(8, 3584, 5704, layout="tn"),  # 0.91
-    Shape(882299, 5, 6, dtype="float16", layout="nt"),  # 0.60
     Shape(129, 13, 154730, dtype="float16", layout="tn"),  # 0.70
     Shape(8192, 1, 8192),
     Shape(16, 16, 16, batch=20_000),
     Shape(1657, 320, 960, dtype="float32", layout="nt"),  # 0.44
-    Shape(2, 2304, 256, dtype="float32", layout="nt"),  # 0.27
     Shape(2744, 384, 896, dtype="tf32", layout="tn"),  # 0.78
     Shape(4096, 4096, 4096, dtype="tf32", layout="nn"),  # 0.93
     # These win on the GPU, by less than their repacks cost the host.
@@ -74,25 +77,15 @@ def test_a_call_of_no_kind_is_not_planned(monkeypatch):
     assert plan(LEFT[0]).backend == "torch"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "tf32"])
-def test_sizes_alone_never_leave_what_a_plan_would_take(dtype):
-    verdicts = set()
-    for m, n, k in torch.cartesian_prod(*[torch.tensor([8, 256, 1024, 8192])] * 3).tolist():
-        with allowing_tf32(dtype == "tf32"):
-            is_too_small = only_faster.is_too_small(meta(m, k), meta(k, n))
-        verdicts.add((is_too_small, plan(Shape(m, n, k, dtype=dtype, layout="nt")).backend))
-    assert {(True, "torch"), (False, "cute")} <= verdicts
-    assert (True, "cute") not in verdicts
+@pytest.mark.parametrize("shape", BRIEF, ids=str)
+def test_a_brief_call_is_taken_on_any_backend(shape):
+    backends = [plan(shape, arch).backend for arch in ("sm_90", "sm_80")]
+    assert backends == ["triton", "torch"]
 
 
-@pytest.mark.parametrize(
-    ("dtype", "is_tuned", "lookups"),
-    [(torch.float64, True, 0), (torch.float32, False, 0), (torch.float32, True, 1)],
-)
-def test_a_call_that_cannot_be_ours_is_handed_back_at_once(monkeypatch, dtype, is_tuned, lookups):
-    monkeypatch.setattr(tuning, "is_empty", lambda: not is_tuned)
+def test_a_dtype_without_kernels_is_handed_back_at_once(monkeypatch):
     monkeypatch.setattr(gemm, "OBSERVERS", [])
-    a, b = small(8, 16, dtype=dtype), small(16, 8, dtype=dtype)
+    a, b = small(8, 16, dtype=torch.float64), small(16, 8, dtype=torch.float64)
     with hybrid.override(only_faster=True), planned() as requests, expect_calls("torch"):
         a @ b
-    assert len(requests) == lookups
+    assert not requests
