@@ -142,7 +142,10 @@ def with_operands_swapped(binder: Binder, problem: Problem) -> Binder:
 def oriented(problem: Problem, swapped: bool) -> tuple[Problem, Epilogue]:
     """The problem as a kernel sees it, and its epilogue, whose scales keep their order."""
     epilogue = problem.scaled_epilogue
-    return (problem.T, epilogue.T) if swapped else (problem, epilogue)
+    if not swapped:
+        return problem, epilogue
+    transposed = problem.T
+    return transposed, transposed.epilogue if epilogue is problem.epilogue else epilogue.T
 
 
 def slot_matrices(problem: Problem, swapped: bool) -> list[Matrix | None]:

@@ -153,11 +153,13 @@ class CuteBackend(Backend):
         return bind
 
 
-def stores_by_tma(problem: Problem, swapped: bool = False) -> bool:
+def stores_by_tma(problem: Problem) -> bool:
+    return _suit_tma(_staged(problem.epilogue, swapped=False), problem)
+
+
+def _suit_tma(staged: dict[int, Matrix], problem: Problem) -> bool:
     """TMA starts a line only on a multiple of 16 bytes, and a group may start anywhere."""
-    problem, epilogue = oriented(problem, swapped)
-    staged = _staged(epilogue, swapped).values()
-    return all(tma_can_store(x) and problem.ragged != "mn"[x.row_major] for x in staged)
+    return all(tma_can_store(x) and problem.ragged != "mn"[x.row_major] for x in staged.values())
 
 
 def may_swap(problem: Problem) -> bool:
@@ -215,7 +217,7 @@ def _generalised(spec: GemmSpec, swapped: bool) -> GemmSpec:
 
 @functools.lru_cache(8)  # planning asks for a spec, and then configuring does
 def _spec(problem: Problem, swapped: bool, promote_every: int | None) -> GemmSpec:
-    tma_store, (problem, epilogue) = stores_by_tma(problem, swapped), oriented(problem, swapped)
+    problem, epilogue = oriented(problem, swapped)
     a, b, staged = problem.a, problem.b, _staged(epilogue, swapped)
     out, blocks = next(iter(staged.values()), None), problem.block_scales
     return GemmSpec(
@@ -225,7 +227,7 @@ def _spec(problem: Problem, swapped: bool, promote_every: int | None) -> GemmSpe
         a_k_major=a.matrix.row_major,
         b_k_major=not b.matrix.row_major,
         out_n_major=out is None or out.row_major,
-        tma_store=tma_store,
+        tma_store=_suit_tma(staged, problem),
         epilogue=_epilogue(problem, epilogue, swapped, staged),
         promote_every=promote_every,
         gated=("m" if swapped else "n") if problem.graph.gated else None,
