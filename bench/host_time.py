@@ -7,6 +7,7 @@ import os
 import statistics
 import time
 import timeit
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -18,10 +19,12 @@ import typer
 import hybrid
 from hybrid.cli.common import print_table, run_alone, the_gpu
 from hybrid.cli.harness import samples
+from hybrid.dispatch.internals import Library, destroy_library
 from hybrid.dispatch.planning.request import Request
 from hybrid.dispatch.problem.formats import dtype_name
 from hybrid.dispatch.problem.options import changed, using
 from hybrid.dispatch.runtime.gemm import forget_plans
+from hybrid.dropin.aten import original_kernel
 
 from .cliffs import CLIFFS, Cliff, Step
 from .draw import draw
@@ -37,6 +40,7 @@ ROUND_US = 20_000
 PAUSE_S = 0.005  # before each round, to keep under the power limit
 
 Rows = list[dict[str, Any]]
+Setting = Callable[[], AbstractContextManager[Any]]
 
 
 class Contender(NamedTuple):
@@ -44,7 +48,7 @@ class Contender(NamedTuple):
     statement: str
     baseline: str  # the name of torch's equivalent
     backend: str | None = None
-    setting: Callable[[], AbstractContextManager[Any]] = nullcontext
+    setting: Setting = nullcontext
 
 
 class Figures(NamedTuple):
@@ -153,33 +157,58 @@ def eager_us(step: Step, steps: int) -> float:
     return (time.perf_counter() - start) / steps * 1e6
 
 
-def cliff_row(cliff: Cliff, device: torch.device) -> dict[str, Any]:
+def race(cliff: Cliff, device: torch.device, switch: Setting) -> dict[str, Any]:
+    """A program's time on torch alone, and with something switched on."""
     randn = functools.partial(torch.randn, dtype=cliff.dtype, device=device)
     programs = {side: cliff.make(randn) for side in ("torch", "hybrid")}
 
     def timed(side: str, steps: int) -> float:
-        with hybrid.override(cliff.only_faster) if side == "hybrid" else nullcontext():
+        with switch() if side == "hybrid" else nullcontext():
             return eager_us(programs[side], steps)
 
     for side in programs:
         timed(side, WARM_UP_STEPS)
     steps = max(round(ROUND_US / max(timed(side, 3) for side in programs)), 3)
-    before = hybrid.stats().calls
     orders = itertools.islice(itertools.cycle(itertools.permutations(programs)), CLIFF_ROUNDS)
     rounds = [{side: timed(side, steps) for side in order} for order in orders]
-    made = {name: n - before[name] for name, n in hybrid.stats().calls.items()}
     return {
         "program": cliff.name + ", only_faster" * cliff.only_faster,
         "dtype": dtype_name(cliff.dtype),
         **{f"{side} us": statistics.median(us[side] for us in rounds) for side in programs},
         "speed-up": statistics.median(us["torch"] / us["hybrid"] for us in rounds),
         "target": cliff.target,
-        "share of GEMMs ours": 1 - made["torch"] / sum(made.values()),
     }
+
+
+def cliff_row(cliff: Cliff, device: torch.device) -> dict[str, Any]:
+    before = hybrid.stats().calls
+    row = race(cliff, device, functools.partial(hybrid.override, cliff.only_faster))
+    made = {name: n - before[name] for name, n in hybrid.stats().calls.items()}
+    return row | {"share of GEMMs ours": 1 - made["torch"] / sum(made.values())}
 
 
 def cliffs(device: torch.device) -> Rows:
     return [cliff_row(cliff, device) for cliff in CLIFFS]
+
+
+@contextmanager
+def idle_override(device: torch.device) -> Iterator[None]:
+    """Kernels that are registered from Python, as ours are, and that only call torch's own."""
+    library, key = Library("aten", "IMPL"), device.type.upper()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for op in torch.ops.aten.mm.default, torch.ops.aten.addmm.default:
+            library.impl(op, original_kernel(op, key), key, allow_override=True)
+    try:
+        yield
+    finally:
+        destroy_library(library)
+
+
+def floors(device: torch.device) -> Rows:
+    """What the way through Python costs by itself, in the programs that wait for the host."""
+    switch = functools.partial(idle_override, device)
+    return [race(cliff, device, switch) for cliff in CLIFFS if cliff.is_host_bound]
 
 
 def unseen_shapes(device: torch.device) -> Rows:
@@ -213,7 +242,7 @@ def _us_of(function: Callable[..., object], *arguments: Any) -> float:
     return (time.perf_counter() - start) * 1e6
 
 
-PARTS = {"warm": warm_calls, "unseen": unseen_shapes, "cliffs": cliffs}
+PARTS = {"warm": warm_calls, "unseen": unseen_shapes, "cliffs": cliffs, "floor": floors}
 
 
 def host_time(

@@ -87,7 +87,7 @@ class Overrides:
         for device in self._devices:
             # `linear` is made of other operators: above autograd, or in inference mode below it.
             kernels = [
-                (op, key, _rewriting(rewrite, _original(op, key)))
+                (op, key, _rewriting(rewrite, original_kernel(op, key)))
                 for op, rewrite, key in (
                     (aten.linear.default, aten_invariant.linear, f"Autograd{device}"),
                     (aten.linear.default, aten_invariant.linear, device),
@@ -113,7 +113,7 @@ def _overloads(names: Iterable[str]) -> Iterator[Any]:
     return (op for name in names for op in overloads_of(name))
 
 
-def _original(op: Any, key: str) -> Kernel:
+def original_kernel(op: Any, key: str) -> Kernel:
     """The kernel that an operator has under a dispatch key, before ours replaces it."""
     keys = DispatchKeySet(getattr(DispatchKey, key))
     return functools.partial(torch.library.get_kernel(op, key).call_boxed, keys)
@@ -121,7 +121,7 @@ def _original(op: Any, key: str) -> Kernel:
 
 def _kernel(switch: Overrides, op: Any, device: str) -> Kernel:
     name = op.overloadpacket.__name__
-    admit, in_place, original = OPERATORS[name], name.endswith("_"), _original(op, device)
+    admit, in_place, original = OPERATORS[name], name.endswith("_"), original_kernel(op, device)
     if admit is batches:  # torch may loop over them, with GEMMs that are then its own too
         original = functools.partial(with_fallback_guard, original)
     # An activation in a second kernel would be slower than torch's fused one, and round twice.
@@ -159,7 +159,7 @@ def _kernel(switch: Overrides, op: Any, device: str) -> Kernel:
 
 def _translating(switch: Overrides, op: Any, device: str) -> Kernel:
     translate = TRANSLATIONS[op.overloadpacket.__name__]
-    original = _original(op, device)
+    original = original_kernel(op, device)
 
     @never_compiled
     def kernel(*args: Any, **kwargs: Any) -> Tensor:

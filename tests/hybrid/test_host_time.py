@@ -10,7 +10,7 @@ import hybrid
 from bench import host_time
 from bench.cliffs import CLIFFS
 from tests.hybrid.pytorch import OUR_BACKEND
-from tests.support import DEVICE, runs_triton
+from tests.support import DEVICE, expect_calls, runs_triton
 
 pytestmark = runs_triton
 
@@ -38,3 +38,9 @@ def test_a_program_is_timed_with_and_without_the_switch(monkeypatch, tmp_path, c
     (row,) = json.loads((tmp_path / "times.json").read_text())["cliffs"]
     assert (row["torch us"], row["speed-up"], row["share of GEMMs ours"]) == (25, 2.5, 1)
     assert "2.50" in capsys.readouterr().out
+
+
+def test_the_idle_override_leaves_a_product_to_torch():
+    a = torch.eye(4, device=DEVICE)
+    with host_time.idle_override(a.device), expect_calls("torch", 0):
+        assert torch.equal(torch.addmm(a, a, a @ a), 2 * a)
