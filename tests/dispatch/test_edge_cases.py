@@ -9,8 +9,9 @@ import torch
 
 import hybrid
 from hybrid.dispatch.problem.workspace import WORKSPACE_LIMIT, Workspace
-from hybrid.dispatch.runtime import copies
+from hybrid.dispatch.runtime import copies, executor
 from tests import support
+from tests.hybrid.pytorch import planned
 from tests.support import (
     DEVICE,
     assert_accurate,
@@ -113,23 +114,27 @@ def test_a_dirty_workspace_changes_nothing(backend, mode, monkeypatch):
     a, b = ints(size, k), ints(k, size, layout="t")
     dirtied = []
 
-    def dirty_empty(*shape, **kwargs):
-        dirtied.append(torch.full(shape, 0xFF, **kwargs))
-        return dirtied[-1]
+    def dirty_empty(shape, strides, dtype):
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=DEVICE)
+        if dtype == torch.uint8:
+            dirtied.append(tensor.fill_(0xFF))
+        return tensor
 
     with hybrid.options(split_k=8, split_k_mode=mode):
         plan = hybrid.explain(a, b)
         assert (plan.choice.split, plan.choice.slices) == (mode, 8)
-        check(backend, a, b)
-        monkeypatch.setattr(torch, "empty", dirty_empty)
-        check(backend, a, b)
+        monkeypatch.setattr(executor, f"empty_strided_{DEVICE}", dirty_empty)
+        with planned():
+            check(backend, a, b)
     assert [buffer.numel() for buffer in dirtied] == [plan.workspace.bytes]
 
 
-def test_only_a_workspaces_flags_are_zeroed(monkeypatch):
-    monkeypatch.setattr(torch, "empty", lambda size, **kwargs: torch.full((size,), 1, **kwargs))
-    assert Workspace(flags=32, partials=8).allocate("cpu").tolist() == [0] * 128 + [1] * 32
-    assert Workspace(partials=8).allocate("cpu").tolist() == [1] * 32
+def test_only_a_workspaces_flags_are_zeroed():
+    def ones(shape, _strides, dtype):
+        return torch.ones(shape, dtype=dtype)
+
+    assert Workspace(flags=32, partials=8).allocator(ones)().tolist() == [0] * 128 + [1] * 32
+    assert Workspace(partials=8).allocator(ones)().tolist() == [1] * 32
 
 
 @pytest.mark.parametrize(("layout", "k"), [("nt", 2048), ("nn", 2048), ("nt", 4096)])
