@@ -1,5 +1,6 @@
 """A linear layer whose three products are FP8, with a scale for each block of 128 along K."""
 
+import functools
 import math
 from typing import Any
 
@@ -87,7 +88,7 @@ class Float8Products(torch.autograd.Function):
         rows, columns = quantize_both(x, False, True, trains)
         ctx.save_for_backward(weight, *(columns or ()))
         ctx.x_dtype, ctx.frozen = x.dtype, frozen
-        return _product(rows, _quantized(weight, False, frozen), dtype, bias)
+        return product_of(rows, _quantized(weight, False, frozen), dtype, bias)
 
     @staticmethod
     @once_differentiable
@@ -98,8 +99,8 @@ class Float8Products(torch.autograd.Function):
         )
         rows, columns = quantize_both(grad, False, of_x, of_weight)
         return (
-            _product(rows, _quantized(weight, True, ctx.frozen), ctx.x_dtype) if of_x else None,
-            _product(columns, x_columns, weight.dtype) if of_weight else None,
+            product_of(rows, _quantized(weight, True, ctx.frozen), ctx.x_dtype) if of_x else None,
+            product_of(columns, x_columns, weight.dtype) if of_weight else None,
             grad.sum(0, dtype=torch.float32) if of_bias else None,
             *[None] * 3,
         )
@@ -113,24 +114,27 @@ def _quantized(weight: Tensor, transposed: bool, frozen: FrozenWeight | None) ->
     return quantize_both(weight, True, not transposed, transposed)[1 if transposed else 0]
 
 
-def _product(a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+def product_of(a: Any, b: Any, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
     """a @ b.T, for values and their scales."""
     return scaled_mm(a[0], b[0].t(), a[1], b[1].t(), bias=bias, out_dtype=dtype)
 
 
 def takes_fp8(x: Tensor, weight: Tensor, min_tokens: int | None) -> bool:
-    """Whether a call is large enough."""
+    """Whether `x` has enough tokens."""
     outputs, inputs = int(weight.shape[0]), int(weight.shape[1])
     fewest = fewest_tokens(inputs, outputs, weight.device) if min_tokens is None else min_tokens
-    return fewest is not None and x.numel() >= fewest * inputs
+    return fewest is not None and math.prod(x.shape[:-1]) >= fewest
 
 
 @run_while_tracing
 def fewest_tokens(inputs: int, outputs: int, device: torch.device) -> int | None:
     """From which FP8 should beat 16 bits on a device. None is never."""
-    return (
-        break_even(inputs, outputs, arch_of_device(device.index)) if device.type == "cuda" else None
-    )
+    return _on_gpu(inputs, outputs, device.index) if device.type == "cuda" else None
+
+
+@functools.cache
+def _on_gpu(inputs: int, outputs: int, index: int) -> int | None:
+    return break_even(inputs, outputs, arch_of_device(index))
 
 
 def break_even(inputs: int, outputs: int, arch: Arch) -> int | None:

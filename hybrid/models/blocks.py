@@ -14,6 +14,7 @@ from ..dispatch.internals import has_hooks
 from ..dispatch.problem.epilogue.activations import ACTIVATIONS
 from ..functional import fused_matmul, linear
 from ..layers.float8 import float8_linear, takes_fp8
+from ..layers.float8_mlp import float8_mlp, suits_float8_mlp
 from ..layers.gates import GATES, Gate
 from ..layers.pointwise import pointwise
 from ..nn import Float8Linear, Linear
@@ -58,12 +59,24 @@ def gated_mlp(mlp: Any, original: Forward, activation: str, x: Tensor) -> Any:
     """The gate's product is an input of up's epilogue, so the two weights need not be stacked."""
     if has_hooks(mlp.act_fn):
         return original(mlp, x)
+    layers = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+    if all(_is_bare_float8(layer, x) for layer in layers):
+        gate, up, down = (layer.weight for layer in layers)
+        if suits_float8_mlp(x, gate, up, down):
+            return float8_mlp(x, gate, up, down, activation)
     gates, weight = mlp.gate_proj(x), bare_weight(mlp.up_proj, x)
     if weight is None:
         hidden = pointwise(GATES[activation], gates, mlp.up_proj(x))
     else:
         hidden = fused_matmul(x, weight.t(), EPILOGUES[activation], gates, mlp.up_proj.bias)
     return mlp.down_proj(hidden)
+
+
+def _is_bare_float8(layer: Any, x: Tensor) -> bool:
+    """Whether it would do no more than an FP8 product, for as many tokens as `x` has."""
+    if type(layer) is not Float8Linear or layer.bias is not None or not is_untouched(layer):
+        return False
+    return takes_fp8(x, layer.weight, layer.min_tokens)
 
 
 def plain_mlp(

@@ -1,10 +1,11 @@
 """`quantize` on the Triton kernels. Each function returns None where torch has to do the work.
 
-The tiles give a thread 32 or 64 values. They were not fitted on a GPU.
+The tiles give a thread 32 or 64 values. The strips and squares are the best of a few on an H100.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +16,26 @@ from ..triton_kernels.steps.config import VECTOR
 
 Quantized = tuple[Tensor, Tensor]  # the values and their scale
 Block = tuple[int | None, int | None]  # the rows and columns under one scale. None is all of them
+Outputs = Sequence[Tensor | None]  # the values and scale of a matrix, and those of its transpose
 
-LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
+
+class Recipe(NamedTuple):
+    """How a kernel computes a matrix. The default only loads it.
+
+    The values are numbered: those that are loaded, and then the steps'. A step is a primitive of
+    the epilogues with three earlier values, or else ("constant", its float32 bits).
+    """
+
+    steps: tuple[tuple[Any, ...], ...] = ()
+    results: tuple[int, ...] = (0,)
+
+
+E4M3 = torch.float8_e4m3fn
+LARGEST = {E4M3: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 FIND_PEAKS, QUANTIZE_TILES = "quantize.tiles:find_peaks", "quantize.tiles:quantize_tiles"
+SQUARES, LINES = "quantize.layouts:quantize_squares", "quantize.layouts:quantize_lines"
+STRIP, STRIP_WARPS, SQUARE_WARPS = 64, 4, 8  # a strip has so many lines of one block
+NARROW_STRIP = 32  # for a recipe that has two results
 SMALL_TILE, LONGEST_ROW = 4096, 32768  # values. A tile stays in registers
 
 
@@ -34,19 +52,48 @@ def quantize(x: Tensor, block: Block, dtype: torch.dtype) -> Quantized | None:
     return (values, scale) if is_done else None
 
 
-def fill_both(
-    x: Tensor, square: bool, plain: Quantized | None, transposed: Quantized | None
-) -> bool:
-    """Write the tensors that `quantize_both` has allocated, in one pass over a matrix."""
-    m, n = x.shape
+def fill_squares(x: Tensor, below: Tensor | None, outputs: Outputs) -> bool:
+    """The tensors that `layouts` has allocated, by "128x128". `below` has further rows."""
+    if x.stride(1) != 1 or (below is not None and below.stride() != x.stride()):
+        x, below = x.contiguous(), None if below is None else below.contiguous()
+    m, n = x.shape[0] * (1 if below is None else 2), x.shape[1]
+    run = _run(SCALE_BLOCK, SQUARE_WARPS) if outputs[2] is not None else 1
+    arguments = (x, below, *outputs), (n, x.stride(0), *_pitches(outputs)), (m,)
+    return launch(SQUARES, _squares(m, n), SQUARE_WARPS, *arguments, RUN=run, **_format(x, E4M3))
+
+
+def fill_lines(x: Tensor, grad: Tensor | None, recipe: Recipe, outputs: Outputs) -> bool:
+    """The same by "1x128", of what a recipe makes of the halves of `x`, and of `grad`."""
     x = x if x.stride(1) == 1 else x.contiguous()
-    tensors = x, *(plain or (None, None)), *(transposed or (None, None))
-    written = plain[0].stride(0) if plain else 0, transposed[0].stride(0) if transposed else 0
-    pitches, in_pairs = (n, x.stride(0), *written), int(bool(plain and transposed) and not square)
-    programs = -(-m // SCALE_BLOCK) * -(-n // SCALE_BLOCK) << in_pairs
-    constants = {"BLOCK": SCALE_BLOCK, "SQUARE": square, "PAIRS": in_pairs}
-    constants |= _format(x, torch.float8_e4m3fn)
-    return launch("quantize.tiles:quantize_both", programs, 8, tensors, pitches, (m,), **constants)
+    m, n = x.shape[0], x.shape[1] // (2 if recipe.steps else 1)
+    sides = (outputs[0] is not None) + (outputs[2] is not None)
+    strip = STRIP if len(recipe.results) == 1 else NARROW_STRIP
+    return launch(
+        LINES,
+        _squares(m, n) * sides * SCALE_BLOCK // strip,
+        STRIP_WARPS,
+        (x, None if grad is None else grad.contiguous(), *outputs),
+        (n, x.stride(0), *_pitches(outputs)),
+        (m,),
+        STEPS=recipe.steps,
+        RESULTS=recipe.results,
+        STRIP=strip,
+        RUN=_run(strip, STRIP_WARPS),
+        **_format(x, E4M3),
+    )
+
+
+def _squares(m: int, n: int) -> int:
+    return -(-m // SCALE_BLOCK) * -(-n // SCALE_BLOCK)
+
+
+def _pitches(outputs: Outputs) -> list[int]:
+    return [0 if values is None else values.stride(0) for values in outputs[::2]]
+
+
+def _run(cols: int, warps: int) -> int:
+    """A thread's rows of a tile that is one block tall, if it has four columns."""
+    return cols // warps
 
 
 def _empty_scale(x: Tensor, block: Block) -> Tensor:
@@ -65,11 +112,15 @@ def _fill(x: Tensor, block: Block, values: Tensor, scale: Tensor) -> bool:
     x = x if x.stride(2) == 1 else x.contiguous()
     scale = scale.view(count, *scale.shape[-2:]) if scale.ndim else scale.view(1, 1, 1)
     rows, cols = _tile(block, n)
-    programs, warps = count * -(-m // rows) * -(-n // cols), max(4, rows * cols // 2048)
+    programs, warps = (
+        count * -(-m // rows) * -(-n // cols),
+        max(4, rows * cols // 2048),
+    )
     pitches = n, x.stride(0) if count > 1 else 0, x.stride(1)
     strides = (step * (size > 1) for size, step in zip(scale.shape, scale.stride(), strict=True))
     numbers = m, *strides
     tiling = {"ROWS": rows, "COLS": cols, "DOWN": block[0] != 1, "ACROSS": block[1] != 1}
+    tiling["RUN"] = _run(cols, warps) if block[1] == 1 else 1
     peaks = None
     if block[0] is None or (block[1] is None and n > cols):
         peaks = torch.zeros_like(scale, dtype=torch.int32)
@@ -81,7 +132,7 @@ def _fill(x: Tensor, block: Block, values: Tensor, scale: Tensor) -> bool:
 
 def _tile(block: Block, n: int) -> tuple[int, int]:
     if block[0] != 1:
-        return SCALE_BLOCK, SCALE_BLOCK
+        return SCALE_BLOCK, STRIP if block[1] == 1 else SCALE_BLOCK
     longest = LONGEST_ROW if n % VECTOR == 0 else LONGEST_ROW // 4
     cols = block[1] or (1 << (n - 1).bit_length() if n <= longest else SMALL_TILE)
     cols = max(cols, SCALE_BLOCK)

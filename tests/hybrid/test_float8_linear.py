@@ -22,7 +22,7 @@ from tests.hybrid.pytorch import (
     with_gradients,
 )
 from tests.support import DEVICE, runs_triton
-from tests.triton_kernels.steps import launched
+from tests.triton_kernels.steps import launched, names_of
 
 pytestmark = runs_triton
 BF16 = torch.bfloat16
@@ -103,7 +103,7 @@ def test_a_frozen_weight_is_quantised_once():
     for expected in 2, 0:
         with launched() as steps:
             gradients(layer.train(), x)
-        assert sum(dict(step.constants)["SQUARE"] for step in steps) == expected
+        assert names_of(steps).count("quantize_squares") == expected
 
 
 def test_small_calls_stay_in_16_bits():

@@ -173,7 +173,7 @@ def quantized_by_columns():
     return with_torchs_bits(hybrid.quantize(x, "column", dtype), x, "column", dtype)
 
 
-@launches("quantize_both")
+@launches("quantize_lines")
 def quantized_in_both_layouts():
     x = torch.randn(24, 160, generator=torch.Generator().manual_seed(0)).bfloat16()[:, :144]
     plain, transposed = quantize_both(x, square=False)

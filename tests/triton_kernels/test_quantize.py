@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.dispatch.problem.epilogue.activations import ACTIVATIONS
+from hybrid.quant.gated import quantize_gated
 from hybrid.quant.layouts import quantize_both
 from hybrid.quant.quantization import LARGEST, SCALINGS, by_torch
 from tests.cute_kernels.binaries import local_memory_bytes
@@ -102,7 +104,7 @@ def test_both_layouts_come_from_one_kernel(square, wanted):
         ours = quantize_both(x, square, *wanted)
     with hybrid.options(backend="torch"):
         torchs = quantize_both(x, square, *wanted)
-    assert names_of(configs) == ["quantize_both"]
+    assert names_of(configs) == ["quantize_squares" if square else "quantize_lines"]
     for pair, matrix, is_wanted in zip(ours + torchs, (x, x.T) * 2, wanted * 2, strict=True):
         assert (pair is not None) == is_wanted
         if pair is not None:
@@ -112,14 +114,50 @@ def test_both_layouts_come_from_one_kernel(square, wanted):
             assert (pair[0].stride(0) % 16, pair[0].stride(1)) == (0, 1)
 
 
+def assert_same_pairs(results, expected):
+    for result, other in zip(results, expected, strict=True):
+        assert_same_bits(result[0], other[0])
+        assert_same_bits(result[1], other[1])
+
+
+def test_two_matrices_are_quantised_as_their_stack():
+    x, below = spread_widely((128, 40), BF16), spread_widely((128, 40), BF16, "n", 8)
+    with launched() as configs:
+        ours = quantize_both(x, True, below=below)
+    assert names_of(configs) == ["quantize_squares"]
+    stack = torch.cat([x, below])
+    assert_same_pairs(ours, [by_torch(matrix, "128x128", E4M3) for matrix in (stack, stack.T)])
+
+
+@pytest.mark.parametrize("is_backward", [False, True])
+@pytest.mark.parametrize("activation", on_gpu_but(list(ACTIVATIONS), 3))
+def test_a_gate_runs_in_the_kernel_that_quantises(activation, is_backward):
+    rows, inner = (300, 384) if HAS_GPU else (20, 128)
+    product = torch.randn(rows, 2 * inner, dtype=BF16, device=DEVICE)
+    grad = torch.randn_like(product[:, :inner]) if is_backward else None
+    with launched() as configs:
+        ours = quantize_gated(product, grad, activation, True)
+    with hybrid.options(backend="torch"):
+        torchs = quantize_gated(product, grad, activation, True)
+    assert names_of(configs) == ["quantize_lines"]
+    gate, up = (wide := product.float().requires_grad_()).chunk(2, -1)
+    exact = ACTIVATIONS[activation].by_torch(gate) * up
+    exact = torch.autograd.grad(exact, wide, grad.float())[0] if is_backward else exact.detach()
+    for pair, matrix in zip(ours + torchs, (exact, exact.T) * 2, strict=True):
+        values, scale = by_torch(matrix, "1x128", E4M3)
+        torch.testing.assert_close(pair[1], scale)
+        assert (pair[0].float() != values.float()).float().mean() < 0.01  # those near a tie
+
+
 @pytest.mark.parametrize(
     ("call", "arch"),
     [
         (lambda x: hybrid.quantize(x, "row"), "sm_80"),
         (lambda x: hybrid.quantize(x, "1x128"), "sm_90"),
         (lambda x: quantize_both(x, square=False), "sm_90"),
+        (lambda x: quantize_gated(x, x[:, :128], "silu", True), "sm_90"),
     ],
-    ids=["rows", "blocks", "both"],
+    ids=["rows", "blocks", "both", "gated"],
 )
 def test_aligned_tensors_move_in_vectors_and_nothing_spills(call, arch):
     with launched() as configs:
