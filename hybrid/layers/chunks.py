@@ -10,10 +10,13 @@ from ..dispatch.internals import disable_autocast
 from ..functional import addmm, fused_matmul, mm
 from ..ops.library import define
 from ..ops.reference import widest
+from .pointwise import pointwise
+from .powers import by_powers, suits_powers
 from .softmax import Loss, cross_entropy_
 
-# Each chunk reads and writes the weight's float32 gradient, so short chunks starve its product.
 LOGIT_BYTES = 2**30
+# Each chunk reads and writes the weight's float32 gradient, so short chunks starve its product.
+ALLOWED_TOKENS = 4096  # in a chunk, whatever their logits take
 TOKEN_MULTIPLE, CLASS_MULTIPLE = 128, 64  # whole tiles, and rows that start on a cache line
 
 
@@ -33,34 +36,49 @@ def losses_and_gradients(
     """
     (tokens, _), classes, wide = x.shape, linear_weight.shape[0], widest(x.dtype)
     pitch = -(-classes // CLASS_MULTIPLE) * CLASS_MULTIPLE
-    step = chunk_tokens(tokens, pitch * x.itemsize)
+    step = chunk_tokens(
+        tokens, pitch * x.itemsize, needs[1] * linear_weight.numel() * wide.itemsize
+    )
     buffer, losses = x.new_empty(min(step, tokens), pitch), x.new_empty(tokens, dtype=wide)
     of_x = x.new_empty(x.shape) if needs[0] else None
     of_weight = x.new_zeros(linear_weight.shape) if needs[1] and not tokens else None
     of_bias = x.new_zeros(classes, dtype=wide) if needs[2] else None
     target, weight = target.contiguous(), None if weight is None else weight.contiguous()
+    loss = Loss(*settings)
     with disable_autocast(), torch.no_grad():
         for start in range(0, tokens, step):
             rows, logits = slice(start, start + step), buffer[: tokens - start, :classes]
-            if bias is None:
-                mm(x[rows], linear_weight.T, out=logits)
-            else:
-                addmm(bias, x[rows], linear_weight.T, out=logits)
-            of_rows = None if factors is None else factors[rows]
-            cross_entropy_(logits, target[rows], weight, of_rows, losses[rows], Loss(*settings))
-            if of_x is not None:
+            chunk, scales = x[rows], None
+            of_rows = None if factors is None else factors[rows], losses[rows]
+            if suits_powers(x, bias, weight, loss):
+                given = chunk, linear_weight, logits, target[rows], *of_rows
+                scales = by_powers(*given, loss.ignore_index)
+            if scales is None:
+                if bias is None:
+                    mm(chunk, linear_weight.T, out=logits)
+                else:
+                    addmm(bias, chunk, linear_weight.T, out=logits)
+                cross_entropy_(logits, target[rows], weight, *of_rows, loss)
+            if of_x is not None and scales is None:
                 mm(logits, linear_weight, out=of_x[rows])
+            elif of_x is not None:
+                of_x[rows] = fused_matmul(logits, linear_weight, torch.mul, scales)
             if needs[1]:
-                of_weight = _add_product(of_weight, logits.T, x[rows], rows.stop >= tokens)
+                chunk = chunk if scales is None else pointwise(torch.mul, chunk, scales)
+                of_weight = _add_product(of_weight, logits.T, chunk, rows.stop >= tokens)
             if of_bias is not None:
                 of_bias += logits.sum(0, dtype=wide)
     return [losses, *(grad for grad in (of_x, of_weight, of_bias) if grad is not None)]
 
 
-def chunk_tokens(tokens: int, row_bytes: int) -> int:
-    """As few chunks as fit in `LOGIT_BYTES`, of about equal length."""
-    most = max(LOGIT_BYTES // row_bytes // TOKEN_MULTIPLE, 1)
+def chunk_tokens(tokens: int, row_bytes: int, sum_bytes: int) -> int:
+    """As few chunks as the limits allow, of about equal length.
+
+    A lone chunk needs no sum of the weight's gradients, and so may have those bytes too.
+    """
     tiles = max(-(-tokens // TOKEN_MULTIPLE), 1)
+    is_lone = tokens * row_bytes <= LOGIT_BYTES + sum_bytes
+    most = tiles if is_lone else max(LOGIT_BYTES // row_bytes, ALLOWED_TOKENS) // TOKEN_MULTIPLE
     return -(-tiles // -(-tiles // most)) * TOKEN_MULTIPLE
 
 

@@ -84,7 +84,9 @@ class LinearCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         tensors = x, linear_weight, bias, target, weight
         needs = [is_early and need for need in ctx.needs_input_grad[:3]]
-        losses, *grads = _compute(tensors, 1 / divisor if any(needs) else None, needs, loss)
+        losses, *grads = _compute(
+            tensors, divisor.reciprocal() if any(needs) else None, needs, loss
+        )
         # Eager code hands the gradients over as they are, where a saved tensor would need a copy.
         ctx.loss, ctx.early = loss, grads if is_eager(x) else []
         ctx.save_for_backward(*tensors, divisor, *([] if ctx.early else grads))

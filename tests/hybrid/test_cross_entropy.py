@@ -34,8 +34,7 @@ def running(way):
 
 @pytest.fixture
 def three_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "LOGIT_BYTES", 0)
-    monkeypatch.setattr(chunks, "TOKEN_MULTIPLE", 3)
+    monkeypatch.setattr(chunks, "chunk_tokens", lambda *_: 3)
 
 
 def reference(x, w, target, linear_bias=None, softcap=None, temperature=1.0, z_loss=0.0, **rest):
@@ -93,7 +92,7 @@ def test_chunks_add_up_and_make_no_needless_product(dtype, products):
     leaves, target = inputs_of(dtype)
     with launched() as steps, expect_ours(3 * products):
         loss, *grads = check(leaves, target, dtype)
-    assert names_of(steps).count("cross_entropy") == 3 * (products - 2)
+    assert sum(name.startswith("cross_entropy") for name in names_of(steps)) == 3 * (products - 2)
     assert [x.dtype for x in (loss, *grads)] == [F32, dtype, dtype]
 
 
@@ -106,6 +105,24 @@ def test_huge_and_masked_logits_in_rows_of_several_blocks(way, monkeypatch):
     bias[:600] = -torch.inf
     with running(way):
         check([tensor.requires_grad_() for tensor in (x, w, bias)], target, F32)
+
+
+def test_powers_hold_logits_of_any_size(monkeypatch):
+    """Each row's logits are a small number plus its offset, and some classes add to that."""
+    monkeypatch.setattr(softmax, "SHORT_BLOCK", 512)
+    offsets = torch.tensor([0, 30, 43, -43, -100, 100, 0, 0, 0, 0, 0], device=DEVICE)
+    extras = torch.tensor([0, 0, 0, 0, 0, 0, 60, -60, 2.0**100, -(2.0**100), 25], device=DEVICE)
+    x, w = torch.zeros(11, 8, device=DEVICE), torch.zeros(600, 8, device=DEVICE)
+    x[:, 0], x[:, 1], x[:, 2] = 1, offsets, extras
+    w[:, 0], w[:, 1], w[550, 2], w[:, 3:] = torch.arange(600) % 5 - 2, 1, 1, torch.randn(600, 5)
+    x, w = x.to(BF16).requires_grad_(), w.to(BF16)
+    target = torch.tensor([5, 599, 0, 7, 8, 9, 3, 550, 4, 2, 550], device=DEVICE)
+    with launched() as steps:
+        results = results_of(hybrid.linear_cross_entropy, [x, w], target, reduction="none")
+    assert names_of(steps) == ["cross_entropy_of_powers"] * 2
+    exact = results_of(reference, doubled([x, w]), target, reduction="none")
+    torch.testing.assert_close(results[0].double(), exact[0], rtol=2**-8, atol=2**-8)
+    assert_all_near(results[1][:, 3:], exact[1][:, 3:], BF16)
 
 
 @both_ways
@@ -148,9 +165,11 @@ def test_a_tied_weight_batches_float64_and_a_second_backward_pass():
 
 def test_the_logits_take_a_bounded_and_evenly_used_buffer():
     row = 128256 * 2
-    sizes = [chunks.chunk_tokens(tokens, row) for tokens in (1, 4096, 4097, 65536, 10**6)]
+    sizes = [chunks.chunk_tokens(tokens, row, 0) for tokens in (1, 4096, 4200, 65536, 10**6)]
     assert sizes == [128, 4096, 2176, 4096, 4096]
     assert max(sizes) * row <= chunks.LOGIT_BYTES
+    assert [chunks.chunk_tokens(x, row, 100 * row) for x in (4200, 4400)] == [4224, 2304]
+    assert chunks.chunk_tokens(8192, 2 * row, 0) == chunks.ALLOWED_TOKENS
 
 
 @pytest.mark.gpu

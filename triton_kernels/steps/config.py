@@ -5,6 +5,10 @@ from typing import Any, ClassVar
 
 VECTOR = 16  # the bytes that an aligned address, and the elements that an aligned pitch, divide by
 
+# Powers hold exp(x) for a logit within POWER_RANGE of 0. A higher one is stored as -x, and a lower
+# one as x * FOLD, which is no less than -FOLDED. So the sign and size of a value tell what it is.
+POWER_RANGE, FOLD, FOLDED = 44.0, 2.0**-123, 32.0
+
 
 @dataclass(frozen=True)
 class StepConfig:
