@@ -6,8 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dispatch.internals import run_while_tracing
+from ..dispatch.problem.arch import arch_of_device
 from ..dispatch.problem.call import require_one_device
 from ..dispatch.problem.formats import SCALE_BLOCK
+from ..dispatch.problem.symbolic import surely
 from ..functional import addmm, fused_matmul, grouped_mm, mm
 from ..ops import autocast, checks
 from ..ops.fused_matmul import route_gathered
@@ -21,6 +24,7 @@ from .tensors import are_ordinary, require_shape
 Weights = Tensor | tuple[Tensor, Tensor]  # a stack of matrices, or what `quantize` made of one
 # From the tokens, their routing and each row's router weight to the down projection's input.
 Hidden = Callable[[Tensor, Routing, Tensor], Tensor]
+COPIED_ROWS = 128  # of a mean expert. With fewer, a product waits for its weights in any case
 
 
 def moe(
@@ -90,11 +94,23 @@ def project(tokens: Tensor, weights: Weights, bias: Tensor | None, routing: Rout
 def _by_experts(
     tokens: Tensor, weights: Weights, routing: Routing, fn: Callable[..., Tensor], *args: Any
 ) -> Tensor:
-    """The kernel gathers the rows itself, unless the weights are quantised or are a subclass."""
-    if isinstance(weights, Tensor) and are_ordinary(tokens, weights, *args):
+    """The kernel gathers the rows itself, unless a copy is faster or the weights are not plain."""
+    may_gather = not _copy_wins(routing)
+    if may_gather and isinstance(weights, Tensor) and are_ordinary(tokens, weights, *args):
         indices = routing.offs, routing.tokens, routing.places
         return route_gathered(tokens, weights.mT, fn, args, *indices)
     return _by_rows(gather_rows(tokens, routing), weights, routing.offs, fn, *args)
+
+
+def _copy_wins(routing: Routing) -> bool:
+    rows, experts = routing.tokens.shape[0], routing.offs.shape[0]
+    return _gathers_slowly(routing.offs.device) and surely(rows >= COPIED_ROWS * experts)
+
+
+@run_while_tracing
+def _gathers_slowly(device: torch.device) -> bool:
+    """Hopper's TMA cannot gather, and the warps that do cannot keep its tensor cores busy."""
+    return device.type == "cuda" and arch_of_device(device.index).capability == 90
 
 
 def _by_rows(

@@ -11,9 +11,14 @@ from torch import Tensor
 from ..dispatch.runtime.steps import launch
 from ..ops.eager import is_eager
 from ..ops.rows import Gather, Sum
+from ..quant.memory import empty_beside
 
-BLOCK, WARPS = 4096, 16
-MOST_READS = 2**21  # experts times choices. Beyond it, torch's dozen kernels take the GPU less time
+COUNTED, PLACED, WARPS = 4096, 128, 16  # the choices at a time, in each of the kernel's two steps
+MOST_PROGRAMS = 128  # each of which reads all the choices
+MOST_CHOICES, MOST_EXPERTS = (
+    2**17,
+    1022,
+)  # beyond them, torch's dozen kernels take the GPU less time
 
 
 class Routing(NamedTuple):
@@ -26,17 +31,30 @@ class Routing(NamedTuple):
 
 def route(expert_index: Tensor, count: int) -> Routing:
     """An expert number outside [0, count) is skipped."""
-    is_direct = is_eager(expert_index) and 0 < expert_index.numel() * count <= MOST_READS
-    return (is_direct and _by_kernel(expert_index, count)) or _by_torch(expert_index, count)
+    is_direct = is_eager(expert_index) and 0 < expert_index.numel() <= MOST_CHOICES
+    found = _by_kernel(expert_index, count) if is_direct and count <= MOST_EXPERTS else None
+    return found or _by_torch(expert_index, count)
 
 
 def _by_kernel(expert_index: Tensor, count: int) -> Routing | None:
     choices, shape, length = expert_index.contiguous(), expert_index.shape, expert_index.numel()
-    of_rows = (choices.new_empty(size, dtype=torch.int64) for size in (*[(length,)] * 3, shape))
-    routing = Routing(choices.new_empty(count, dtype=torch.int32), *of_rows)
-    tensors, numbers = (choices, *routing), (length, shape[1], count)
-    step = "steps.routing:sort_choices"
-    return routing if launch(step, count + 1, WARPS, tensors, (), numbers, BLOCK=BLOCK) else None
+    empty = empty_beside(choices)
+    of_rows = [empty((length,), (1,), torch.int64) for _ in range(3)]
+    places = empty(tuple(shape), (shape[1], 1), torch.int64)
+    routing = Routing._make((empty((count,), (1,), torch.int32), *of_rows, places))
+    share = -(-length // (MOST_PROGRAMS * PLACED)) * PLACED
+    is_done = launch(
+        "steps.routing:sort_choices",
+        -(-length // share),
+        WARPS,
+        (choices, *routing),
+        (),
+        (length, share, shape[1], count),
+        BINS=max(1 << (count + 1).bit_length(), 64),
+        COUNTED=COUNTED,
+        PLACED=PLACED,
+    )
+    return routing if is_done else None
 
 
 def _by_torch(expert_index: Tensor, count: int) -> Routing:

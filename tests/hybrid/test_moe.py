@@ -95,6 +95,13 @@ def test_the_first_product_gathers_its_rows_and_no_copy_is_saved(interleaved):
     assert (index.numel(), WIDTH) not in shapes
 
 
+@pytest.mark.gpu
+def test_on_hopper_many_rows_are_copied():
+    with through("direct"), planned() as requests:
+        check(*inputs_of(tokens=200), BF16)
+    assert requests[0].problem.gathered == (torch.cuda.get_device_capability() != (9, 0))
+
+
 def test_rows_that_no_kernel_gathers_are_copied_for_one():
     with through("direct"), expect_ours(6):
         check(*inputs_of(width=WIDTH - 1), BF16)

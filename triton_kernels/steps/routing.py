@@ -10,33 +10,48 @@ from ..runtime import loop
 @triton.jit
 def sort_choices(
     choices: tl.tensor, offs: tl.tensor, experts: tl.tensor, slots: tl.tensor, tokens: tl.tensor,
-    places: tl.tensor, length: int, top_k: int, count: int, BLOCK: tl.constexpr,
+    places: tl.tensor, length: int, share: int, top_k: int, count: int,
+    BINS: tl.constexpr, COUNTED: tl.constexpr, PLACED: tl.constexpr,
 ) -> None:
     # fmt: on
-    """One program for each expert, and a last for the skipped choices. The rest are a `Routing`.
+    """Each program places a `share` of the choices. The other tensors are a `Routing`.
 
-    Each reads all the choices twice, so none waits for another.
+    It first counts all the choices by expert, so that none waits for another.
     """
-    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    for start in loop(0, length, BLOCK):
-        earlier += _experts_of(choices, start + lanes, length, count) < expert
-    first = tl.sum(earlier)
-    for start in loop(0, length, BLOCK):
+    first, bins, lanes = tl.program_id(0) * share, tl.arange(0, BINS), tl.arange(0, PLACED)
+    earlier = _counts(choices, 0, first, count, BINS, COUNTED)
+    totals = earlier + _counts(choices, first, length, count, BINS, COUNTED)
+    ends = tl.cumsum(totals, 0)
+    if first == 0:
+        tl.store(offs + bins, ends, bins < count)
+    free = ends - totals + earlier
+    for start in loop(first, tl.minimum(first + share, length), PLACED):
         slot = start + lanes
-        is_mine = _experts_of(choices, slot, length, count) == expert
-        row = first + tl.cumsum(is_mine.to(tl.int32), 0) - 1
-        tl.store(experts + row, expert, is_mine)
-        tl.store(slots + row, slot, is_mine)
-        tl.store(tokens + row, slot // top_k, is_mine)
-        tl.store(places + slot, row, is_mine)
-        first += tl.sum(is_mine.to(tl.int32))
-    tl.store(offs + expert, first, expert < count)
+        expert, exists = _experts_of(choices, slot, length, count), slot < length
+        is_ahead = (expert[:, None] == expert[None, :]) & (lanes[:, None] < lanes[None, :])
+        row = tl.gather(free, expert, 0) + tl.sum(is_ahead.to(tl.int32), 0)
+        tl.store(experts + row, expert, exists)
+        tl.store(slots + row, slot, exists)
+        tl.store(tokens + row, slot // top_k, exists)
+        tl.store(places + slot, row, exists)
+        free += tl.histogram(expert, BINS)
+
+
+# fmt: off
+@triton.jit
+def _counts(
+    choices: tl.tensor, first: int, end: int, count: int, BINS: tl.constexpr, BLOCK: tl.constexpr,
+) -> tl.tensor:
+    # fmt: on
+    counts = tl.zeros((BINS,), tl.int32)
+    for start in loop(first, end, BLOCK):
+        counts += tl.histogram(_experts_of(choices, start + tl.arange(0, BLOCK), end, count), BINS)
+    return counts
 
 
 @triton.jit
 def _experts_of(choices: tl.tensor, slot: tl.tensor, length: int, count: int) -> tl.tensor:
-    """A skipped choice gives `count`, and a place past the end a number that no program has."""
+    """A skipped choice gives `count`, and a place past the end the number after that."""
     chosen = tl.load(choices + slot, slot < length)
     expert = tl.where((chosen >= 0) & (chosen < count), chosen, count).to(tl.int32)
     return tl.where(slot < length, expert, count + 1)
