@@ -27,6 +27,9 @@ LOSS_PEERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Cut Cross-Entropy": ("cut_cross_entropy:linear_cross_entropy", {}),
 }
 
+SONIC_MODULES = "", ".forward", ".backward"
+SONIC_PRODUCTS = "gemm", "gemm_gated", "gemm_dgated"
+
 
 def leaf(device: torch.device, *shape: int, std: float = 1.0) -> Tensor:
     return (std * torch.randn(shape, device=device, dtype=torch.bfloat16)).requires_grad_()
@@ -92,6 +95,20 @@ def sonic_moe(x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, weights: 
     return out
 
 
+def sonic_tuning(step: Step, tuned: bool) -> Step:
+    """It tunes QuACK's products for 90 s a shape, and has no argument to say otherwise."""
+    quack = vars(pkgutil.resolve_name("quack.gemm_interface"))
+    products = {x: functools.partial(quack[x], tuned=tuned) for x in SONIC_PRODUCTS}
+    modules = [vars(pkgutil.resolve_name(f"sonicmoe.functional{x}")) for x in SONIC_MODULES]
+
+    def with_products() -> Sequence[Tensor]:
+        for names in modules:
+            names.update(products)
+        return step()
+
+    return with_products
+
+
 def experts(device: torch.device, sizes: Sequence[int], trains: bool) -> Contenders:
     tokens, width, inner, top_k, count = sizes
     x, grad = leaf(device, tokens, width), leaf(device, tokens, width).detach()
@@ -106,8 +123,12 @@ def experts(device: torch.device, sizes: Sequence[int], trains: bool) -> Contend
             return differentiated(forward, (x, gate_up, down, weights), grad)
         return torch.no_grad()(lambda: [forward()])
 
-    functions: dict[str, Any] = {"torch": torch_moe, "hybrid": hybrid.moe, "SonicMoE": sonic_moe}
-    contenders: Contenders = {name: functools.partial(step, x) for name, x in functions.items()}
+    contenders: Contenders = {
+        "torch": lambda: step(torch_moe),
+        "hybrid": lambda: step(hybrid.moe),
+        "SonicMoE, untuned": lambda: sonic_tuning(step(sonic_moe), False),
+        "SonicMoE, tuned": lambda: sonic_tuning(step(sonic_moe), True),
+    }
 
     def with_int4() -> Step:
         """Its error includes the rounding of the weights."""
