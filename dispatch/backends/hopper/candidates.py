@@ -34,7 +34,7 @@ SLACK = 1.1  # the most effort, over the least, that is worth an estimate
 FINALISTS = 4
 # What a tile has to gain, by how many unusual traits it has. Less is within the model's error, and
 # would only add kernels to compile.
-RELUCTANCE = 1.0, 1.03, 1.04
+RELUCTANCE = 1.0, 1.01, 1.02
 
 PAIR_ALONG_M, PAIR_ALONG_N = Placement(cluster_m=2), Placement(cluster_n=2)
 IN_ORDER, LEAVING_ROOM = Placement(in_order=True), Placement(leaves_room=True)
@@ -179,6 +179,10 @@ def _crews(view: View, sm_count: int, most_slices: int) -> list[tuple[Crew, int]
     fewest = WGMMA_M if is_small else 2 * WGMMA_M
     # Neither half padding, nor four times as tall as it is wide.
     most = min(2 * rows - 1, 2 * math.sqrt(share * most_slices), 4 * round_up(work.n, 8) - 1)
+    if work.n <= WGMMA_M < rows:
+        # In one column of tiles, more rows save a wave, or read longer lines of an A across K.
+        slabs = -(-rows // (sm_count * WGMMA_M))
+        most = max(most, (slabs + (slabs > 1 or not view.kernels.spec.a_k_major)) * WGMMA_M)
     most = WGMMA_M if work.n_groups else max(most, WGMMA_M)
     return [pair for pair in crews if fewest <= pair[0].tile_m <= most]
 
@@ -186,7 +190,7 @@ def _crews(view: View, sm_count: int, most_slices: int) -> list[tuple[Crew, int]
 def _is_in_proportion(crew: Crew, tile_n: int, work: Workload) -> bool:
     """Of two tiles with one area, the squarer loads less."""
     if crew.tile_m > WGMMA_M:
-        return crew.consumers == 1 or 4 * tile_n > crew.tile_m
+        return crew.consumers == 1 or 4 * tile_n > crew.tile_m or tile_n >= work.n
     return tile_n <= 2 * (SLIM if work.n_groups else WGMMA_M)
 
 
@@ -243,11 +247,16 @@ def _placed(tile: Tile, sm_count: int, prunes: bool) -> list[Kernel]:
         # Without multicast, wide tiles depend on which blocks happen to share a GPC. In a single
         # wave they keep in step, and a pair only starts later.
         is_wide = not (crew.pingpong and tile_n <= 128)
-        is_favoured = is_dense and is_wide and ctas > sm_count and split != "cluster"
+        has_spare = ctas + max(rows, columns) * work.batch <= round_up(ctas, sm_count)
+        is_whole = rows % 2 == 0 or columns % 2 == 0
+        is_favoured = is_dense and is_wide and ctas > sm_count and (is_whole or has_spare)
+        is_favoured &= split != "cluster"
     elif is_dense and tile_n >= WGMMA_M and ctas <= sm_count and split != "cluster":
         placements = [IN_ORDER]
     elif is_dense and tile_n <= SLIM and sm_count < 2 * ctas <= 2 * sm_count:
-        placements = [LEAVING_ROOM] * (split != "parallel")  # which starts no kernel early
+        # A parallel split starts no kernel early. And if A runs across K, TMA has so many lines to
+        # fetch that two CTAs on one SM hold each other up.
+        placements = [LEAVING_ROOM] * (split != "parallel" and kernels.spec.a_k_major)
 
     found: list[Kernel] = []
     for placement in *placements, ANYWHERE:

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from ....cute_kernels.sm90.tiling import WGMMA_M, Tiling
 from ...problem.arch import Arch
 from ...problem.workspace import PARTIAL_BYTES
-from .kernels import STEP_K, Kernel
+from .kernels import Kernel
 from .workload import Workload
 
 ELEMENT_BYTES = 2
 INSTRUCTIONS_PER_CYCLE = 64  # of an SM, in an epilogue
 SINGLE_LOADS_PER_CYCLE = 32  # one warp's. Not fitted
-UNSHARED_ADRIFT = 0.45  # as `Rates.unshared`, where tiles fall out of step. Not fitted
 SOFTNESS = 3  # the norm that stands for a maximum: things that overlap never do so perfectly
 GPC_BLOCKS = 16
 STRADDLING_SHARE = 0.8  # of the SMs. A fuller grid leaves too few for the next kernel to matter
@@ -24,50 +23,50 @@ STRADDLING_SHARE = 0.8  # of the SMs. A fuller grid leaves too few for the next 
 class Rates(NamedTuple):
     """Times are in microseconds, and rates in bytes per microsecond."""
 
-    launch: float = 1.49
-    ordered_launch: float = 0.631  # more, for a kernel that waits for an empty GPU
-    paired_launch: float = 0.223  # more, for CTAs that share their loads
+    launch: float = 1.23
+    ordered_launch: float = 0.716  # more, for a kernel that waits for an empty GPU
+    paired_launch: float = 0.542  # more, for CTAs that share their loads
     # One SM
-    first_stage: float = 1.03e5  # nothing hides its load
-    multiply: float = 0.904  # of the time at the card's sustained rate
-    latency: float = 0.559  # of a load, which the stages in flight must cover
+    first_stage: float = 9.66e4  # nothing hides its load
+    multiply: float = 0.864  # of the time at the card's sustained rate
+    transposing: float = 0.148  # a lone consumer's wait for each step's fragments of A
+    latency: float = 0.802  # of a load, which the stages in flight must cover
     sm_load: float = 1.64e5
-    sm_line: float = 0.000833  # TMA's time for each line of a box, however short
-    sm_store: float = 3.62e4
-    subtile: float = 0.0478  # the least that one takes to leave
-    exposed_store: float = 0.604  # the part of a store that the next tile's steps do not hide
-    pingpong_tile: float = 1.03  # what each further tile costs, of its mainloop
+    sm_line: float = 0.0009  # TMA's time for each line of a box, however short
+    sm_store: float = 3.17e4
+    subtile: float = 0.0752  # the least that one takes to leave
+    exposed_store: float = 0.542  # the part of a store that the next tile's steps do not hide
+    pingpong_tile: float = 1.02  # what each further tile costs, of its mainloop
     # Decoding a weight
-    decoding: float = 1.66  # of the cycles that its instructions take to issue
-    exposed_decoding: float = 0.21  # the part that a lone consumer's WGMMAs do not hide
-    lone_step: float = 0.0624  # its wait for a step's first codes
+    decoding: float = 1.58  # of the cycles that its instructions take to issue
+    lone_step: float = 0.0662  # a lone consumer's wait for a step's first codes
     # L2
-    l2_load: float = 1.14e7
-    edge_fill: float = 5.64e6  # rows past a matrix's edge, over the whole GPU
-    large_a: float = 0.334  # what reads of A cost more, times A's share of the input
-    multicast_reads: float = 0.789  # clusters are dealt out over the GPCs, and so share no others
-    sliced_reads: float = 0.686  # likewise under a cluster split
+    l2_load: float = 1.21e7
+    paired_load: float = 8.15e6  # the most that pairs of CTAs ever get
+    edge_fill: float = 5.26e6  # rows past a matrix's edge, over the whole GPU
+    large_a: float = 0.372  # what reads of A cost more, times A's share of the input
+    multicast_reads: float = 0.95  # clusters are dealt out over the GPCs, and so share no others
+    sliced_reads: float = 0.818  # likewise under a cluster split
     # What part of their common reads a GPC's blocks make separately.
-    unshared: float = 0.375
-    unshared_in_order: float = 0.112
-    unshared_in_waves: float = 0.352
+    unshared: float = 0.442
+    unshared_in_order: float = 0.0925
+    unshared_in_waves: float = 0.513
+    unshared_adrift: float = 1.05  # where tiles fall out of step
     # Memory
-    memory_share: float = 1.07  # of the GPU's sustained bandwidth, which is below its peak
-    shared_miss: float = 0.0754  # what a miss costs more when many SMs wait for it
-    short_lines: float = 0.0189  # and when a step reads only 128 bytes of each row
-    few_sms: float = 0.00226  # and for each idle SM that a working one stands in for
-    cold_share: float = 0.142  # of the memory time, lost if nothing was fetched ahead
-    cold_start: float = 0.706  # the most that is lost so
-    straddling: float = 0.0878  # of the memory time, lost if the next kernel starts only in part
-    shared_sm: float = 0.0636  # of the time, lost by leaving room for the next kernel
+    memory_share: float = 1.03  # of the GPU's sustained bandwidth, which is below its peak
+    shared_miss: float = 0.132  # what a miss costs more when many SMs wait for it
+    few_sms: float = 0.00337  # and for each idle SM that a working one stands in for
+    cold_share: float = 0.243  # of the memory time, lost if nothing was fetched ahead
+    cold_start: float = 0.494  # the most that is lost so
+    straddling: float = 0.0483  # of the memory time, lost if the next kernel starts only in part
+    shared_sm: float = 0.00997  # of the time, lost by leaving room for the next kernel
     # Splits
-    cluster: float = 0.305
-    cluster_slice: float = 0.0533
-    cluster_exchange: float = 1.17e5
-    cluster_placement: float = 0.346  # when the previous kernel's CTAs leave no room
-    reduction: float = 2.4
-    reduction_slice: float = 0.0479
-    reduction_traffic: float = 5.17e6
+    cluster: float = 0.585
+    cluster_slice: float = 0.0221
+    cluster_exchange: float = 8.51e4
+    cluster_placement: float = 0.207  # when the previous kernel's CTAs leave no room
+    reduction: float = 2.5
+    reduction_traffic: float = 2.87e6
     serial: float = 1.74
     serial_traffic: float = 2.01e4
 
@@ -120,10 +119,13 @@ def estimate_us(
     traffic_us = work.traffic_bytes / arch.memory_bandwidth
     readers = rows if work.n > work.m else columns  # of the larger operand
     slowdown = 1 + rates.shared_miss * work.large_share * (1 - 1 / readers)
-    slowdown += rates.short_lines * (tile_k == STEP_K)
     slowdown += rates.few_sms * max(arch.sm_count / ctas - 1, 0)
     memory_us = traffic_us / rates.memory_share * slowdown
     total: float = (sm_us**SOFTNESS + l2_us**SOFTNESS + memory_us**SOFTNESS) ** (1 / SOFTNESS)
+    if tiling.cluster_ctas > 1:
+        unshared = tiling.tile_m / tiling.cluster_n + tiling.tile_n / tiling.cluster_m
+        share = unshared / (tiling.tile_m + tiling.tile_n) * kernel.loads
+        total = max(total, ctas * steps * kernel.stage_bytes * share / rates.paired_load)
 
     # A prefetch is early only where the kernel before has left room: on other SMs, or beside it.
     is_crowded = 2 * ctas > usable_sms
@@ -147,7 +149,7 @@ def estimate_us(
         return total + launches + waves * (rates.cluster + exchange)
     if split == "parallel":
         traffic = 2 * ctas * sums * PARTIAL_BYTES / rates.reduction_traffic
-        return total + rates.reduction + slices * rates.reduction_slice + traffic
+        return total + rates.reduction + traffic
     return total + (slices - 1) * (rates.serial + partial_bytes / rates.serial_traffic)
 
 
@@ -157,10 +159,12 @@ def _step_us(kernel: Kernel, arch: Arch, rates: Rates) -> float:
     width = tile_n if tile_n >= WGMMA_M else (tile_n + WGMMA_M) / 2  # narrow WGMMAs wait for A
     multiply = 2 * tile_m * width * kernel.tiling.tile_k / arch.tensor_flops_per_sm * rates.multiply
     multiply *= kernel.slowdown
-    if decode := kernel.decoding_cycles / arch.clock_mhz * rates.decoding:
-        if kernel.tiling.consumers_per_tile == 1:
-            multiply, decode = multiply + decode * rates.exposed_decoding, decode + rates.lone_step
-        multiply = (multiply**SOFTNESS + decode**SOFTNESS) ** (1 / SOFTNESS)
+    is_lone = kernel.tiling.consumers_per_tile == 1
+    if kernel.decoding_cycles:
+        decode = kernel.decoding_cycles / arch.clock_mhz * rates.decoding
+        multiply = math.hypot(multiply, decode + is_lone * rates.lone_step)
+    elif is_lone and kernel.config.has_a_in_registers:
+        multiply = math.hypot(multiply, rates.transposing)
     loading = max(kernel.stage_bytes / rates.sm_load, kernel.load_lines * rates.sm_line)
     return max(multiply, kernel.loads * max(loading, rates.latency / (kernel.stages - 1)))
 
@@ -198,5 +202,5 @@ def _rows_read(
     down = min(GPC_BLOCKS / across, rows)
     apart = rates.unshared_in_order if tiling.in_order else rates.unshared
     if waves > 1:
-        apart = UNSHARED_ADRIFT if kernel.drifts else rates.unshared_in_waves
+        apart = rates.unshared_adrift if kernel.drifts else rates.unshared_in_waves
     return apart * (a_rows + b_rows) + (1 - apart) * (a_rows / across + b_rows / down)

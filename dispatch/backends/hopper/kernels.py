@@ -108,7 +108,7 @@ class Kernel:
             single_loads=singly / spec.halves,
             buffers_results=(holds and not config.promotes_blocks) or tiling.staging > 2,
             slowdown=_slowdown(config),
-            drifts=bool(spec.ragged) or is_direct,
+            drifts=bool(spec.ragged) or is_direct or (tiling.pingpong and bool(config.late_terms)),
             leaves_room=2 * config.smem_bytes <= SMEM_PER_CTA,
             a_share=spec.weight.bits / 16 if spec.weight else 1,
             decoding_cycles=_decoding_cycles(config),
