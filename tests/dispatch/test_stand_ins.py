@@ -208,6 +208,13 @@ def test_one_general_kernel_serves_an_outer_product_of_any_length():
     assert len(kernels.kernels_of(generals)) == 1
 
 
+def test_one_general_kernel_serves_an_adapters_product_with_any_number_of_tokens():
+    with using(Options(arch="sm_90")):
+        plans = [request_for(Shape(m, 4096, 16, layout="nt")).plan() for m in (200, 999, 9000)]
+    assert {plan.kernel for plan in plans} == {"thin"}
+    assert len({stand_ins(plan)[-1].config for plan in plans}) == 1 < len({x.config for x in plans})
+
+
 def test_a_stand_in_adds_the_products_of_parts_in_its_plans_order():
     with using(Options(arch="sm_90", backend="cute")):
         shapes = (Shape(m, 4096, 4096, dtype="float32") for m in (8, 333, 4096))
@@ -379,6 +386,8 @@ COLD_CASES = [
     *(on(backend, case) for case in GPU_CASES for backend in (None, "triton")),
     *LAYERS,
     Case(Shape(1000, 1000, 4096, layout="nt", op="symmetric")),
+    *(Case(Shape(m, 2048, k, layout="nt", bias=True)) for m, k in ((777, 8), (4000, 32))),
+    Case(Shape(24, 24, 56, batch=1000)),
     Case(Shape(512, 16, 65536, layout="tn", out_dtype="float32")),
     Case(Shape(333, 4096, 4096, layout="nt"), Options(batch_invariant=True)),
 ]

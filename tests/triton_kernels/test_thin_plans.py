@@ -44,11 +44,12 @@ def plan(*arguments, arch=HOPPER, **keywords):
         (24, 24, 24, "nn", FP32, (4000,), True),
         (1, 64, 501, "nn", BF16, (96,), True),
         (300_000, 100, 45, "nt", BF16, (), True),
+        (2048, 4096, 32, "nt", BF16, (), True),
         # Aligned operands that fill the tensor cores' tiles: decoding, LoRA and attention.
         (1, 4096, 4096, "nt", BF16, (), False),
         (12, 4096, 4096, "nt", FP32, (), False),
         (8, 4096, 2048, "tn", BF16, (), False),
-        (2048, 4096, 8, "nt", BF16, (), False),
+        (2048, 4096, 64, "nt", BF16, (), False),
         (2, 64, 501, "nn", BF16, (96,), False),
         (12, 4096, 4096, "nn", FP32, (), False),
         # Bound by arithmetic, or by the launch.

@@ -20,9 +20,10 @@ from ...problem.workspace import Workspace
 from ..base import Binder, Kernel, with_operands_swapped
 from .matrices import by_elements, epilogue_config, has_wide_offsets, slot_strides, whole_access
 from .portable import TritonLanguage
-from .thin_tilings import LONG_K, ONE_RESULT_EACH, SHORT, TINY, slicings, tiling_for
+from .thin_tilings import LONG_K, ONE_RESULT_EACH, ONE_TILE_EACH, SHORT, TINY, slicings, tiling_for
 
 NARROW = 64  # the widest tile
+ONE_STEP = 32  # of K, on the tensor cores
 TALL = 2**14
 MANY_MATRICES = 256
 FEW_BYTES = 2**20  # below this a call takes about as long as its launch, on any kernel
@@ -42,22 +43,25 @@ class ThinBackend(TritonLanguage):
     def claims(self, problem: Problem, arch: Arch, options: Options) -> bool:
         m, n, k = problem.m, problem.n, problem.k
         widest = NARROW * (2 if k < NARROW else 1)  # a second tile rereads little of a short K
-        if (k >= SHORT and min(m, n) > widest) or _fault(problem, options):
+        is_single, is_large = problem.b.format.kind == "single", problem.traffic_bytes >= FEW_BYTES
+        # Such a product is all stores, of which many small blocks keep the most in flight.
+        is_one_step = k < SHORT if is_single else k <= ONE_STEP and is_large
+        if (k >= SHORT and min(m, n) > widest and not is_one_step) or _fault(problem, options):
             return False
         long, short, large = (m, n, problem.a.matrix) if m >= n else (n, m, problem.b.matrix.T)
-        if long <= TINY and k <= NARROW and problem.batch_count >= MANY_MATRICES:
+        if is_one_step or (long <= TINY and k <= NARROW and problem.batch_count >= MANY_MATRICES):
             return True
         is_thin, is_aligned = min(short, k) < SHORT, tma_fault(large) is None
         # The other kernels stream such an operand through the tensor cores as fast as it comes.
         streams = is_aligned and min(long, k) >= NARROW
-        if problem.b.format.kind == "single":
+        if is_single:
             most = (8 if large.row_major and not problem.tf32 else 4) if streams else SHORT
-            return is_thin and (short <= most or k < SHORT)
+            return is_thin and short <= most
         if streams and (options.backend or arch.backends[0]) == "triton":
             return short <= 2
         if streams:  # TMA's pipeline fills once for each matrix
             return short == 1 and bool(problem.batch) and (large.row_major or k >= 2 * NARROW)
-        if short > 1 and problem.traffic_bytes < FEW_BYTES:
+        if short > 1 and not is_large:
             return False
         if is_aligned:
             return is_thin and short < NARROW
@@ -114,8 +118,10 @@ class ThinBackend(TritonLanguage):
     def general(self, plan: Plan) -> Choice | None:
         assert plan.choice is not None
         tiling = plan.choice.tiling
-        is_in_order = isinstance(tiling, FmaTiling) and tiling.lanes == plan.choice.slices == 1
-        return Choice(ONE_RESULT_EACH, imitates=plan.choice) if is_in_order else None
+        is_fma = isinstance(tiling, FmaTiling)
+        if plan.choice.slices > 1 or (tiling.lanes > 1 if is_fma else plan.config.promotes):
+            return None  # it does not add in the order of K
+        return Choice(ONE_RESULT_EACH if is_fma else ONE_TILE_EACH, imitates=plan.choice)
 
     def binder(self, plan: Plan, device: int) -> Binder:
         from ....triton_kernels.thin import launch

@@ -23,6 +23,7 @@ FEW_RESULTS = 256  # for each SM. Up to here, each result has a thread of its ow
 FMA_INTENSITY = 2
 # The shortest wait for a small product. Like any tiling without lanes, it adds in the order of K.
 ONE_RESULT_EACH = FmaTiling(1, 1, SHORT, lanes=1, threads=128)
+ONE_TILE_EACH = MmaTiling(32, 32, 32, 1, threads=128, stages=2)  # likewise, on the tensor cores
 
 LAUNCH_US, STEP_US = 1.5, 0.6  # a step waits for memory once
 SM_BYTES_PER_US = 70e3
