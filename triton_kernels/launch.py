@@ -36,7 +36,7 @@ VECTOR_BYTES = 16
 STRIP_ELEMENTS = 512  # what one program of a parallel split's second kernel sums
 MIRROR_TILE = 64
 SWIZZLED_TILES = 8  # for one program, which then reads a 32-byte sector of each line
-REDUCED_LINES, REDUCED_LANES = 8, 256  # the block that `reduce_lines` loads at once
+REDUCED_LINES, REDUCED_LANES = 16, 256  # the block that `reduce_lines` loads at once
 
 GemmLaunch = Callable[..., None]  # (stream, partials, flags, addresses, scalars)
 CopyLaunch = Callable[[int, int, int, int, int], None]  # (stream, source, packed, flags, follows)
