@@ -20,6 +20,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
+from unittest import mock
 
 import torch
 import typer
@@ -179,7 +180,12 @@ def real_calls() -> list[Call]:
         return [functools.partial(multiply, *call) for call in CALLS]
     w = torch.empty(N, K, dtype=torch.half, device="meta")
     plans = [hybrid.explain(w.new_empty(m, K), w.T, arch="sm_90", backend=b) for m, b in CALLS]
-    return [functools.partial(compile_only, x, cubins(x)) for x in kernels_of(plans)]
+    # A cached cubin will not do, as it names the path and the date of the file that it came from.
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, HYBRID_CACHE_DIR=cache),
+    ):
+        return [functools.partial(compile_only, x, cubins(x)) for x in kernels_of(plans)]
 
 
 def main(

@@ -14,7 +14,7 @@ from hybrid.cli.harness import timing
 
 from .layers.models import LAYERS_OF_8B
 
-PROMPT_LENGTH, NEW_TOKENS = 128, 32  # the timing takes fewer
+PROMPT_LENGTH, NEW_TOKENS = 128, 32  # one for each round of the timing, and some to spare
 
 
 def stored_bytes(module: torch.nn.Module) -> int:
@@ -38,7 +38,7 @@ def decoding(
         prompt = sample_tokens(models[0], 1, PROMPT_LENGTH)
         decoders: list[Any] = [Decoder(model, prompt, NEW_TOKENS) for model in models]
         times = timing.race(
-            [timing.record(x.step, no_operands) for x in decoders], timing.Schedule()
+            [timing.record(x.step, no_operands, graph_us=0) for x in decoders], timing.Schedule()
         )
     gigabytes = [stored_bytes(model.model.layers) / 1e9 for model in models]
     print_table(
