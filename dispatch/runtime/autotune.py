@@ -31,6 +31,9 @@ from .torch_product import torch_product
 
 USES = 32  # of nearby shapes, after which they are worth their candidates' compiles
 COUNTED_SHAPES = 4096
+# Loading a kernel takes several milliseconds. After this much of the budget, no more are loaded.
+LOADING_US, FEWEST_CONTENDERS = race.BUDGET_US / 2, 3
+SHORTEST_RACE_US = race.BUDGET_US / 4
 
 _timing = threading.Lock()  # two races at once would time each other
 
@@ -129,18 +132,22 @@ def _timed(
     request: Request, plans: Sequence[Plan], arguments: race.Arguments
 ) -> list[tuple[Plan, float]]:
     """Those that could be built and that there was time for, with their microseconds."""
-    device, calls = request.device, []
-    is_cuda = device.type == "cuda"
+    device, is_cuda = request.device, request.device.type == "cuda"
+    calls: list[tuple[Plan, race.Call]] = []
     with torch.cuda.device(device if is_cuda else -1), torch.no_grad(), disable_autocast():
+        estimate_us = plans[0].estimate_us or race.BURST_US
+        clock = race.Clock(device, estimate_us)
+        began_us = clock.now_us()
         for plan in plans:
+            if len(calls) >= FEWEST_CONTENDERS and clock.now_us() - began_us > LOADING_US:
+                break
             with contextlib.suppress(health.BuildError):  # one tiling's failure drops no back end
                 if call := _bound(request, plan):
                     calls.append((plan, call))
         if not any(plan.backend != "torch" for plan, _ in calls):
             raise RuntimeError("none of its kernels could be built")
-        estimate_us = plans[0].estimate_us or race.BURST_US
-        clock = race.Clock(device, estimate_us)
-        times = race.race([call for _, call in calls], arguments, estimate_us, clock)
+        left_us = max(race.BUDGET_US - (clock.now_us() - began_us), SHORTEST_RACE_US)
+        times = race.race([call for _, call in calls], arguments, estimate_us, clock, left_us)
     return [(plan, us) for (plan, _), us in zip(calls, times, strict=True) if us is not None]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-BUDGET_US = 25_000  # half of what tuning a shape may cost. Planning, loading and storing follow
+BUDGET_US = 28_000  # for loading and timing. With planning and storing, a shape takes under 50 ms
 ROUNDS = 9
 TRAILING = 1.15  # a contender whose best time is this far behind the leader's takes no more turns
 # Short calls are timed several at a stretch, each on a copy of its own, so that none finds its
@@ -72,13 +72,13 @@ class Clock:
 
 
 def race(
-    calls: Sequence[Call], arguments: Arguments, estimate_us: float, clock: Clock
+    calls: Sequence[Call], arguments: Arguments, estimate_us: float, clock: Clock, budget_us: float
 ) -> list[float | None]:
     """Each call's median microseconds, or None if there was no time for it.
 
     The first two are timed whatever that takes.
     """
-    deadline_us = clock.now_us() + BUDGET_US
+    deadline_us = clock.now_us() + budget_us
     burst = _copies(arguments, min(int(BURST_US / estimate_us), LONGEST_BURST))
     times: list[list[float]] = [[] for _ in calls]
 

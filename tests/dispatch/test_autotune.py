@@ -244,6 +244,21 @@ def test_a_candidate_that_does_not_build_is_left_out(file, clock, monkeypatch):
     assert not autotune.health.failure("triton")
 
 
+@pytest.mark.parametrize(("load_us", "loaded"), [(0, 4), (race.BUDGET_US, 2)])
+def test_slow_loads_leave_out_the_least_likely_candidates(clock, monkeypatch, load_us, loaded):
+    loads = []
+    monkeypatch.setattr(autotuning, "CANDIDATES", 4)
+    monkeypatch.setattr(autotune, "load", lambda *arguments: loads.append(arguments))
+    monkeypatch.setattr(autotune.executor, "bind", lambda *_: lambda *_: None)
+    monkeypatch.setattr(clock, "now_us", lambda _self: len(loads) * load_us)
+    monkeypatch.setattr(clock, "measure", lambda *_: 1.0)
+    a, b = operands()
+    call = request.Request.of(a, b)
+    subject = call.subject(call.arch())
+    timed = autotune._timed(call, subject.contenders(subject.entrants()), ((a, b), (), None))
+    assert (len(loads), len(timed)) == (loaded, loaded + 1)
+
+
 def test_a_file_that_cannot_be_written_is_left_alone(file, clock):
     clock.times = 9, 4, 5
     file.write_text('{"version": 99}')
@@ -417,7 +432,7 @@ def race_on(stream, costs):
     calls = [lambda _, cost=cost: stream.launch(*cost) for cost in costs]
     estimate_us = costs[0][1]
     clock = race.Clock(torch.device("cpu"), estimate_us)
-    return race.race(calls, (torch.ones(1),), estimate_us, clock)
+    return race.race(calls, (torch.ones(1),), estimate_us, clock, race.BUDGET_US)
 
 
 @pytest.mark.parametrize("host_us", [10, 150])
