@@ -15,6 +15,7 @@ ELEMENT_BYTES = {
 PART_SCALE = 2.0**23  # makes the parts of every float32 value normal numbers, subnormals' too
 FLAG_LINES = 32  # the rows of A, or columns of B, that share a flag of `bf16x3.split`
 DECODED_STEP = 32  # a whole block of scales, and a whole run of a weight's codes
+WEIGHT_ROWS = 8  # the fewest of a tile. Beside a weight, they are an instruction's columns
 REDUCED_RUN = 16  # how many neighbours an epilogue reduces to one partial result
 QUANTIZED_BLOCK = 128  # how many columns of FP8 results share a scale
 
@@ -66,16 +67,18 @@ class Tiling:
     bf16x3: bool = False  # float32 values are split into three bfloat16 parts, in registers
     symmetric: bool = False  # those are summed in an order that treats A and B alike
     tma: bool = False  # the operands are loaded through tensor descriptors
+    persistent: bool = False  # one program for each SM takes the tiles in turn
 
     def __post_init__(self) -> None:
-        for name in ("tile_m", "tile_n", "tile_k"):
+        for name, least in ("tile_m", WEIGHT_ROWS), ("tile_n", 16), ("tile_k", 16):
             extent = getattr(self, name)
-            if extent < 16 or extent & (extent - 1):
-                raise ValueError(f"{name} must be a power of two of at least 16, not {extent}")
+            if extent < least or extent & (extent - 1):
+                raise ValueError(f"{name} must be a power of two of at least {least}, not {extent}")
 
     def __str__(self) -> str:
         tile = f"{self.tile_m}x{self.tile_n}x{self.tile_k} warps{self.warps} stages{self.stages}"
-        return tile + " bf16x3" * self.bf16x3 + " symmetric" * self.symmetric + " tma" * self.tma
+        traits = "bf16x3", "symmetric", "tma", "persistent"
+        return " ".join([tile, *(name for name in traits if getattr(self, name))])
 
     @property
     def T(self) -> "Tiling":
@@ -167,12 +170,14 @@ class GemmConfig:
             raise ValueError(f"tile_k must divide the scales' {block}, not {self.tiling.tile_k}")
         if (self.microscales or self.weight) and self.tiling.tile_k < DECODED_STEP:
             raise ValueError(f"tile_k must be at least {DECODED_STEP}, not {self.tiling.tile_k}")
+        if self.tiling.tile_m == WEIGHT_ROWS and not self.weight:
+            raise ValueError(f"only a packed weight's tile may have {WEIGHT_ROWS} rows")
         if self.row_sums and self.tiling.tile_k < 32:
             raise ValueError(f"row sums need a tile_k of at least 32, not {self.tiling.tile_k}")
         if self.tiling.bf16x3 and (self.b.dtype != "float32" or self.tf32 or self.row_sums):
             raise ValueError("bf16x3 is for full float32, without row sums")
         if self.epilogue.reduces and not holds_runs(self.tiling, self.epilogue.gated):
-            raise ValueError(f"a reduction needs {REDUCED_RUN} columns of results in {self.tiling}")
+            raise ValueError(f"a reduction needs {REDUCED_RUN} lines of results in {self.tiling}")
         if self.epilogue.quantizes and not holds_blocks(self.tiling, self.epilogue.gated):
             raise ValueError(f"scales need {QUANTIZED_BLOCK} columns of results in {self.tiling}")
         if (self.epilogue.reduces or self.epilogue.quantizes) and self.split == "parallel":
@@ -186,6 +191,10 @@ class GemmConfig:
         is_converted = self.decodes or self.microscales or self.weight or self.tiling.bf16x3
         if self.tiling.tma and (is_converted or self.part_block):
             raise ValueError("TMA loads only operands that the tensor cores take as they are")
+        is_plain = not (self.split or self.ragged or self.triangle or self.promote_every)
+        is_plain &= self.tiling.tma and ELEMENT_BYTES[self.a.dtype] == 2
+        if self.tiling.persistent and not is_plain:
+            raise ValueError("a persistent kernel loads 16-bit values by TMA, and sums all of K")
 
     @property
     def out(self) -> Access:
@@ -233,7 +242,7 @@ class GemmConfig:
 
 
 def holds_runs(tiling: Tiling, gated: bool) -> bool:
-    return tiling.tile_n // (1 + gated) >= REDUCED_RUN
+    return min(tiling.tile_m, tiling.tile_n // (1 + gated)) >= REDUCED_RUN
 
 
 def holds_blocks(tiling: Tiling, gated: bool) -> bool:
@@ -344,3 +353,4 @@ class Geometry(NamedTuple):
     tiles: int
     strides: tuple[tuple[int, ...], ...]  # a `Strides` for each address
     outer: int = 1  # the size of the outer batch, which only a tensor descriptor needs
+    sm_count: int = 1  # which only a persistent kernel needs

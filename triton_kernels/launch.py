@@ -24,6 +24,7 @@ from .gemm.descriptors import add_descriptors, bind_descriptors
 from .gemm.fallback import fallback_gemm
 from .gemm.grouped import grouped_gemm
 from .gemm.kernel import portable_gemm, reduce_slices
+from .gemm.persistent import persistent_gemm
 from .repack import bf16x3
 from .repack.copy import repack
 from .repack.copy_bytes import repack_bytes
@@ -34,6 +35,9 @@ from .target import KernelConfig, Target
 
 VECTOR_BYTES = 16
 STRIP_ELEMENTS = 512  # what one program of a parallel split's second kernel sums
+# The largest tile whose kernel lets the next one start early. Programs that start early take
+# whichever SMs have room, which costs larger tiles more than the head start gains.
+OVERLAPPING_AREA = 64 * 64
 MIRROR_TILE = 64
 SWIZZLED_TILES = 8  # for one program, which then reads a 32-byte sector of each line
 REDUCED_LINES, REDUCED_LANES = 16, 256  # the block that `reduce_lines` loads at once
@@ -59,6 +63,8 @@ def specialise(config: KernelConfig, target: Target) -> list[Specialisation]:
         return [_specialise_grouped(config, target)]
     if config.fallback:
         return [_specialise_fallback(config, target)]
+    if config.tiling.persistent:
+        return [_specialise_persistent(config, target)]
     kernels = [_specialise_gemm(config, target)]
     if config.split == "parallel":
         kernels.append(_specialise_slices(config, target))
@@ -66,7 +72,7 @@ def specialise(config: KernelConfig, target: Target) -> list[Specialisation]:
 
 
 def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher]) -> GemmLaunch:
-    m, n, k, inners, slices, cut_steps, run_steps, tiles, strides, _ = geometry
+    m, n, k, inners, slices, cut_steps, run_steps, tiles, strides, _, sm_count = geometry
     multiply, integers = kernels[0], (m, n, k, inners, slices, cut_steps, run_steps, strides)
     strips = tiles * config.tiling.tile_m // _strip_rows(config)
     maps = bind_descriptors(config, geometry)
@@ -83,8 +89,14 @@ def bind_gemm(config: GemmConfig, geometry: Geometry, kernels: Sequence[Launcher
         a, b = maps(arguments[0])
         multiply(tiles, stream, a, b, *arguments, m, n, k, inners, run_steps, strides)
 
+    def launch_a_wave(stream: int, _partials: int, _flags: int, *arguments: Any) -> None:
+        a, b = maps(arguments[0])
+        multiply(min(tiles, sm_count), stream, a, b, *arguments, m, n, k, inners, tiles, strides)
+
     if config.ragged:
         return launch_groups
+    if config.tiling.persistent:
+        return launch_a_wave
     return launch_and_sum if config.split == "parallel" else launch
 
 
@@ -143,18 +155,31 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
     gemm = _with_mainloop(portable_gemm, config, target)
     gemm.add_pointer("partials", config.sum_dtype, VECTOR_BYTES)
     gemm.add_pointer("flags", "int32", 4)
+    overlaps, is_packed = (
+        _overlaps(config),
+        config.weight or config.microscales or config.part_block,
+    )
+    runs_along_k = config.a.unit_stride == "col" and config.b.unit_stride == "row"
     gemm.constants |= {
         "ROW_SUMS": config.row_sums,
         "SPLIT": config.split,
         "PART_BLOCK": config.part_block,
         "SYMMETRIC": config.tiling.symmetric,
         "TRIANGLE": config.triangle,
+        "OVERLAPS": overlaps,
+        "PREFETCHES": overlaps and runs_along_k and not is_packed,
     }
     if config.split is None:
         gemm.constants["slices"] = 1
     if not config.general:
         gemm.constants["cut_steps"] = 1
     return gemm
+
+
+def _specialise_persistent(config: GemmConfig, target: Target) -> Specialisation:
+    kernel = _with_tiles(persistent_gemm, config, target)
+    add_descriptors(kernel, config)
+    return kernel
 
 
 def _specialise_fallback(config: GemmConfig, target: Target) -> Specialisation:
@@ -168,7 +193,7 @@ def _specialise_slices(config: GemmConfig, target: Target) -> Specialisation:
     kernel.add_pointer("partials", config.sum_dtype, VECTOR_BYTES)
     unused = [None] * len(_operands(config)), (), [None] * bool(config.row_sums)
     add_epilogue(kernel, config.epilogue, unused, config.wide_offsets, target)
-    kernel.constants |= _tile_constants(config)
+    kernel.constants |= _tile_constants(config) | {"OVERLAPS": _overlaps(config)}
     kernel.constants |= {"STRIP": _strip_rows(config), "TRIANGLE": config.triangle}
     return kernel
 
@@ -281,6 +306,10 @@ def _operands(config: GemmConfig) -> list[Slot]:
 def _tile_constants(config: GemmConfig) -> dict[Any, Any]:
     tiling = config.tiling
     return {"TILE_M": tiling.tile_m, "TILE_N": tiling.tile_n, "GATED": int(config.epilogue.gated)}
+
+
+def _overlaps(config: GemmConfig) -> bool:
+    return config.tiling.area <= OVERLAPPING_AREA
 
 
 def _may_hold_tmem(config: GemmConfig, target: Target) -> bool:

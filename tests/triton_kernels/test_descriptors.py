@@ -16,7 +16,7 @@ from hybrid.dispatch.problem.plan import Choice
 from hybrid.dispatch.runtime import executor
 from hybrid.triton_kernels.config import Tiling
 from tests import groups, quantised, support
-from tests.dispatch.problems import fused_problem, problem
+from tests.dispatch.problems import fused_problem, lowered, problem
 from tests.quantised import name_of
 from tests.support import (
     assert_exact,
@@ -31,6 +31,7 @@ from tests.support import (
 TRITON, OPTIONS = REGISTRY["triton"], Options("triton")
 BF16, FP32 = torch.bfloat16, torch.float32
 TILING = Tiling(64, 128, 64, 4, 3, tma=True)
+PERSISTENT = Tiling(128, 128, 64, 8, 5, tma=True, persistent=True)
 LARGE = 4096, 4096, 4096
 
 
@@ -62,6 +63,18 @@ class TestProducts:
         a, b = normal((40, 4200), BF16), normal((4200, 72), BF16, "t")
         results = (product(Choice(x), a, b, FP32) for x in (TILING, replace(TILING, tma=False)))
         assert_exact(*results)
+
+    @pytest.mark.parametrize("layout", support.on_gpu_but(["nt", "nn", "tn", "tt"], 0, 2))
+    @pytest.mark.parametrize("k", support.on_gpu_but([136, 24, 1000], 0))
+    def test_a_persistent_program_takes_several_tiles_of_several_matrices(self, layout, k):
+        a, b = integers((2, 136, k), BF16, layout[0]), integers((k, 152), BF16, layout[1])
+        assert_exact(product(Choice(PERSISTENT), a, b), (a.double() @ b.double()).to(BF16))
+
+    @pytest.mark.gpu
+    @pytest.mark.parametrize("tiling", [PERSISTENT, replace(PERSISTENT, tile_n=256, stages=3)])
+    def test_persistent_programs_give_the_bits_of_the_others(self, tiling):
+        a, b = normal((1100, 712), BF16), normal((712, 2104), BF16, "t")
+        assert_exact(product(Choice(tiling), a, b), product(Choice(TILING), a, b))
 
     @pytest.mark.parametrize(
         "case", support.on_gpu_but([quantised.INTEGER[0], quantised.SCALED[3]], 0), ids=name_of
@@ -104,7 +117,7 @@ def test_other_products_keep_their_pointers():
 @pytest.mark.parametrize("sizes", [LARGE, (512, 512, 512)], ids=str)
 def test_a_tuner_is_offered_both_kinds_of_load(sizes):
     offered = {x.tiling for _, x in TRITON.alternatives(problem(*sizes), ARCHS["sm_90"], OPTIONS)}
-    large = [x for x in offered if x.fills_warpgroups]
+    large = [x for x in offered if x.fills_warpgroups and not x.persistent]
     assert large
     assert all(replace(x, tma=not x.tma) in offered for x in large)
 
@@ -115,3 +128,22 @@ def test_a_stored_winner_takes_tma_only_where_it_can_run():
     assert restored.choice.tiling == TILING
     assert winners.restore(winner, problem(*LARGE), ARCHS["sm_89"], OPTIONS) is None
     assert winners.restore(winner, problem(4096, 4096, 4099), ARCHS["sm_120"], OPTIONS) is None
+
+
+def test_only_a_light_epilogue_leaves_room_for_a_persistent_kernel():
+    winner = winners.winner_of("triton", tiling=asdict(PERSISTENT))
+
+    def persists(some, name="sm_90"):
+        is_offered = any(
+            x.tiling.persistent for _, x in TRITON.alternatives(some, ARCHS[name], OPTIONS)
+        )
+        assert is_offered == bool(winners.restore(winner, some, ARCHS[name], OPTIONS))
+        return is_offered
+
+    assert persists(problem(*LARGE))
+    assert persists(fused_problem(*LARGE, Op(activation="silu"), bias=True))
+    assert not persists(problem(*LARGE), "sm_120")
+    operand = Layout.contiguous(BF16, (2048, 2048))
+    assert not persists(lowered(operand, operand, operand._replace(dtype=FP32)))
+    assert not persists(fused_problem(*LARGE, Op(), residual=True))
+    assert not persists(fused_problem(*LARGE, Op.parse("gelu_slopes")))

@@ -121,6 +121,14 @@ def grouped():
     return [(hybrid.grouped_mm(a, b, torch.tensor([19, 19, 56], dtype=torch.int32)), expected)]
 
 
+@launches("persistent_gemm")
+def persistent():
+    a, b, out = integers(2, 72, 136), integers(40, 136, padding=8).T, integers(2, 72, 40)
+    choice = Choice(Tiling(64, 64, 64, 4, 3, tma=True, persistent=True))
+    run_plan(plan_with(REGISTRY["triton"], choice, a, b, out, sm_count=3), a, b, out)
+    return [(out, product(a, b))]
+
+
 @launches("portable_gemm", "grouped_gemm")
 def through_tensor_descriptors():
     a, b = integers(2, 1, 56, 72, padding=8), integers(3, 72, 40, padding=16)

@@ -20,7 +20,7 @@ from hybrid.dispatch.problem.plan import Choice
 from hybrid.triton_kernels.config import Tiling
 from tests.cute_kernels.binaries import loops_of
 from tests.dispatch.problems import fused_problem, lowered, meta, problem
-from tests.support import grouped_request, output_of, request_of, scaled_request
+from tests.support import grouped_request, on_gpu_but, output_of, request_of, scaled_request
 
 MI300 = replace(
     ARCHS["sm_86"],
@@ -182,8 +182,20 @@ def test_hoppers_wgmmas_overlap():
         for layout, k in ("nt", 8192), ("nn", 8200):
             plan = make_plan(problem(8192, 8192, k, layout), ARCHS["sm_90"], Options("triton"))
             files = REGISTRY["triton"].compile(plan.config, plan.arch)
-            assert overlaps_wgmmas(files["portable_gemm.cubin"]), plan.config
+            assert all(overlaps_wgmmas(x) for name, x in files.items() if "cubin" in name), plan.config
     """)
+
+
+@pytest.mark.parametrize("out_strides", on_gpu_but([(1, 4096), (4096, 1), (4098, 1)], 0), ids=str)
+def test_a_persistent_kernels_epilogue_fits_beside_its_stages(out_strides):
+    matrix = Layout.contiguous(torch.bfloat16, (4096, 4096))
+    bias, out = matrix._replace(strides=(0, 1)), matrix._replace(strides=out_strides)
+    some = lowered(matrix, matrix, out, bias, scaled=True)
+    offered = REGISTRY["triton"].candidates(some, ARCHS["sm_90"], Options())
+    tilings = [choice.tiling for _, choice in offered if choice.tiling.persistent]
+    assert len(tilings) == 2
+    used = [json.loads(compiled(some, "sm_90", tiling)["json"])["shared"] for tiling in tilings]
+    assert max(used) <= ARCHS["sm_90"].smem_bytes
 
 
 def compiled(some, name, tiling):

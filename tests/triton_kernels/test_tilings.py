@@ -10,7 +10,10 @@ from hybrid.dispatch.planning import planner
 from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.plan import Choice
 from hybrid.dispatch.problem.validation import normalise
+from hybrid.triton_kernels.config import Tiling
+from tests import weights
 from tests.dispatch.problems import fused_problem, problem
 
 TRITON = REGISTRY["triton"]
@@ -56,3 +59,21 @@ def test_only_a_kernel_with_one_set_of_sums_has_four_warps_on_a_large_tile():
 
     assert warps(problem(4096, 4096, 4096)) == {4}
     assert warps(fused_problem(4096, 4096, 4096, Op(row_sums="sum"))) == {8}
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_90", "sm_120"])
+def test_a_single_wave_has_more_of_k_in_flight_and_no_masked_step(name):
+    def ring(m, n, k):
+        choices = offered(problem(m, n, k, "nt"), name, split_k=1)
+        tiling = next(x.tiling for x in choices if (x.tiling.tile_m, x.tiling.tile_n) == (64, 64))
+        assert k % tiling.tile_k == 0
+        return tiling.stages * tiling.tile_k
+
+    assert ring(64, 1024, 4096) >= ring(64, 1024, 1600) > ring(64, 16384, 4096)
+
+
+def test_only_a_weights_tile_has_eight_rows():
+    assert weights.plan("int4_g128", 8, "sm_80").choice.tiling.tile_m == 8
+    assert weights.plan("int4_g128", 9, "sm_80").choice.tiling.tile_m == 16
+    with pytest.raises(ValueError, match="packed weight"):
+        TRITON.configure(problem(8, 64, 64), ARCHS["sm_80"], Choice(Tiling(8, 64, 64, 4, 3)))

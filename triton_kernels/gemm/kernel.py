@@ -8,11 +8,13 @@ from ..epilogue.tile import finish
 from ..runtime import loop
 from .decoded import multiply_decoded
 from .float32 import multiply_float32
-from .loads import locate_boxes
+from .loads import locate_boxes, prefetch
 from .mainloop import multiply, multiply_parts
 from .row_sums import total_of
 from .scales import locate_scales, multiply_promoted
 from .tiles import columns_of, locate, wrap
+
+FIRST_WAVE = tl.constexpr(256)  # about as many programs as can start early
 
 
 # fmt: off
@@ -28,17 +30,16 @@ def portable_gemm(
     ROW_SUMS: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr,
     PROMOTED: tl.constexpr, A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
     BF16X3: tl.constexpr, SYMMETRIC: tl.constexpr, TRIANGLE: tl.constexpr,
-    FORM: tl.constexpr, DECODE: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    FORM: tl.constexpr, DECODE: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    PDL: tl.constexpr, OVERLAPS: tl.constexpr, PREFETCHES: tl.constexpr,
 ) -> None:
     # fmt: on
     """`n` counts the output's columns. With GATED, `b` has twice as many.
 
     `addresses` are A's and B's, their block scales', the epilogue's, and the row sums'. Each has a
     (row, column, inner batch, outer batch) in `strides`. With the two maps, TMA loads A and B.
+    With OVERLAPS, the next kernel may start beside this one.
     """
-    if PDL:
-        gdc_wait()
-        gdc_launch_dependents()
     OUT_N: tl.constexpr = TILE_N // (1 + GATED)
     unit, k_steps = tl.program_id(0), tl.cdiv(k, TILE_K)
     tile, k_slice = unit // slices, unit % slices
@@ -56,6 +57,10 @@ def portable_gemm(
     b_cols = b + inner * b_inner + outer * b_outer + of_b[None, :] * b_col
     boxes = locate_boxes(a_map, b_map, strides, (row, col, inner, outer))
     operands = a_rows, b_cols, a_col, b_row, rows < m, cols_inside, k, boxes
+    if PDL:
+        if PREFETCHES and unit < FIRST_WAVE:
+            prefetch(a_rows, b_cols, k_begin * TILE_K, k)
+        _follow(OVERLAPS)
 
     # fmt: off
     if DECODE is not None:
@@ -117,13 +122,12 @@ def reduce_slices(
     m: int, n: int, inners: int, slices: int, strides: tl.tuple,
     TILE_M: tl.constexpr, TILE_N: tl.constexpr, STRIP: tl.constexpr, INDEX: tl.constexpr,
     EPILOGUE: tl.constexpr, GATED: tl.constexpr, TRIANGLE: tl.constexpr,
-    SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
+    SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr, OVERLAPS: tl.constexpr,
 ) -> None:
     # fmt: on
     """The second kernel of a parallel split. Each program sums STRIP rows of a tile, in order."""
     if PDL:
-        gdc_wait()
-        gdc_launch_dependents()
+        _follow(OVERLAPS)
     OUT_N: tl.constexpr = TILE_N // (1 + GATED)
     tile, strip = tl.program_id(0) // (TILE_M // STRIP), tl.program_id(0) % (TILE_M // STRIP)
     row, col, inner, outer = locate(tile, m, n, inners, TILE_M, OUT_N, INDEX)
@@ -134,6 +138,14 @@ def reduce_slices(
         acc += tl.load(_partial_tile(partials, unit * (TILE_M // STRIP) + strip, STRIP, TILE_N))
     place = row + strip * STRIP, col, inner, outer
     finish(acc, place, m, n, True, addresses, strides, scalars, EPILOGUE, GATED, SOFT_BFLOAT16)
+
+
+@triton.jit
+def _follow(OVERLAPS: tl.constexpr) -> None:
+    """Wait for the kernel before. Nothing may be loaded or stored until then."""
+    gdc_wait()
+    if OVERLAPS:
+        gdc_launch_dependents()
 
 
 @triton.jit

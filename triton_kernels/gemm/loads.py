@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+LINE_BITS, PREFETCHED_LINES = tl.constexpr(1024), tl.constexpr(4)  # of L2
+
 
 # fmt: off
 @triton.jit
@@ -18,8 +20,7 @@ def load_tiles(
     """
     a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, boxes = operands
     if K_MAJOR is not None:
-        a = _load_box(boxes[0], step * TILE_K, K_MAJOR[0], True)
-        b = _load_box(boxes[1], step * TILE_K, K_MAJOR[1], False)
+        a, b = load_boxes(boxes, step * TILE_K, K_MAJOR)
     elif MASKED:
         a, b = load_last_step(
             a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, step, TILE_K, INDEX
@@ -72,6 +73,34 @@ def locate_boxes(
             (b_map, _along(outer, strides[1][3]), _along(inner, strides[1][2]), col.to(tl.int32)),
         )
     return boxes
+
+
+@triton.jit
+def load_boxes(boxes: tl.tuple, start: int, K_MAJOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    a = _load_box(boxes[0], start, K_MAJOR[0], True)
+    return a, _load_box(boxes[1], start, K_MAJOR[1], False)
+
+
+@triton.jit
+def prefetch(a_rows: tl.tensor, b_cols: tl.tensor, start: int, k: int) -> None:
+    """Ask L2 for the first bytes of operands that run along K.
+
+    L2 stays coherent, so this may come before the wait for the kernel that writes them.
+    """
+    lines = tl.arange(0, PREFETCHED_LINES) * LINE_BITS
+    _prefetch(b_cols + _within(lines, b_cols, start, k)[:, None])
+    _prefetch(a_rows + _within(lines, a_rows, start, k)[None, :])
+
+
+@triton.jit
+def _within(bits: tl.tensor, operand: tl.tensor, start: int, k: int) -> tl.tensor:
+    return tl.minimum(start + bits // operand.dtype.element_ty.primitive_bitwidth, k - 1)
+
+
+@triton.jit
+def _prefetch(addresses: tl.tensor) -> None:
+    PTX: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(PTX, "=r,l", [addresses], tl.int32, False, 1)
 
 
 @triton.jit

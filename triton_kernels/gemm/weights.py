@@ -54,11 +54,11 @@ def weight_step(
     """`acc` is the transpose of the tile's sums."""
     a_rows, a_col, rows_inside, weight, k = tile
     ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
+    # Every program reads the same few rows, so copies of them would queue at L2.
+    inside = rows_inside[:, None]
     if MASKED:
-        inside = rows_inside[:, None] & (ks < k)[None, :]
-        a = tl.load(a_rows + ks[None, :] * a_col, inside, other=0.0)
-    else:
-        a = tl.load(a_rows + ks[None, :] * a_col)
+        inside &= (ks < k)[None, :]
+    a = tl.load(a_rows + ks[None, :] * a_col, inside, other=0.0)
     b = decode_weight(weight, step, k, a.dtype, TILE_K, MASKED, WEIGHT, INDEX)
     return multiply_add(b, tl.trans(a), acc, None, SOFT_BFLOAT16)
 

@@ -1,7 +1,6 @@
 """What a tiling of the portable kernel would cost.
 
-Most constants were fitted to 463 timings of this kernel on an H200. A step's stall, the cycles of
-bf16x3 and the rates of other GPUs' instructions were not.
+`python -m bench.fit measure --triton` times its candidates, and `fit` finds `Rates` from those.
 """
 
 import functools
@@ -27,31 +26,60 @@ from .tilings import (
     split_values,
 )
 
-LAUNCH_US = 0.7
-TILE_STALL_US, STEP_STALL_US = 1.57, 0.17  # when a CTA waits, and another could use its SM
-REDUCTION_US, SLICE_US, PARTIAL_BYTES_PER_US = 1.5, 0.045, 3.2e6
-SM_BYTES_PER_US, SM_STORE_BYTES_PER_US = 143e3, 34e3
-# A thread has registers for so many loads of a step. Each as many again costs this much more.
-MOST_LOADS, SPILL_SHARE = 32, 0.95
-# Of the tensor cores' 16-bit rate. Where they read shared memory, rounding takes a detour through
-# registers, and so does transposing.
-HALF_RATE, TF32_RATE, ROUNDING_RATE, TRANSPOSING_RATE = 1.19, 0.5, 0.25, 0.08
-# 8-bit values: as they are, with each step promoted, and as FP8 decoded to float16. An operand that
-# does not run along K is gathered from shared memory byte by byte.
-BYTE_RATE, PROMOTED_RATE, DECODED_RATE, GATHERED_RATE = 1.55, 1.4, 0.5, 0.2
-WARP_MMA_SHARE = {90: 0.6, 100: 0.3, 103: 0.3}  # what `mma.sync` reaches beside a newer instruction
-# A smaller tile reads more shared memory for each product. This is the pace at 64 x 64, where that
-# of 128 x 256 is 1.
-SMALL_TILE_PACE = 1.38
-
-DECODED_PER_CYCLE = 22  # of a weight's values, on one SM
-
-# In a bf16x3 step: the cycles for each value that a thread splits, for the rest of the loop, and
-# for the wait that follows each product under WGMMA.
-SPLIT_CYCLES, LOOP_CYCLES, WGMMA_WAIT_CYCLES = 10, 100, 100
+SOFTNESS = 4  # the norm that stands for a maximum: things that overlap never do so perfectly
+MOST_LOADS = 32  # of a step, that a thread has registers for
+# Of the tensor cores' 16-bit rate, and not fitted. Where they read shared memory, transposing TF32
+# takes a detour through registers. FP8 may be decoded to float16, and an 8-bit operand that does
+# not run along K is gathered from shared memory byte by byte.
+TF32_RATE, TRANSPOSING_RATE, DECODED_RATE, GATHERED_RATE = 0.5, 0.08, 0.5, 0.2
+WARP_MMA_SHARE = {90: 0.6, 100: 0.3, 103: 0.3}
 
 
 class Rates(NamedTuple):
+    """Times are in microseconds. What one SM does is in its cycles, or in bytes for each."""
+
+    launch: float = 1.35
+    # Of the tensor cores' 16-bit rate
+    half: float = 1.27
+    warp_half: float = 1.08  # the same, under `mma.sync`
+    rounding: float = 0.226  # TF32 that takes a detour through registers
+    byte: float = 1.55
+    promoted: float = 1.16  # FP8 whose sums move to float32 after every step
+    # What a smaller tile costs more for each product, at 64 x 64, as it reads more shared memory
+    small_tile: float = 0.0709
+    small_warp_tile: float = 0.683
+    shared_sm: float = 0.0454  # and what it loses when the WGMMAs of several CTAs take turns
+    # A step
+    sm_load: float = 96
+    addressing: float = 429  # the bytes of loads through pointers that delay it by a cycle
+    spill: float = 1.5  # what each further MOST_LOADS cost, of the loads' time
+    decoding: float = 28.7  # a weight's values in a cycle
+    # When a CTA waits, and another could use its SM
+    latency: float = 0.377  # of a load, which the stages in flight must cover
+    step_stall: float = 96.6
+    warp_stall: float = 0.181  # of a step under `mma.sync`, whose warps load their own fragments
+    tile_stall: float = 1.02
+    masked_step: float = 0.0517  # its loads are not pipelined
+    persistent_stall: float = 0.311
+    sm_store: float = 15.7
+    # L2, for each SM
+    l2_load: float = 52.8
+    edge_fill: float = 11.5  # rows of a TMA box that lie past the matrix's edge
+    memory_share: float = 0.884  # of the GPU's sustained bandwidth
+    # Splits
+    reduction: float = 1.22
+    reduction_slice: float = 0.0528
+    reduction_traffic: float = 3.9e6  # bytes in a microsecond
+    # bf16x3: for each value that a thread splits, for the rest of a step, and after each WGMMA
+    split_value: float = 13.2
+    split_loop: float = 255
+    wgmma_wait: float = 65.9
+
+
+RATES = Rates()
+
+
+class Peaks(NamedTuple):
     """FLOP per microsecond on one SM, by the instruction that multiplies."""
 
     from_smem: float
@@ -61,106 +89,142 @@ class Rates(NamedTuple):
 class Step(NamedTuple):
     """One K step of one CTA."""
 
-    tile_k: int
-    area: int
+    tiling: Tiling
+    bytes: int
     busy_us: float  # for which it keeps the SM from other CTAs
     stall_us: float  # for which it waits besides
+    sharing_us: float  # more, if other CTAs are on its SM
+    latency_us: float  # the least that it takes, as only so many loads are in flight
     resident: int  # how many such CTAs an SM holds
 
 
 class Estimator:
     """One problem's costs. `vector_share` is the width of its narrower loads, over 16 bytes."""
 
-    def __init__(self, problem: Problem, arch: Arch, demands: Demands, vector_share: float) -> None:
-        self.step_of = _steps(demands, _rates(problem, arch, demands), vector_share, arch)
+    def __init__(
+        self,
+        problem: Problem,
+        arch: Arch,
+        demands: Demands,
+        vector_share: float,
+        rates: Rates = RATES,
+    ) -> None:
+        peaks = _peaks(problem, arch, demands, rates)
+        self.step_of = _steps(demands, peaks, vector_share, arch, rates)
         self._k = -(-depth(problem) // (problem.batch_count if problem.ragged == "k" else 1))
-        self._memory_us = problem.traffic_bytes / arch.memory_bandwidth
-        self._sm_count, self._result_bytes = arch.sm_count, problem.out.dtype.itemsize
+        self._memory_us = problem.traffic_bytes / (arch.memory_bandwidth * rates.memory_share)
+        self._m, self._n, self._result_bytes = problem.m, problem.n, problem.out.dtype.itemsize
+        self._arch, self._rates = arch, rates
 
     def estimate_us(self, step: Step, tiles: int, split: Split | None, slices: int) -> float:
-        tile_k, area, busy_us, stall_us, resident = step
-        steps, ctas = -(-self._k // (tile_k * slices)), -(-tiles * slices // self._sm_count)
-        store_us = area * (PARTIAL_BYTES if split else self._result_bytes) / SM_STORE_BYTES_PER_US
-        stalls_us = (steps * stall_us + TILE_STALL_US) / min(ctas, resident)
-        sm_us = ctas * (steps * busy_us + store_us + stalls_us)
-        total: float = LAUNCH_US + (sm_us**4 + self._memory_us**4) ** 0.25
+        tiling, size, busy_us, stall_us, sharing_us, latency_us, resident = step
+        rates, sm_count, mhz = self._rates, self._arch.sm_count, self._arch.clock_mhz
+        area, units = tiling.area, tiles * slices
+        steps, ctas = -(-self._k // (tiling.tile_k * slices)), -(-units // sm_count)
+        together = min(ctas, resident)
+        busy_us += stall_us / together + sharing_us * (together > 1)
+        step_us = busy_us**SOFTNESS + (latency_us / together) ** SOFTNESS
+        store_us = area * (PARTIAL_BYTES if split else self._result_bytes) / (rates.sm_store * mhz)
+        stalls_us = rates.persistent_stall if tiling.persistent else rates.tile_stall
+        if self._k % tiling.tile_k and not tiling.tma:
+            stalls_us += rates.masked_step
+        sm_us = ctas * (steps * step_us ** (1 / SOFTNESS) + store_us + stalls_us / together)
+
+        cycles = 1 / rates.l2_load
+        if tiling.tma:
+            cycles += self._edge_share(tiling) / rates.edge_fill
+        l2_us = units * steps * size * cycles / (sm_count * mhz)
+        overlapping = sm_us**SOFTNESS + l2_us**SOFTNESS + self._memory_us**SOFTNESS
+        total: float = rates.launch + overlapping ** (1 / SOFTNESS)
         if split is None:
             return total
         if split == "serial":
-            return total + REDUCTION_US + slices * (2 * store_us + TILE_STALL_US)
-        traffic_us = tiles * slices * area * PARTIAL_BYTES / PARTIAL_BYTES_PER_US
-        return total + REDUCTION_US + slices * SLICE_US + traffic_us
+            return total + rates.reduction + slices * (2 * store_us + rates.tile_stall)
+        traffic_us = units * area * PARTIAL_BYTES / rates.reduction_traffic
+        return total + rates.reduction + slices * rates.reduction_slice + traffic_us
+
+    def _edge_share(self, tiling: Tiling) -> float:
+        """How much of what the tiles load lies outside the operands."""
+        rows, cols = tiling.tile_m, tiling.tile_n
+        outside = -self._m % rows / -(-self._m // rows) + -self._n % cols / -(-self._n // cols)
+        return outside / (rows + cols)
 
 
-@functools.cache
+def warp_mma_share(arch: Arch) -> float:
+    """What `mma.sync` reaches of the tensor cores' rate, beside a newer instruction."""
+    return WARP_MMA_SHARE.get(arch.capability, 1.0)
+
+
+@functools.lru_cache(1024)
 def _steps(
-    demands: Demands, rates: Rates, vector_share: float, arch: Arch
+    demands: Demands, peaks: Peaks, vector_share: float, arch: Arch, rates: Rates
 ) -> Callable[[Tiling], Step]:
     """Each tiling's step, worked out once."""
     # Narrow loads take more instructions, and below 4 bytes they cannot be asynchronous.
     load_share = vector_share if demands.element_bytes < 4 else vector_share**0.5
+    mhz = arch.clock_mhz
 
     @functools.cache
     def step_of(tiling: Tiling) -> Step:
-        from_smem = reads_smem(tiling, arch)
-        rate = rates.from_smem if from_smem else rates.from_registers
-        multiply_us = 2 * tiling.area * tiling.tile_k / rate
-        load_us = demands.stage_bytes(tiling) / (SM_BYTES_PER_US * load_share)
-        resident = resident_ctas(tiling, demands, arch)
-        threads = tiling.warps * WARP_THREADS
-        loads = demands.stage_bytes(tiling) / (VECTOR_BYTES * vector_share * threads)
-        load_us *= 1 + SPILL_SHARE * max(loads / MOST_LOADS - 1, 0)
-        if not tiling.bf16x3:
+        from_smem, size = reads_smem(tiling, arch), demands.stage_bytes(tiling)
+        peak = peaks.from_smem if from_smem else peaks.from_registers
+        multiply_us = 2 * tiling.area * tiling.tile_k / peak
+        load_us = size / (rates.sm_load * mhz * load_share)
+        loads = size / (VECTOR_BYTES * vector_share * tiling.warps * WARP_THREADS)
+        load_us *= 1 + rates.spill * max(loads / MOST_LOADS - 1, 0)
+        if tiling.bf16x3:
+            cycles = split_values(tiling, arch) * rates.split_value + rates.split_loop
+            split_us = cycles / mhz * tiling.warps / SCHEDULERS
+            busy_us = math.hypot(multiply_us, split_us, load_us)
+            if from_smem:  # a warpgroup splits and multiplies in turn
+                alone_us = split_us + multiply_us + len(bf16x3.PRODUCTS) * rates.wgmma_wait / mhz
+            else:  # fewer warps than schedulers leave part of the SM to others
+                alone_us = busy_us * max(SCHEDULERS / tiling.warps, 1)
+            stall_us = max(alone_us - busy_us, 0)
+        else:
             values = tiling.tile_n * tiling.tile_k * bool(demands.weight_bits)
-            decode_us = values / DECODED_PER_CYCLE / arch.clock_mhz
-            multiply_us *= _pace(tiling, from_smem)
-            busy_us = (multiply_us**4 + load_us**4 + decode_us**4) ** 0.25
-            return Step(tiling.tile_k, tiling.area, busy_us, STEP_STALL_US, resident)
-        warp_us = (split_values(tiling, arch) * SPLIT_CYCLES + LOOP_CYCLES) / arch.clock_mhz
-        split_us = warp_us * tiling.warps / SCHEDULERS
-        busy_us = (multiply_us**2 + split_us**2 + load_us**2) ** 0.5
-        if from_smem:  # a warpgroup splits and multiplies in turn
-            waits_us = len(bf16x3.PRODUCTS) * WGMMA_WAIT_CYCLES / arch.clock_mhz
-            alone_us = split_us + multiply_us + waits_us
-        else:  # fewer warps than schedulers leave part of the SM to others
-            alone_us = busy_us * max(SCHEDULERS / tiling.warps, 1)
-        return Step(
-            tiling.tile_k,
-            tiling.area,
-            busy_us,
-            max(alone_us - busy_us, 0) + STEP_STALL_US,
-            resident,
-        )
+            multiply_us *= _pace(tiling, from_smem, rates)
+            parts_us = multiply_us, load_us, values / (rates.decoding * mhz)
+            busy_us = sum(us**SOFTNESS for us in parts_us) ** (1 / SOFTNESS)
+            busy_us += 0 if tiling.tma else size / (rates.addressing * mhz)
+            stall_us = 0 if from_smem else rates.warp_stall * busy_us
+        stall_us += rates.step_stall / mhz
+        latency_us = rates.latency / max(tiling.stages - 1 - from_smem, 1)
+        resident = resident_ctas(tiling, demands, arch)
+        sharing_us = rates.shared_sm * multiply_us * (from_smem and not tiling.bf16x3)
+        return Step(tiling, size, busy_us, stall_us, sharing_us, latency_us, resident)
 
     return step_of
 
 
-def _rates(problem: Problem, arch: Arch, demands: Demands) -> Rates:
+def _peaks(problem: Problem, arch: Arch, demands: Demands, rates: Rates) -> Peaks:
     if demands.method == "fma":
-        return Rates(*[fma_rate(problem, arch)] * 2)
+        return Peaks(*[fma_rate(problem, arch)] * 2)
     if problem.is_quantised:
-        share = _byte_share(problem, arch)
+        share = _byte_share(problem, arch, rates)
     elif demands.method in ("parts", "bf16x3"):
-        share = HALF_RATE / len(bf16x3.PRODUCTS)
+        share = rates.half / len(bf16x3.PRODUCTS)
     else:
-        share = TF32_RATE if problem.tf32 else HALF_RATE
-    from_registers = share * WARP_MMA_SHARE.get(arch.capability, 1.0)
+        share = TF32_RATE if problem.tf32 else rates.half
+    from_registers = share * warp_mma_share(arch) * rates.warp_half / rates.half
     if problem.tf32 and not problem.rounded:
-        share = TRANSPOSING_RATE if problem.b.matrix.row_major else ROUNDING_RATE
-    return Rates(arch.tensor_flops_per_sm * share, arch.tensor_flops_per_sm * from_registers)
+        share = TRANSPOSING_RATE if problem.b.matrix.row_major else rates.rounding
+    return Peaks(arch.tensor_flops_per_sm * share, arch.tensor_flops_per_sm * from_registers)
 
 
-def _byte_share(problem: Problem, arch: Arch) -> float:
+def _byte_share(problem: Problem, arch: Arch, rates: Rates) -> float:
     if problem.layout != "nt":
         return GATHERED_RATE
     if decodes(problem, arch) or problem.is_microscaled:
         return DECODED_RATE
-    return PROMOTED_RATE if run_on(problem, arch) else BYTE_RATE
+    return rates.promoted if run_on(problem, arch) else rates.byte
 
 
-def _pace(tiling: Tiling, from_smem: bool) -> float:
+def _pace(tiling: Tiling, from_smem: bool, rates: Rates) -> float:
+    """It is 1 at 128 x 256."""
     large, small = 1 / 128 + 1 / 256, 2 / 64
     reads = 1 / tiling.tile_m + 1 / tiling.tile_n
     if not from_smem:  # each warp reads for itself, so its own share of the tile decides
         reads *= math.sqrt(tiling.warps / 8)
-    return 1 + (SMALL_TILE_PACE - 1) * (reads - large) / (small - large)
+    more = rates.small_tile if from_smem else rates.small_warp_tile
+    return 1 + more * (reads - large) / (small - large)

@@ -1,6 +1,6 @@
 """The adapter of the portable Triton kernels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Literal, cast
 
@@ -36,7 +36,7 @@ from ...problem.weights import weight_fields
 from ...problem.workspace import Workspace, row_sums_of
 from ..base import Backend, Binder, Kernel, likely_tiles, with_operands_swapped, with_tiling
 from ..splits import require_cuttable, split_choices, usable_splits
-from .cost import Estimator
+from .cost import RATES, Estimator, Rates, Step
 from .general import SPLIT_TILING, general_tiling, generalised
 from .matrices import (
     access,
@@ -51,23 +51,26 @@ from .tilings import (
     Demands,
     Method,
     decodes,
+    deepened,
     demands_of,
     depth,
     is_decoded,
+    longest_step,
     methods_for,
     run_on,
     split_registers,
     tilings_for,
 )
-from .tma import can_describe, suits, with_context, with_tma
+from .tma import can_describe, can_persist, described, is_worth_describing, suits, with_context
 
 MIXED = "bfloat16 by float32", "float16 by float32"
 BYTE_DTYPES = FP8_DTYPES | MICROSCALED_DTYPES | {"int8"}
 DTYPES = frozenset({"float16", "bfloat16", "float32", "tf32", *MIXED, *BYTE_DTYPES, *WEIGHT_DTYPES})
 SPLITS: tuple[Split, ...] = "parallel", "serial"
 WARPS = 1, 2, 4, 8
-MANY_WAVES, TIGHT_COVER = 4, 1.1
+MANY_WAVES, PLAIN_WAVES, TIGHT_COVER = 4, 2, 1.1
 FALLBACK_CTAS_PER_SM = 2
+DECODING_CTAS = 4  # to an SM, beyond which more slices only add partial sums
 
 
 class TritonLanguage(Backend):
@@ -112,27 +115,28 @@ class TritonBackend(TritonLanguage):
     def alternatives(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        yield from self.candidates(problem, arch, options)
-        if not (options.batch_invariant or options.split_k):
-            first, *others = methods_for(problem, arch)
-            if can_describe(_oriented(problem), arch, first):
-                yield from _estimates(_oriented(problem), arch, options, first, other_loads=True)
-            for method in others:
-                yield from _estimates(_oriented(problem), arch, options, method)
+        if options.batch_invariant or options.split_k:
+            yield from self.candidates(problem, arch, options)
+            return
+        for method in methods_for(problem, arch):
+            yield from _estimates(_oriented(problem), arch, options, method, is_thorough=True)
 
     def restore(self, stored: Choice, problem: Problem, arch: Arch, options: Options) -> Choice:
         choice = with_tiling(stored, Tiling)
         tiling = choice.tiling
-        methods = [x for x in methods_for(problem, arch) if (x == "bf16x3") == tiling.bf16x3]
+        methods = _methods_of(tiling, problem, arch)
         is_misfit = choice.triangle and not problem.symmetric
         if not methods or is_misfit or choice.swapped or choice.split not in (None, *SPLITS):
             raise UnusableError(f"it cannot compute this product as {choice}")
-        size = demands_of(problem, arch, methods[0]).element_bytes
+        demands = demands_of(problem, arch, methods[0])
+        size = demands.element_bytes
         if tiling.warps not in WARPS or not 0 < tiling.smem_bytes(size) <= arch.smem_bytes:
             raise UnusableError(f"{tiling} does not fit an SM of {arch.name}")
         has_tma = can_describe(_oriented(problem), arch, methods[0]) and suits(tiling, size, arch)
         if tiling.tma and not has_tma:
             raise UnusableError(f"TMA cannot load this product's tiles of {tiling}")
+        if tiling.persistent and not can_persist(problem, arch, demands):
+            raise UnusableError("this product has no persistent kernel")
         return choice
 
     def is_asymmetric(self, problem: Problem, choice: Choice) -> bool:
@@ -216,6 +220,7 @@ class TritonBackend(TritonLanguage):
                 extents.most_tiles(tiling.tile_m, tiling.tile_n),
                 strides,
                 outer,
+                arch.sm_count,
             )
             if plan.config.fallback:
                 wave = min(geometry.tiles, FALLBACK_CTAS_PER_SM * arch.sm_count)
@@ -238,20 +243,38 @@ def fallback_plan(whole: Problem, arch: Arch) -> Plan:
     return Plan(backend.language, backend.name, backend.describe(arch), whole, arch, choice, config)
 
 
+def estimate_of(plan: Plan) -> Callable[[Rates], float]:
+    """The time of a plan's own kernel under any rates, for fitting them."""
+    problem, arch, choice = _oriented(plan.problem), plan.arch, plan.choice
+    assert arch is not None
+    assert choice is not None
+    tiling = choice.tiling
+    demands = demands_of(problem, arch, _methods_of(tiling, problem, arch)[0], tiling.symmetric)
+    tiles, share = (
+        (_lower_tiles if choice.triangle else _likely_tiles)(problem, tiling),
+        _vector_share(problem),
+    )
+
+    def estimate_us(rates: Rates) -> float:
+        costs = Estimator(problem, arch, demands, share, rates)
+        return costs.estimate_us(costs.step_of(tiling), tiles, choice.split, choice.slices)
+
+    return estimate_us
+
+
+def _methods_of(tiling: Tiling, problem: Problem, arch: Arch) -> list[Method]:
+    return [x for x in methods_for(problem, arch) if (x == "bf16x3") == tiling.bf16x3]
+
+
 def _estimates(
-    problem: Problem, arch: Arch, options: Options, method: Method, other_loads: bool = False
+    problem: Problem, arch: Arch, options: Options, method: Method, is_thorough: bool = False
 ) -> Iterator[tuple[float, Choice]]:
     # A triangle is mirrored, so its sums may have any order. A row of a batch-invariant product
     # has the same bits whether or not the rows around it make the product symmetric.
-    is_invariant = options.batch_invariant
     for triangle in (False, True)[: 1 + problem.symmetric]:
-        is_symmetric = is_invariant or (problem.symmetric and not triangle)
+        is_symmetric = options.batch_invariant or (problem.symmetric and not triangle)
         demands = demands_of(problem, arch, method, is_symmetric)
-        tilings = tilings_for(problem, arch, demands, is_invariant)
-        choices = _choices(problem, arch, options, demands, tilings, triangle)
-        if not is_invariant and can_describe(problem, arch, method):
-            choices = with_tma(choices, demands.element_bytes, arch, other_loads)
-        yield from choices
+        yield from _choices(problem, arch, options, demands, triangle, is_thorough)
 
 
 def _choices(
@@ -259,35 +282,61 @@ def _choices(
     arch: Arch,
     options: Options,
     demands: Demands,
-    tilings: Sequence[Tiling],
     triangle: bool,
+    is_thorough: bool,
 ) -> Iterator[tuple[float, Choice]]:
-    """Each of some tilings, largest first, with the splits that suit it."""
-    narrowest = min(x.vector * ELEMENT_BYTES[x.dtype] for x in _operands(problem))
-    costs = Estimator(problem, arch, demands, narrowest / VECTOR_BYTES)
+    """Each tiling, largest first, with the splits, the stages and the loads that suit it."""
+    share, is_free = _vector_share(problem), not options.batch_invariant
+    costs = Estimator(problem, arch, demands, share, RATES)
     graph, k, row_sums = problem.graph, depth(problem), problem.row_sum_count
     modes = () if problem.ragged else usable_splits(graph, SPLITS, pairs=True)
     elements, sm_count = problem.m * problem.n * problem.batch_count, arch.sm_count
-    for tiling in tilings:
+    longest = longest_step(problem, arch, demands) if is_free and share == 1 else 0
+    has_tma = is_free and can_describe(problem, arch, demands.method)
+    waves = PLAIN_WAVES if demands.method == "plain" else MANY_WAVES
+    for tiling in tilings_for(problem, arch, demands, options.batch_invariant):
         every, step = _likely_tiles(problem, tiling), costs.step_of(tiling)
         tiles = _lower_tiles(problem, tiling) if triangle else every
         if (triangle and tiles == every) or (graph.reduces and not holds_runs(tiling, graph.gated)):
             continue
         if graph.quantizes and not holds_blocks(tiling, graph.gated):
             continue
+        is_alone = longest and (tiles <= sm_count or step.resident == 1)
+        if is_alone and (options.split_k or 1) == 1:
+            step = costs.step_of(tiling := deepened(tiling, demands, longest, arch))
         # The workspace has room for every tile, which a forced split's limit must allow for.
-        cuts = modes, options, every if options.split_k else tiles, step.area, -(-k // step.tile_k)
+        counted, area = every if options.split_k else tiles, tiling.area
+        cuts = modes, options, counted, area, -(-k // tiling.tile_k)
         splits = [*split_choices(*cuts, sm_count, row_sums=row_sums)]
-        # With these, it takes several CTAs to keep an SM busy.
-        if (tiling.bf16x3 or problem.weight) and step.resident > 1:
-            splits += (x for x in split_choices(*cuts, sm_count * step.resident) if x not in splits)
+        if (sharing := _sharing(step, demands, arch)) > 1:
+            splits += (x for x in split_choices(*cuts, sm_count * sharing) if x not in splits)
         for split, slices in splits:
-            choice = Choice(tiling, False, split, slices, triangle)
-            yield costs.estimate_us(step, tiles, split, slices), choice
+            us = costs.estimate_us(step, tiles, split, slices)
+            yield us, Choice(tiling, False, split, slices, triangle)
+            if has_tma and (is_thorough or is_worth_describing(tiling, us)):
+                has_waves = tiles > sm_count and not (split or triangle)
+                persists = has_waves and can_persist(problem, arch, demands)
+                for own in described(tiling, demands.element_bytes, arch, persists):
+                    us = costs.estimate_us(costs.step_of(own), tiles, split, slices)
+                    yield us, Choice(own, False, split, slices, triangle)
         # Smaller tiles can gain only by filling more SMs, or by leaving less of a tile empty.
-        is_tight = not problem.ragged and every * step.area < TIGHT_COVER * elements
-        if is_tight and tiles > MANY_WAVES * sm_count and step.area <= SQUARE_AREA:
+        is_tight = not problem.ragged and every * area < TIGHT_COVER * elements
+        if is_tight and tiles > waves * sm_count and area <= SQUARE_AREA:
             return
+
+
+def _sharing(step: Step, demands: Demands, arch: Arch) -> int:
+    """How many CTAs it takes to keep an SM busy, as far as they fit."""
+    if step.tiling.bf16x3:
+        return step.resident
+    if demands.weight_bits:
+        return min(step.resident, DECODING_CTAS)
+    return 1 if arch.multiplies_from_smem else min(step.resident, 2)
+
+
+def _vector_share(problem: Problem) -> float:
+    """The width of the narrower operand's loads, over 16 bytes."""
+    return min(x.vector * ELEMENT_BYTES[x.dtype] for x in _operands(problem)) / VECTOR_BYTES
 
 
 def _workspace(problem: Problem, choice: Choice) -> Workspace:

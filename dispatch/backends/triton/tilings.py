@@ -3,9 +3,10 @@
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from ....triton_kernels.config import Tiling
+from ....triton_kernels.config import WEIGHT_ROWS, Tiling
 from ...problem import Problem, bf16x3
 from ...problem.arch import Arch
 from ...problem.formats import SCALE_BLOCK
@@ -23,6 +24,9 @@ SHORTEST_STEP = 32
 # Elements of a tile. The largest leaves no registers for a second set of sums or of results.
 LARGEST_AREA, SQUARE_AREA, NARROW_AREA = 128 * 256, 128 * 128, 32 * 64
 STEP_BYTES = 128  # of a line of one stage, which is then a whole cache line
+WARPGROUP_ROWS = 64
+BARRIER_BYTES = 1024  # of shared memory: TMA's mbarriers, and aligning the stages
+DEEP_STAGES = range(4, 7)  # of a CTA that has its SM to itself
 # A warp's share of a bf16x3 tile under `mma.sync`. Triton lines up the warps of chained products
 # along the longer side, and each splits all of the shorter one for itself.
 WARP_SIDE = 32
@@ -92,11 +96,34 @@ def tilings_for(
     if demands.shuns_wgmma and arch.capability == 90:
         m = min(m, WARP_SIDE)
     k = SCALE_BLOCK if problem.is_quantised or problem.ragged == "k" else problem.k
-    tilings = _generate(demands, _side(m), _side(problem.n), _side(k), arch)
+    has_few_rows = problem.weight and m <= WEIGHT_ROWS and arch.known and not arch.has_tmem
+    rows = WEIGHT_ROWS if has_few_rows and arch.has_tensor_core_code else side_for(m)
+    tilings = _generate(demands, rows, side_for(problem.n), side_for(k), arch)
     if not batch_invariant:
         return tilings
     largest = SQUARE_AREA if demands.element_bytes < 4 else SQUARE_AREA // 4
     return tuple(tiling for tiling in tilings if tiling.area <= largest)[:1]
+
+
+def longest_step(problem: Problem, arch: Arch, demands: Demands) -> int:
+    """What `deepened` needs to know of K, or 0 if this product's rings stay as they are."""
+    if demands.method != "plain" or problem.row_sums or problem.ragged or not arch.known:
+        return 0
+    if problem.k <= LONGEST_SIDE:  # the usual stages hold nearly all of it
+        return 0
+    return math.gcd(problem.k, SCALE_BLOCK if problem.is_quantised else LONGEST_SIDE)
+
+
+@functools.cache
+def deepened(tiling: Tiling, demands: Demands, longest: int, arch: Arch) -> Tiling:
+    """For a CTA that has its SM to itself, and so must hide the latency of its own loads."""
+    from_smem = reads_smem(tiling, arch)
+    if tiling.area > SQUARE_AREA // 4 and not from_smem:  # its steps are long enough for that
+        return tiling
+    room = (arch.smem_bytes - BARRIER_BYTES) // demands.stage_bytes(tiling)
+    steps = 2 if 2 * tiling.tile_k <= longest and room // 2 >= DEEP_STAGES[0] else 1
+    stages = min(room // steps, DEEP_STAGES[-1] - (not from_smem))
+    return replace(tiling, tile_k=steps * tiling.tile_k, stages=max(stages, tiling.stages))
 
 
 def decodes(problem: Problem, arch: Arch) -> bool:
@@ -148,6 +175,8 @@ def split_registers(tiling: Tiling, arch: Arch) -> int:
 
 def resident_ctas(tiling: Tiling, demands: Demands, arch: Arch) -> int:
     """How many CTAs one SM holds at a time."""
+    if tiling.persistent:
+        return 1
     threads = tiling.warps * WARP_THREADS
     if demands.method == "bf16x3":
         registers = split_registers(tiling, arch)
@@ -162,7 +191,7 @@ def _has_head(problem: Problem) -> bool:
     return problem.ragged == "k" and problem.layout != "tn"
 
 
-def _side(extent: int) -> int:
+def side_for(extent: int) -> int:
     """The shortest side of a tile that covers an extent, if any does."""
     return min(max(1 << (extent - 1).bit_length(), SHORTEST_SIDE), LONGEST_SIDE)
 
@@ -184,10 +213,12 @@ def _shapes(demands: Demands, rows: int, cols: int, arch: Arch) -> Iterator[tupl
     area = LARGEST_AREA if is_roomy and arch.known and not demands.is_doubled else SQUARE_AREA
     if method == "parts" and arch.has_tmem:  # Triton 3.6 gives each product its own TMEM
         area //= 2
+    if method == "plain":
+        yield from (x for x in _oblongs(area, arch) if x[0] <= rows and x[1] <= cols)
     # A tile of few rows, for an M that is small or is cut into small groups, and for `mma.sync`.
-    heights = rows, min(rows, WARP_SIDE), SHORTEST_SIDE
+    heights = rows, min(rows, WARP_SIDE), min(rows, SHORTEST_SIDE)
     by_warps = method in ("converted", "bf16x3") and demands.element_bytes == 4
-    while area >= min(NARROW_AREA // 2, rows * cols):
+    while area >= min(NARROW_AREA // 2, rows * min(cols, WARPGROUP_ROWS)):
         square = 1 << (area.bit_length() - 1) // 2
         for most_rows in heights:
             tile_m = min(max(square, area // cols), most_rows)
@@ -203,12 +234,23 @@ def _shapes(demands: Demands, rows: int, cols: int, arch: Arch) -> Iterator[tupl
         area //= 2
 
 
+def _oblongs(most_area: int, arch: Arch) -> Iterator[tuple[int, int]]:
+    """Further shapes, which fill one wave where the squarer ones leave SMs or rows idle."""
+    yield SHORTEST_SIDE, WARP_SIDE
+    if arch.multiplies_from_smem:
+        yield WARPGROUP_ROWS, WARP_SIDE
+        if most_area == LARGEST_AREA:
+            yield WARPGROUP_ROWS, LONGEST_SIDE
+
+
 def _tiling(tile_m: int, tile_n: int, k: int, demands: Demands, arch: Arch) -> Tiling:
     method, size, is_doubled, *_ = demands
     area = tile_m * tile_n
     # Under `mma.sync`, four warps share more of what they read from shared memory than eight do.
-    has_room = method == "plain" and not (is_doubled or arch.multiplies_from_smem)
-    is_large = area > SQUARE_AREA or (area == SQUARE_AREA and not has_room)
+    is_light = method == "plain" or (method == "converted" and size == 4)
+    has_room = is_light and not (is_doubled or arch.multiplies_from_smem)
+    is_one_warpgroup = (tile_m, tile_n) == (WARPGROUP_ROWS, LONGEST_SIDE)
+    is_large = area > SQUARE_AREA or (area == SQUARE_AREA and not (has_room or is_one_warpgroup))
     warps = 8 if is_large or (method == "parts" and 2 * area == SQUARE_AREA) else 4
     if method == "parts":  # a step's six products hide the loads of the next
         stages = 3 if area == SQUARE_AREA or area <= NARROW_AREA else 2
@@ -222,9 +264,10 @@ def _tiling(tile_m: int, tile_n: int, k: int, demands: Demands, arch: Arch) -> T
     step_bytes = 2 * STEP_BYTES if area <= NARROW_AREA else STEP_BYTES
     tile_k = step_bytes // (max(size, 2) if method == "converted" else size)
     tile_k = max(min(tile_k, k, SCALE_BLOCK), SHORTEST_STEP)
-    tiling = Tiling(tile_m, tile_n, tile_k, warps, 3 if area >= SQUARE_AREA else 4)
-    # Two CTAs to an SM hide each other's epilogues. The largest tile has the SM to itself.
-    if area > SQUARE_AREA:
+    is_long_step = area >= SQUARE_AREA or (has_room and 2 * area == SQUARE_AREA)
+    tiling = Tiling(tile_m, tile_n, tile_k, warps, 3 if is_long_step else 4)
+    # Two CTAs to an SM hide each other's epilogues. The widest tiles have the SM to themselves.
+    if area > SQUARE_AREA or tile_n == LONGEST_SIDE:
         fits = tiling.smem_bytes(size) <= arch.smem_bytes
     else:
         fits = 2 * _ring_bytes(tiling, demands, arch) <= arch.smem_bytes

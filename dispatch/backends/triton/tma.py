@@ -4,8 +4,8 @@ It gives the same bits either way. TMA frees the registers and the instructions 
 which a large tile is short of, and each launch pays for two descriptors on the host.
 """
 
+import functools
 import threading
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +14,12 @@ import torch
 from ....triton_kernels.config import Tiling
 from ...problem import Problem
 from ...problem.arch import Arch
-from ...problem.plan import Choice
 from ...problem.validation import tma_fault
 from ..base import Kernel
-from .tilings import SQUARE_AREA, Method
-
-Estimates = Iterator[tuple[float, Choice]]
+from .matrices import access
+from .tilings import BARRIER_BYTES, SQUARE_AREA, Demands, Method
 
 SHORTEST_US = 20.0  # of a kernel that hides the host's time
-BARRIER_BYTES = 1024  # of shared memory: the stages' mbarriers, and aligning them
 
 
 def can_describe(problem: Problem, arch: Arch, method: Method) -> bool:
@@ -40,20 +37,38 @@ def can_describe(problem: Problem, arch: Arch, method: Method) -> bool:
     return not (tma_fault(problem.a.matrix) or tma_fault(problem.b.matrix))
 
 
+def can_persist(problem: Problem, arch: Arch, demands: Demands) -> bool:
+    """Of a product that TMA can load.
+
+    Its epilogue needs shared memory beside the stages, and `suits` can bound only a light one's.
+    """
+    if arch.capability != 90 or demands.element_bytes != 2 or demands.is_doubled:
+        return False
+    _, inputs, (out, *others) = problem.epilogue
+    if problem.ragged or others or any(x.row_stride and x.col_stride for x in inputs):
+        return False
+    return out.dtype.itemsize == 2 and access(out).whole_vectors
+
+
 def suits(tiling: Tiling, element_bytes: int, arch: Arch) -> bool:
-    fits = tiling.smem_bytes(element_bytes) + BARRIER_BYTES <= arch.smem_bytes
+    results = tiling.area * element_bytes * tiling.persistent
+    fits = tiling.smem_bytes(element_bytes) + results + BARRIER_BYTES <= arch.smem_bytes
     return tiling.fills_warpgroups and fits
 
 
-def with_tma(estimates: Estimates, element_bytes: int, arch: Arch, others: bool) -> Estimates:
-    """Each choice with the loads that should be faster or, for `others`, with the other kind."""
-    for us, choice in estimates:
-        tiling = choice.tiling
-        is_likely = us >= SHORTEST_US and 2 * tiling.area >= SQUARE_AREA
-        if (is_likely or others) and suits(tiling, element_bytes, arch):
-            yield us, choice._replace(tiling=replace(tiling, tma=is_likely != others))
-        elif not others:
-            yield us, choice
+def is_worth_describing(tiling: Tiling, estimate_us: float) -> bool:
+    return estimate_us >= SHORTEST_US and 2 * tiling.area >= SQUARE_AREA
+
+
+@functools.cache
+def described(tiling: Tiling, element_bytes: int, arch: Arch, persists: bool) -> tuple[Tiling, ...]:
+    """The tiling with TMA and, if it `persists`, with the most stages that then fit."""
+    plain = replace(tiling, tma=True)
+    found = [plain] if suits(plain, element_bytes, arch) else []
+    if persists and min(tiling.tile_m, tiling.tile_n) ** 2 >= SQUARE_AREA:
+        rings = (replace(plain, persistent=True, stages=stages) for stages in (5, 4, 3))
+        found += [x for x in rings if suits(x, element_bytes, arch)][:1]
+    return tuple(found)
 
 
 def with_context(kernel: Kernel, device: int) -> Kernel:
