@@ -1,12 +1,12 @@
-"""Fit the Hopper cost model, and judge its picks on other shapes: `python -m bench.fit`."""
+"""Fit a backend's cost model, and judge its picks on other shapes: `python -m bench.fit`."""
 
 import json
 import random
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,18 +21,21 @@ from hybrid.dispatch.backends.hopper.adapter import HopperBackend
 from hybrid.dispatch.backends.hopper.cost import RATES, Rates, estimate_us
 from hybrid.dispatch.backends.hopper.kernels import Kernel
 from hybrid.dispatch.backends.hopper.workload import Workload
+from hybrid.dispatch.backends.triton import cost as triton_cost
+from hybrid.dispatch.backends.triton.portable import TritonBackend, estimate_of
 from hybrid.dispatch.planning import winners
 from hybrid.dispatch.planning.planner import make_plan
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem import Problem
-from hybrid.dispatch.problem.arch import ARCHS, Arch, arch_of_device
-from hybrid.dispatch.problem.options import Options
+from hybrid.dispatch.problem.arch import Arch, arch_named, arch_of_device
+from hybrid.dispatch.problem.options import Options, changed, using
 from hybrid.dispatch.problem.plan import Plan
 from hybrid.dispatch.problem.validation import normalise
 
 from .draw import draw
 
-HOPPER = HopperBackend()
+HOPPER, TRITON = HopperBackend(), TritonBackend()
+MODELS = {HOPPER.name: RATES, TRITON.name: triton_cost.RATES}
 QUICK = timing.Schedule(rounds=3, pause_s=0.001)
 MAX_FLOP = 3e11  # beyond this every good tiling runs at the same rate
 HOPELESS = 1.5  # candidates estimated at over this many times the best are not timed
@@ -52,12 +55,26 @@ class Timed(NamedTuple):
     slices: int
     us: float
 
+    def estimate_us(self, arch: Arch, rates: Rates) -> float:
+        return estimate_us(self.work, self.kernel, self.slices, arch, rates)
+
+
+class TritonTimed(NamedTuple):
+    """It knows its own GPU, so the timings of several GPUs' code can be fitted together."""
+
+    label: str
+    estimate: Callable[[triton_cost.Rates], float]
+    us: float
+
+    def estimate_us(self, _arch: Arch, rates: triton_cost.Rates) -> float:
+        return self.estimate(rates)
+
 
 class Sample(NamedTuple):
     """One shape's timed candidates."""
 
     shape: Shape
-    timed: list[Timed]
+    timed: list[Timed | TritonTimed]
     torch_us: float | None
 
     @property
@@ -68,30 +85,27 @@ class Sample(NamedTuple):
 @app.command()
 def measure(
     out: Path,
-    count: Annotated[int, typer.Option(help="Of the draw, whose Hopper calls are timed.")] = 250,
+    count: Annotated[int, typer.Option(help="Of the draw, whose calls are timed.")] = 250,
     seed: int = 1,
     candidates: Annotated[int, typer.Option(help="For each shape. Each may be a compile.")] = 8,
+    triton: Annotated[bool, typer.Option(help="Time the portable kernel, not Hopper's.")] = False,
+    arch: Annotated[str | None, typer.Option(help="Time an older GPU's Triton code.")] = None,
 ) -> None:
     """Check and time some candidates of each shape of a draw."""
-    device, rng = the_gpu(), random.Random(seed)
-    shapes = [case.shape for case in draw(count, seed) if case.shape.flops <= MAX_FLOP]
-    plans = {s: own for s in shapes if (own := _plausible_plans(s, device, candidates, rng))}
-    compile_ahead(plan for own in plans.values() for plan in own)
-
-    arch = arch_of_device(device.index)
-    card = {"name": arch.device_name, "card": {name: getattr(arch, name) for name in CARD}}
+    device, rng, kernel = the_gpu(), random.Random(seed), (TRITON if triton else HOPPER).name
+    own = arch_of_device(device.index)
+    card = {name: getattr(own, name) for name in CARD}
+    if arch and arch_named(arch).name != own.name:
+        card["tensor_flops_per_sm"] *= triton_cost.warp_mma_share(own)
+    head = {"name": own.device_name, "arch": arch or own.name, "kernel": kernel, "card": card}
     rows: list[dict[str, object]] = []
-    for shape in progress(list(plans), "Timing"):
-        request = request_for(shape, device)
-        contenders = [tuner.contender(plan, shape, request) for plan in plans[shape]]
-        torchs, *ours = contest.compare(shape, contenders, device, QUICK)
-        for outcome in ours:
-            if outcome.fault:
-                print(f"{shape}, {outcome.kernel}: {outcome.fault}")
-        pairs = zip(plans[shape], ours, strict=True)
-        us = [(winners.describe(plan), outcome.us) for plan, outcome in pairs if outcome.us]
-        rows.append({"shape": asdict(shape), "torch_us": torchs.us, "us": us})
-        out.write_text(json.dumps(card | {"rows": rows}))
+    shapes = [case.shape for case in draw(count, seed) if case.shape.flops <= MAX_FLOP]
+    with using(changed(arch=arch, backend=_options(kernel).backend)):
+        plans = {s: _plausible_plans(s, device, candidates, rng, kernel) for s in shapes}
+        compile_ahead(plan for listed in plans.values() for plan in listed)
+        for shape in progress([s for s in shapes if plans[s]], "Timing"):
+            rows.append(_row(shape, plans[shape], device))
+            out.write_text(json.dumps(head | {"rows": rows}))
 
 
 @app.command()
@@ -102,61 +116,64 @@ def judge(
     ] = None,
 ) -> None:
     """How far the planner's picks are from the best candidates that were timed."""
-    arch, samples = load(timings)
+    (arch, samples), kernel = load(timings), _kernel_of([timings])
     if seen is not None:
         known = {sample.shape for sample in load(seen)[1]}
         samples = [sample for sample in samples if sample.shape not in known]
         if not samples:
             raise typer.BadParameter(f"it has every shape of {timings}", param_hint="--except")
-    labels = (make_plan(_problem(sample.shape), arch, Options()).label for sample in samples)
+    labels = (make_plan(_problem(s.shape), arch, _options(kernel)).label for s in samples)
     pairs = zip(samples, labels, strict=True)
     picks = [(s, timed.us) for s, label in pairs for timed in s.timed if timed.label == label]
     _report(f"the planner, whose pick was timed for {len(picks)} of {len(samples)} shapes", picks)
-    _report("the rates alone", _picks(samples, arch, RATES))
+    _report("the rates alone", _picks(samples, arch, MODELS[kernel]))
 
 
 @app.command()
 def fit(
-    timings: Path, held_out: Annotated[int, typer.Option(help="One shape in this many.")] = 3
+    timings: list[Path], held_out: Annotated[int, typer.Option(help="One shape in this many.")] = 3
 ) -> None:
-    """Print rates for Hopper's `Rates`, and how they do on the shapes that were held out."""
-    arch, samples = load(timings)
-    fitted_on = [sample for i, sample in enumerate(samples) if i % held_out]
-    rates = fit_rates(fitted_on, arch)
+    """Print a backend's `Rates`, and how they do on the shapes that were held out."""
+    kernel, loaded = _kernel_of(timings), [load(path) for path in timings]
+    arch, samples = loaded[0][0], [sample for _, listed in loaded for sample in listed]
+    if kernel == HOPPER.name and any(other != arch for other, _ in loaded):
+        raise typer.BadParameter("Hopper's rates are fitted to one card at a time")
+    spared = [*dict.fromkeys(sample.shape for sample in samples)][::held_out]
+    fitted_on = [sample for sample in samples if sample.shape not in spared]
+    rates = fit_rates(fitted_on, arch, MODELS[kernel])
     for name, value in rates._asdict().items():
         print(f"{name}: float = {value:.3g}")
     _report("fitted shapes", _picks(fitted_on, arch, rates))
-    _report("held-out shapes", _picks(samples[::held_out], arch, rates))
+    _report("held-out shapes", _picks([s for s in samples if s.shape in spared], arch, rates))
 
 
 def load(path: Path) -> tuple[Arch, list[Sample]]:
     """Kernels are stored as winners are, so timings outlive a change in what is generated."""
     stored = json.loads(path.read_text())
     card = stored["card"] | {"cluster_reach": tuple(stored["card"]["cluster_reach"])}
-    arch, samples = replace(ARCHS["sm_90"], **card), []
+    arch, samples = replace(arch_named(stored.get("arch", "sm_90")), **card), []
     for row in stored["rows"]:
-        shape, timed = Shape(**row["shape"]), []
-        problem = _problem(shape)
+        shape = Shape(**row["shape"])
+        problem, timed = _problem(shape), []
         for winner, us in row["us"]:
-            plan = winners.restore(winner, problem, arch, Options())
-            if plan is None or (choice := plan.choice) is None:
+            if (plan := winners.restore(winner, problem, arch, Options())) is None:
                 raise typer.BadParameter(f"{winner} can no longer run {shape}")
-            work = HOPPER.view(plan.problem, choice.swapped, choice.triangle).work
-            timed.append(Timed(plan.label, work, Kernel.of(plan.config), choice.slices, us))
+            timed.append(_timed(plan, us))
         samples.append(Sample(shape, timed, row["torch_us"]))
     return arch, [sample for sample in samples if sample.timed]
 
 
-def estimates(sample: Sample, arch: Arch, rates: Rates) -> list[float]:
-    return [estimate_us(x.work, x.kernel, x.slices, arch, rates) for x in sample.timed]
+def estimates(sample: Sample, arch: Arch, rates: Any) -> list[float]:
+    return [timed.estimate_us(arch, rates) for timed in sample.timed]
 
 
-def fit_rates(samples: Sequence[Sample], arch: Arch) -> Rates:
-    start, times = np.log(RATES), [np.array([x.us for x in s.timed]) for s in samples]
+def fit_rates(samples: Sequence[Sample], arch: Arch, prior: Any = RATES) -> Any:
+    """`prior` is the committed `Rates` of the backend that was timed."""
+    start, times = np.log(prior), [np.array([x.us for x in s.timed]) for s in samples]
     weights = [(us.min() / us) ** CONTENDER_POWER for us in times]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        rates = Rates(*np.exp(logs).tolist())
+        rates = prior._make(np.exp(logs).tolist())
         pairs = zip(samples, times, strict=True)
         errors = (np.log(estimates(sample, arch, rates) / us) for sample, us in pairs)
         ranking = [
@@ -166,10 +183,10 @@ def fit_rates(samples: Sequence[Sample], arch: Arch) -> Rates:
         return np.concatenate([*ranking, PRIOR_WEIGHT * (logs - start)])
 
     best = least_squares(residuals, start, loss="soft_l1", f_scale=0.05, max_nfev=25)
-    return Rates(*np.exp(best.x).tolist())
+    return prior._make(np.exp(best.x).tolist())
 
 
-def _picks(samples: Sequence[Sample], arch: Arch, rates: Rates) -> list[tuple[Sample, float]]:
+def _picks(samples: Sequence[Sample], arch: Arch, rates: Any) -> list[tuple[Sample, float]]:
     """The measured time of the candidate with the best estimate."""
     return [(s, s.timed[int(np.argmin(estimates(s, arch, rates)))].us) for s in samples]
 
@@ -186,17 +203,49 @@ def _report(title: str, picks: Sequence[tuple[Sample, float]]) -> None:
     )
 
 
+def _row(shape: Shape, plans: Sequence[Plan], device: torch.device) -> dict[str, object]:
+    request = request_for(shape, device)
+    contenders = [tuner.contender(plan, shape, request) for plan in plans]
+    torchs, *ours = contest.compare(shape, contenders, device, QUICK)
+    for outcome in ours:
+        if outcome.fault:
+            print(f"{shape}, {outcome.kernel}: {outcome.fault}")
+    pairs = zip(plans, ours, strict=True)
+    us = [(winners.describe(plan), outcome.us) for plan, outcome in pairs if outcome.us]
+    return {"shape": asdict(shape), "torch_us": torchs.us, "us": us}
+
+
+def _timed(plan: Plan, us: float) -> Timed | TritonTimed:
+    choice = plan.choice
+    assert choice is not None
+    if plan.kernel == TRITON.name:
+        return TritonTimed(plan.label, estimate_of(plan), us)
+    work = HOPPER.view(plan.problem, choice.swapped, choice.triangle).work
+    return Timed(plan.label, work, Kernel.of(plan.config), choice.slices, us)
+
+
+def _kernel_of(timings: Sequence[Path]) -> str:
+    kernel, *others = {str(json.loads(x.read_text()).get("kernel", HOPPER.name)) for x in timings}
+    if others:
+        raise typer.BadParameter("these are timings of different kernels")
+    return kernel
+
+
+def _options(kernel: str) -> Options:
+    return Options(backend=TRITON.language if kernel == TRITON.name else None)
+
+
 def _problem(shape: Shape) -> Problem:
     return normalise(request_for(shape).problem)
 
 
 def _plausible_plans(
-    shape: Shape, device: torch.device, count: int, rng: random.Random
+    shape: Shape, device: torch.device, count: int, rng: random.Random, kernel: str = HOPPER.name
 ) -> list[Plan]:
     """The pick and the next best, and as many again by lot, which test what the model believes."""
 
     def is_bare(plan: Plan) -> bool:
-        return plan.kernel == HOPPER.name and not (plan.repacks or plan.mirrors)
+        return plan.kernel == kernel and not (plan.repacks or plan.mirrors)
 
     pick, *others = tuner.shortlist(shape, device, limit=1000)
     if not is_bare(pick):
