@@ -14,9 +14,10 @@ from ..dispatch.problem.symbolic import surely
 from ..functional import addmm, fused_matmul, grouped_mm, mm
 from ..ops import autocast, checks
 from ..ops.fused_matmul import route_gathered
+from ..ops.plain.derivatives import cast
 from ..quant.quantization import quantize
 from ..quant.weights.tensor import QuantizedWeight, by_groups, is_inference
-from .gates import GATES, Gate
+from .gates import GATES, Gate, fixed
 from .pointwise import pointwise
 from .routing import Routing, gather_rows, route, sum_rows
 from .tensors import are_ordinary, require_shape
@@ -24,7 +25,9 @@ from .tensors import are_ordinary, require_shape
 Weights = Tensor | tuple[Tensor, Tensor]  # a stack of matrices, or what `quantize` made of one
 # From the tokens, their routing and each row's router weight to the down projection's input.
 Hidden = Callable[[Tensor, Routing, Tensor], Tensor]
-COPIED_ROWS = 128  # of a mean expert. With fewer, a product waits for its weights in any case
+# A copy pays where a mean expert has so many results. With few rows, its product waits for the
+# weights in any case, and with few columns the copy is long beside it. Timed on an H100.
+COPIED_RESULTS, COPIED_COLUMNS = 300_000, 1024
 
 
 def moe(
@@ -73,14 +76,14 @@ def mix(
     The router's weights multiply the input of the down projection and not its wider output, so
     that output is never saved, and their gradient is a row sum in the gate's backward kernel.
     """
-    count, x = _values(down).shape[0], x.to(autocast.dtype_on(x.device) or x.dtype)
+    count, x = _values(down).shape[0], cast(x, autocast.dtype_on(x.device) or x.dtype)
     routing = route(expert_index, count)
     if down_bias is not None:  # dense products read the weights of skipped experts too
         chosen = expert_index[..., None] == torch.arange(count, device=x.device)
         expert_weights = expert_weights.where(chosen.any(-1), 0)
     weights = expert_weights.reshape(-1, 1).index_select(0, routing.slots)
-    rows = _by_rows(hidden(x, routing, weights).to(x.dtype), down, routing.offs, _plus, None)
-    out = sum_rows(rows, routing).to(x.dtype)
+    rows = _by_rows(cast(hidden(x, routing, weights), x.dtype), down, routing.offs, _plus, None)
+    out = cast(sum_rows(rows, routing), x.dtype)
     if down_bias is None:
         return out
     return addmm(out, (chosen * expert_weights[..., None]).sum(1).to(x.dtype), down_bias)
@@ -95,16 +98,20 @@ def _by_experts(
     tokens: Tensor, weights: Weights, routing: Routing, fn: Callable[..., Tensor], *args: Any
 ) -> Tensor:
     """The kernel gathers the rows itself, unless a copy is faster or the weights are not plain."""
-    may_gather = not _copy_wins(routing)
-    if may_gather and isinstance(weights, Tensor) and are_ordinary(tokens, weights, *args):
+    may_gather = isinstance(weights, Tensor) and not _copy_wins(weights, routing)
+    if may_gather and are_ordinary(tokens, matrices := _values(weights), *args):
         indices = routing.offs, routing.tokens, routing.places
-        return route_gathered(tokens, weights.mT, fn, args, *indices)
+        return route_gathered(tokens, matrices.mT, fn, args, *indices)
     return _by_rows(gather_rows(tokens, routing), weights, routing.offs, fn, *args)
 
 
-def _copy_wins(routing: Routing) -> bool:
-    rows, experts = routing.tokens.shape[0], routing.offs.shape[0]
-    return _gathers_slowly(routing.offs.device) and surely(rows >= COPIED_ROWS * experts)
+def _copy_wins(weights: Tensor, routing: Routing) -> bool:
+    (experts, columns, _), rows = weights.shape, routing.tokens.shape[0]
+    return (
+        _gathers_slowly(weights.device)
+        and columns >= COPIED_COLUMNS
+        and surely(rows * columns >= COPIED_RESULTS * experts)
+    )
 
 
 @run_while_tracing
@@ -140,8 +147,8 @@ def _epilogue(gate: Gate) -> Callable[..., Tensor]:
 
 
 # Made once, because Dynamo hands the tracer of epilogues only functions that already exist.
-WEIGHTED = {gate: _weighted(gate) for gate in GATES.values()}
-EPILOGUES = {gate: _epilogue(gate) for gate in GATES.values()}
+WEIGHTED = {gate: fixed(_weighted(gate)) for gate in GATES.values()}
+EPILOGUES = {gate: fixed(_epilogue(gate)) for gate in GATES.values()}
 
 
 def _of_rows(bias: Tensor | None, routing: Routing, dtype: torch.dtype) -> Tensor | None:

@@ -14,9 +14,9 @@ from ..dispatch.problem.epilogue.graph import Expr, Graph, Result
 from ..dispatch.runtime.gemm import run
 from ..dispatch.runtime.steps import launch
 from ..triton_kernels.steps.config import FOLD, FOLDED, POWER_RANGE
-from .softmax import Loss, block_for
+from .softmax import Loss
 
-PER_WARP = 512
+BLOCK, WARPS = 2048, 4  # the best of a few on an H100
 
 
 def _powers(logit: Expr) -> Expr:
@@ -48,9 +48,9 @@ def by_powers(
     if run(POWERS, (x, linear_weight.T), (), out) is None:
         return None
     (rows, classes), pitch = out.shape, out.stride(0)
-    scales, block = losses.new_empty(rows, 1), block_for(pitch)
+    scales = losses.new_empty(rows, 1)
     tensors = out, target, factors, losses, scales
     numbers = classes, 0 if factors is None else factors.stride(0), ignore_index
     step = "steps.powers:cross_entropy_of_powers"
-    is_done = launch(step, rows, block // PER_WARP, tensors, (pitch,), numbers, BLOCK=block)
+    is_done = launch(step, rows, WARPS, tensors, (pitch,), numbers, BLOCK=BLOCK)
     return scales if is_done else None

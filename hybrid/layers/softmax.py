@@ -8,8 +8,7 @@ from torch import Tensor
 from ..dispatch.problem.formats import FLOAT_TYPES
 from ..dispatch.runtime.steps import launch
 
-SHORT_BLOCK, LONG_BLOCK = 1024, 2048  # logits at a time, 16 to a thread
-RESCALED = 8192  # values to a program
+SHORT_BLOCK, LONG_BLOCK = 1024, 8192  # logits at a time, 16 to a thread. Not fitted
 
 
 class Loss(NamedTuple):
@@ -33,7 +32,7 @@ def cross_entropy_(
     The padding after each row of `logits` is scratch.
     """
     (rows, classes), pitch = logits.shape, logits.stride(0)
-    block = block_for(pitch)
+    block = SHORT_BLOCK if pitch < LONG_BLOCK else LONG_BLOCK
     integers = classes, 0 if factors is None else factors.stride(0), loss.ignore_index
     floats = loss.label_smoothing / classes, loss.softcap or 1.0, 1 / loss.temperature, loss.z_loss
     if logits.dtype not in FLOAT_TYPES or not launch(
@@ -48,10 +47,6 @@ def cross_entropy_(
         CAPS=loss.softcap is not None,
     ):
         _by_torch(logits, target, weight, factors, losses, loss)
-
-
-def block_for(pitch: int) -> int:
-    return SHORT_BLOCK if pitch < LONG_BLOCK else LONG_BLOCK
 
 
 def _by_torch(
@@ -90,7 +85,7 @@ def _by_torch(
 def rescale_(x: Tensor, factor: Tensor) -> Tensor:
     """A contiguous tensor times a number on its device, rounded once."""
     count, step = x.numel(), "steps.cross_entropy:rescale"
-    programs, is_ours = -(-count // RESCALED), x.dtype in FLOAT_TYPES
-    if is_ours and launch(step, programs, 4, (x, factor), (count,), (), BLOCK=RESCALED):
+    programs, is_ours = -(-count // LONG_BLOCK), x.dtype in FLOAT_TYPES
+    if is_ours and launch(step, programs, 4, (x, factor), (count,), (), BLOCK=LONG_BLOCK):
         return x
     return x.mul_(factor.view(1))  # with a dimension, the factor keeps its own dtype

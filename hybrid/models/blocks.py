@@ -15,7 +15,7 @@ from ..dispatch.problem.epilogue.activations import ACTIVATIONS
 from ..functional import fused_matmul, linear
 from ..layers.float8 import float8_linear, takes_fp8
 from ..layers.float8_mlp import float8_mlp, suits_float8_mlp
-from ..layers.gates import GATES, Gate
+from ..layers.gates import GATES, Gate, fixed
 from ..layers.pointwise import pointwise
 from ..nn import Float8Linear, Linear
 from .classes import Forward, replacement_of
@@ -52,7 +52,7 @@ def _epilogue(gate: Gate) -> Forward:
     return lambda up, gates, bias: gate(gates, up if bias is None else up + bias)
 
 
-EPILOGUES = {name: _epilogue(gate) for name, gate in GATES.items()}
+EPILOGUES = {name: fixed(_epilogue(gate)) for name, gate in GATES.items()}
 
 
 def gated_mlp(mlp: Any, original: Forward, activation: str, x: Tensor) -> Any:

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
-from hybrid.layers import chunks, softmax
+from hybrid.layers import chunks, powers, softmax
 from tests.cute_kernels.binaries import local_memory_bytes
 from tests.hybrid.layers import COMPILER, assert_all_near, leaf
 from tests.hybrid.pytorch import (
@@ -109,7 +109,7 @@ def test_huge_and_masked_logits_in_rows_of_several_blocks(way, monkeypatch):
 
 def test_powers_hold_logits_of_any_size(monkeypatch):
     """Each row's logits are a small number plus its offset, and some classes add to that."""
-    monkeypatch.setattr(softmax, "SHORT_BLOCK", 512)
+    monkeypatch.setattr(powers, "BLOCK", 512)
     offsets = torch.tensor([0, 30, 43, -43, -100, 100, 0, 0, 0, 0, 0], device=DEVICE)
     extras = torch.tensor([0, 0, 0, 0, 0, 0, 60, -60, 2.0**100, -(2.0**100), 25], device=DEVICE)
     x, w = torch.zeros(11, 8, device=DEVICE), torch.zeros(600, 8, device=DEVICE)

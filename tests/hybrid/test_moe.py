@@ -98,7 +98,7 @@ def test_the_first_product_gathers_its_rows_and_no_copy_is_saved(interleaved):
 @pytest.mark.gpu
 def test_on_hopper_many_rows_are_copied():
     with through("direct"), planned() as requests:
-        check(*inputs_of(tokens=200), BF16)
+        check(*inputs_of(tokens=800, inner=512), BF16)
     assert requests[0].problem.gathered == (torch.cuda.get_device_capability() != (9, 0))
 
 
