@@ -170,7 +170,12 @@ def estimates(sample: Sample, arch: Arch, rates: Any) -> list[float]:
 def fit_rates(samples: Sequence[Sample], arch: Arch, prior: Any = RATES) -> Any:
     """`prior` is the committed `Rates` of the backend that was timed."""
     start, times = np.log(prior), [np.array([x.us for x in s.timed]) for s in samples]
-    weights = [(us.min() / us) ** CONTENDER_POWER for us in times]
+    # A slow candidate matters too, if the model would pick it.
+    beliefs = (np.array(estimates(sample, arch, prior)) for sample in samples)
+    weights = [
+        np.maximum(us.min() / us, believed.min() / believed) ** CONTENDER_POWER
+        for us, believed in zip(times, beliefs, strict=True)
+    ]
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         rates = prior._make(np.exp(logs).tolist())

@@ -115,7 +115,7 @@ def gated(acc):
         ("sm_90", 4096, 14336, quantized, "sm90", True),
         ("sm_90", 4096, 28672, gated, "sm90", True),
         ("sm_89", 4096, 14336, quantized, "triton", True),
-        ("sm_90", 8, 14336, quantized, "sm90", False),  # so few rows want a swapped tile
+        ("sm_90", 8, 1024, quantized, "sm90", False),  # whole blocks would leave most SMs idle
         ("sm_90", 4096, 14400, quantized, "sm90", False),
         ("sm_100", 4096, 14336, quantized, "sm100", False),
     ],

@@ -180,9 +180,11 @@ def _crews(view: View, sm_count: int, most_slices: int) -> list[tuple[Crew, int]
     # Neither half padding, nor four times as tall as it is wide.
     most = min(2 * rows - 1, 2 * math.sqrt(share * most_slices), 4 * round_up(work.n, 8) - 1)
     if work.n <= WGMMA_M < rows:
-        # In one column of tiles, more rows save a wave, or read longer lines of an A across K.
+        # In one column of tiles, more rows save a wave. They also read longer lines of an A that
+        # runs across K, and a split can then make up for their being fewer.
         slabs = -(-rows // (sm_count * WGMMA_M))
-        most = max(most, (slabs + (slabs > 1 or not view.kernels.spec.a_k_major)) * WGMMA_M)
+        wants_lines = most_slices > 1 and not view.kernels.spec.a_k_major
+        most = max(most, (slabs + (slabs > 1 or wants_lines)) * WGMMA_M)
     most = WGMMA_M if work.n_groups else max(most, WGMMA_M)
     return [pair for pair in crews if fewest <= pair[0].tile_m <= most]
 

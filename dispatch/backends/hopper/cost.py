@@ -14,7 +14,6 @@ from .workload import Workload
 
 ELEMENT_BYTES = 2
 INSTRUCTIONS_PER_CYCLE = 64  # of an SM, in an epilogue
-SINGLE_LOADS_PER_CYCLE = 32  # one warp's. Not fitted
 SOFTNESS = 3  # the norm that stands for a maximum: things that overlap never do so perfectly
 GPC_BLOCKS = 16
 STRADDLING_SHARE = 0.8  # of the SMs. A fuller grid leaves too few for the next kernel to matter
@@ -23,50 +22,54 @@ STRADDLING_SHARE = 0.8  # of the SMs. A fuller grid leaves too few for the next 
 class Rates(NamedTuple):
     """Times are in microseconds, and rates in bytes per microsecond."""
 
-    launch: float = 1.23
-    ordered_launch: float = 0.716  # more, for a kernel that waits for an empty GPU
-    paired_launch: float = 0.542  # more, for CTAs that share their loads
+    launch: float = 1.28
+    ordered_launch: float = 0.705  # more, for a kernel that waits for an empty GPU
+    paired_launch: float = 0.494  # more, for CTAs that share their loads
     # One SM
-    first_stage: float = 9.66e4  # nothing hides its load
-    multiply: float = 0.864  # of the time at the card's sustained rate
-    transposing: float = 0.148  # a lone consumer's wait for each step's fragments of A
-    latency: float = 0.802  # of a load, which the stages in flight must cover
+    first_stage: float = 1.07e5  # nothing hides its load
+    multiply: float = 0.879  # of the time at the card's sustained rate
+    transposing: float = 0.156  # a lone consumer's wait for each step's fragments of A
+    latency: float = 0.842  # of a load, which the stages in flight must cover
     sm_load: float = 1.64e5
-    sm_line: float = 0.0009  # TMA's time for each line of a box, however short
-    sm_store: float = 3.17e4
-    subtile: float = 0.0752  # the least that one takes to leave
-    exposed_store: float = 0.542  # the part of a store that the next tile's steps do not hide
+    sm_line: float = 0.000909  # TMA's time for each line of a box, however short
+    edge_line: float = 0.003  # and more for one that lies past the matrix's edge
+    late_load: float = 9.12e-05  # of one value, by a thread of the epilogue
+    sm_store: float = 3.43e4
+    subtile: float = 0.0745  # the least that one takes to leave
+    exposed_store: float = 0.57  # the part of a store that the next tile's steps do not hide
     pingpong_tile: float = 1.02  # what each further tile costs, of its mainloop
     # Decoding a weight
-    decoding: float = 1.58  # of the cycles that its instructions take to issue
-    lone_step: float = 0.0662  # a lone consumer's wait for a step's first codes
+    decoding: float = 1.62  # of the cycles that its instructions take to issue
+    lone_step: float = 0.0655  # a lone consumer's wait for a step's first codes
     # L2
-    l2_load: float = 1.21e7
-    paired_load: float = 8.15e6  # the most that pairs of CTAs ever get
-    edge_fill: float = 5.26e6  # rows past a matrix's edge, over the whole GPU
-    large_a: float = 0.372  # what reads of A cost more, times A's share of the input
-    multicast_reads: float = 0.95  # clusters are dealt out over the GPCs, and so share no others
-    sliced_reads: float = 0.818  # likewise under a cluster split
+    l2_load: float = 1.29e7
+    paired_load: float = 8.09e6  # the most that pairs of CTAs ever get
+    edge_fill: float = 5.02e6  # rows past a matrix's edge, over the whole GPU
+    large_a: float = 0.432  # what reads of A cost more, times A's share of the input
+    multicast_reads: float = 0.99  # clusters are dealt out over the GPCs, and so share no others
+    sliced_reads: float = 0.884  # likewise under a cluster split
     # What part of their common reads a GPC's blocks make separately.
-    unshared: float = 0.442
-    unshared_in_order: float = 0.0925
-    unshared_in_waves: float = 0.513
-    unshared_adrift: float = 1.05  # where tiles fall out of step
+    unshared: float = 0.503
+    unshared_in_order: float = 0.0589
+    unshared_in_waves: float = 0.537
+    unshared_in_groups: float = 0.277
+    drift: float = 0.005  # more, with each wave
+    unshared_adrift: float = 1.09  # where tiles fall out of step
     # Memory
-    memory_share: float = 1.03  # of the GPU's sustained bandwidth, which is below its peak
-    shared_miss: float = 0.132  # what a miss costs more when many SMs wait for it
-    few_sms: float = 0.00337  # and for each idle SM that a working one stands in for
-    cold_share: float = 0.243  # of the memory time, lost if nothing was fetched ahead
-    cold_start: float = 0.494  # the most that is lost so
-    straddling: float = 0.0483  # of the memory time, lost if the next kernel starts only in part
-    shared_sm: float = 0.00997  # of the time, lost by leaving room for the next kernel
+    memory_share: float = 1.0  # of the GPU's sustained bandwidth, which is below its peak
+    shared_miss: float = 0.108  # what a miss costs more when many SMs wait for it
+    short_lines: float = 0.0237  # and when a tile reads only 128 bytes of each line of A
+    few_sms: float = 0.00292  # and for each idle SM that a working one stands in for
+    cold_share: float = 0.262  # of the memory time, lost if nothing was fetched ahead
+    cold_start: float = 0.447  # the most that is lost so
+    straddling: float = 0.0463  # of the memory time, lost if the next kernel starts only in part
     # Splits
-    cluster: float = 0.585
-    cluster_slice: float = 0.0221
-    cluster_exchange: float = 8.51e4
-    cluster_placement: float = 0.207  # when the previous kernel's CTAs leave no room
-    reduction: float = 2.5
-    reduction_traffic: float = 2.87e6
+    cluster: float = 0.553
+    cluster_slice: float = 0.0233
+    cluster_exchange: float = 8.1e4
+    cluster_placement: float = 0.218  # when the previous kernel's CTAs leave no room
+    reduction: float = 2.7
+    reduction_traffic: float = 3.2e6
     serial: float = 1.74
     serial_traffic: float = 2.01e4
 
@@ -108,7 +111,10 @@ def estimate_us(
     waves, steps = -(-ctas // usable_sms), -(-work.k // (tile_k * slices))
     sums = min(tiling.tile_m, work.m) * min(tiling.tile_n, work.n)
 
-    sm_us = _sm_us(kernel, steps, waves, sums, arch, rates)
+    step_us = _step_us(kernel, arch, rates)
+    sm_us = _sm_us(kernel, steps * step_us, waves, sums, arch, rates)
+    if any(kernel.overhangs):
+        sm_us += steps * max(_edge_step_us(work, kernel, rates) - step_us, 0)
     read_rows = _rows_read(work, kernel, rows, columns, waves, arch, rates) * ctas
     l2_us = ELEMENT_BYTES * read_rows * tile_k * steps * kernel.loads / rates.l2_load
     # TMA zero-fills rows past the edge far more slowly than it loads real ones. A tile that has a
@@ -119,6 +125,8 @@ def estimate_us(
     traffic_us = work.traffic_bytes / arch.memory_bandwidth
     readers = rows if work.n > work.m else columns  # of the larger operand
     slowdown = 1 + rates.shared_miss * work.large_share * (1 - 1 / readers)
+    if not kernel.config.spec.a_k_major and work.m > work.n:
+        slowdown += rates.short_lines * work.large_share * WGMMA_M / tiling.tile_m
     slowdown += rates.few_sms * max(arch.sm_count / ctas - 1, 0)
     memory_us = traffic_us / rates.memory_share * slowdown
     total: float = (sm_us**SOFTNESS + l2_us**SOFTNESS + memory_us**SOFTNESS) ** (1 / SOFTNESS)
@@ -129,9 +137,7 @@ def estimate_us(
 
     # A prefetch is early only where the kernel before has left room: on other SMs, or beside it.
     is_crowded = 2 * ctas > usable_sms
-    if kernel.leaves_room:
-        total *= 1 + rates.shared_sm
-    elif is_crowded or not tiling.prefetch:
+    if not kernel.leaves_room and (is_crowded or not tiling.prefetch):
         total += min(traffic_us * rates.cold_share, rates.cold_start)
         if is_crowded and ctas < STRADDLING_SHARE * arch.sm_count and not tiling.in_order:
             total += traffic_us * rates.straddling
@@ -169,9 +175,18 @@ def _step_us(kernel: Kernel, arch: Arch, rates: Rates) -> float:
     return max(multiply, kernel.loads * max(loading, rates.latency / (kernel.stages - 1)))
 
 
-def _sm_us(kernel: Kernel, steps: int, waves: int, sums: int, arch: Arch, rates: Rates) -> float:
+def _edge_step_us(work: Workload, kernel: Kernel, rates: Rates) -> float:
+    """TMA's time for a step of the tile in the corner."""
+    tiling, (down, across) = kernel.tiling, kernel.overhangs
+    missing = -work.m % tiling.tile_m * down + -work.n % tiling.tile_n * across
+    share = missing / (tiling.tile_m + tiling.tile_n)
+    return kernel.loads * kernel.load_lines * (rates.sm_line + share * rates.edge_line)
+
+
+def _sm_us(
+    kernel: Kernel, mainloop: float, waves: int, sums: int, arch: Arch, rates: Rates
+) -> float:
     """The busiest SM's tiles. Nothing hides the epilogue of the last."""
-    mainloop = steps * _step_us(kernel, arch, rates)
     each_store = max(kernel.store_bytes / rates.sm_store, kernel.store_lines * rates.sm_line)
     store = max(sums * each_store, kernel.subtiles * rates.subtile)
     finish = sums * kernel.instructions / (INSTRUCTIONS_PER_CYCLE * arch.clock_mhz)
@@ -182,7 +197,7 @@ def _sm_us(kernel: Kernel, steps: int, waves: int, sums: int, arch: Arch, rates:
         exposed = rates.exposed_store if kernel.buffers_results else 1
         each = 2 * finish + max(mainloop + store * exposed, store)
     # A thread's own loads hold up the WGMMAs, so nothing hides these.
-    loads = sums * kernel.single_loads / (SINGLE_LOADS_PER_CYCLE * arch.clock_mhz)
+    loads = sums * kernel.late_loads * rates.late_load
     return mainloop + finish + store + (waves - 1) * each + waves * loads
 
 
@@ -202,5 +217,8 @@ def _rows_read(
     down = min(GPC_BLOCKS / across, rows)
     apart = rates.unshared_in_order if tiling.in_order else rates.unshared
     if waves > 1:
-        apart = rates.unshared_adrift if kernel.drifts else rates.unshared_in_waves
+        in_step = rates.unshared_in_groups if kernel.config.spec.ragged else rates.unshared_in_waves
+        apart = rates.unshared_adrift
+        if not kernel.drifts:
+            apart = min(in_step + waves * rates.drift, apart)
     return apart * (a_rows + b_rows) + (1 - apart) * (a_rows / across + b_rows / down)

@@ -75,10 +75,11 @@ class Kernel:
     store_lines: float  # likewise
     subtiles: int
     instructions: float  # for each sum, before it can be stored or held
-    single_loads: float  # for each sum, of inputs whose values a thread cannot read in pairs
+    late_loads: float  # for each sum, of matrices that the epilogue's threads read themselves
     buffers_results: bool  # so that the next tile's steps hide their stores
     slowdown: float  # of its WGMMAs
     drifts: bool  # tiles take unequal times, so neighbours fall out of step
+    overhangs: tuple[bool, ...]  # its last tile along M, or N, may not move inward from the edge
     leaves_room: bool
     a_share: float  # of the bytes that 16-bit values of A would take
     decoding_cycles: float  # of an SM, for one step
@@ -90,7 +91,7 @@ class Kernel:
         staged, direct = (size / spec.halves for size in spec.stored_bytes)
         # Only consumers of one slab have registers in which to hold their results.
         holds = tiling.consumer_rows == WGMMA_M and spec.split != "cluster"
-        singly = sum(not (term.is_vector or term.in_pairs) for term in config.terms)
+        late = sum(not term.is_vector for term in config.late_terms)
         return Kernel(
             config,
             tiling,
@@ -105,10 +106,11 @@ class Kernel:
             store_lines=staged / out.swizzle_bytes,
             subtiles=config.subtiles,
             instructions=spec.epilogue.arithmetic / spec.halves,
-            single_loads=singly / spec.halves,
+            late_loads=late / spec.halves,
             buffers_results=(holds and not config.promotes_blocks) or tiling.staging > 2,
             slowdown=_slowdown(config),
-            drifts=bool(spec.ragged) or is_direct or (tiling.pingpong and bool(config.late_terms)),
+            drifts=is_direct or (tiling.pingpong and late > 0),
+            overhangs=tuple(x != spec.ragged and not config.inward_multiple(x) for x in "mn"),
             leaves_room=2 * config.smem_bytes <= SMEM_PER_CTA,
             a_share=spec.weight.bits / 16 if spec.weight else 1,
             decoding_cycles=_decoding_cycles(config),
