@@ -45,6 +45,8 @@ def plan(*arguments, arch=HOPPER, **keywords):
         (1, 64, 501, "nn", BF16, (96,), True),
         (300_000, 100, 45, "nt", BF16, (), True),
         (2048, 4096, 32, "nt", BF16, (), True),
+        (300_000, 202, 48, "nt", BF16, (), True),
+        (300_000, 81, 18, "nn", FP32, (), True),
         # Aligned operands that fill the tensor cores' tiles: decoding, LoRA and attention.
         (1, 4096, 4096, "nt", BF16, (), False),
         (12, 4096, 4096, "nt", FP32, (), False),
@@ -63,6 +65,11 @@ def test_what_is_claimed_on_hopper(m, n, k, layout, dtype, batch, is_thin):
     chosen = plan(m, n, k, layout, dtype, batch)
     assert (chosen.kernel == "thin") == is_thin
     assert not (is_thin and chosen.repacks)
+
+
+@pytest.mark.parametrize(("m", "n"), [(34, 39), (39, 34)])
+def test_tiny_matrices_are_stored_along_their_rows(m, n):
+    assert not plan(m, n, 7, "nt", FP32, (3000,)).choice.swapped
 
 
 def test_aligned_vectors_are_claimed_where_no_cute_kernel_runs():

@@ -14,6 +14,7 @@ from ...problem.plan import Choice, Plan
 from ...problem.validation import (
     Requirements,
     UnusableError,
+    tma_can_store,
     tma_fault,
 )
 from ...problem.workspace import Workspace
@@ -44,12 +45,11 @@ class ThinBackend(TritonLanguage):
         m, n, k = problem.m, problem.n, problem.k
         widest = NARROW * (2 if k < NARROW else 1)  # a second tile rereads little of a short K
         is_single, is_large = problem.b.format.kind == "single", problem.traffic_bytes >= FEW_BYTES
-        # Such a product is all stores, of which many small blocks keep the most in flight.
-        is_one_step = k < SHORT if is_single else k <= ONE_STEP and is_large
-        if (k >= SHORT and min(m, n) > widest and not is_one_step) or _fault(problem, options):
+        is_shallow = (is_single or is_large) and _is_shallow(problem)
+        if (k >= SHORT and min(m, n) > widest and not is_shallow) or _fault(problem, options):
             return False
         long, short, large = (m, n, problem.a.matrix) if m >= n else (n, m, problem.b.matrix.T)
-        if is_one_step or (long <= TINY and k <= NARROW and problem.batch_count >= MANY_MATRICES):
+        if is_shallow or (long <= TINY and k <= NARROW and problem.batch_count >= MANY_MATRICES):
             return True
         is_thin, is_aligned = min(short, k) < SHORT, tma_fault(large) is None
         # The other kernels stream such an operand through the tensor cores as fast as it comes.
@@ -75,10 +75,8 @@ class ThinBackend(TritonLanguage):
     def estimates(
         self, problem: Problem, arch: Arch, options: Options
     ) -> Iterator[tuple[float, Choice]]:
-        swapped = problem.n > problem.m
-        problem = problem.T if swapped else problem
-        tiling = tiling_for(problem, arch)
-        for estimate_us, slices in slicings(problem, arch, tiling):
+        tiling, swapped = tiling_for(problem, arch)
+        for estimate_us, slices in slicings(problem.T if swapped else problem, arch, tiling):
             if slices == 1:
                 yield estimate_us, Choice(tiling, swapped)
             elif options.split_k is None:
@@ -137,6 +135,14 @@ class ThinBackend(TritonLanguage):
             return launch.bind(plan.config, geometry, kernels)
 
         return with_operands_swapped(bind, plan.problem) if plan.choice.swapped else bind
+
+
+def _is_shallow(problem: Problem) -> bool:
+    """Such a product is nearly all stores, of which many small blocks keep the most in flight."""
+    k, b = problem.k, problem.b.matrix
+    if problem.b.format.kind == "single":
+        return k < SHORT or (k <= ONE_STEP and b.row_major and tma_fault(b) is not None)
+    return k <= ONE_STEP or (k <= 3 * ONE_STEP and not tma_can_store(problem.out))
 
 
 def _fault(problem: Problem, options: Options) -> str | None:

@@ -1,6 +1,6 @@
 """The tiling of a thin product, worked out from its sizes and layouts, and what it would cost.
 
-The products here have N <= M, so `a` is the large operand. The constants are estimates.
+The constants are estimates.
 """
 
 import math
@@ -31,16 +31,22 @@ SM_REGISTERS, MMA_REGISTERS = 2**16, 128
 MOST_SLICES = 512
 
 
-def tiling_for(problem: Problem, arch: Arch) -> Tiling:
+def tiling_for(given: Problem, arch: Arch) -> tuple[Tiling, bool]:
+    """And whether it swaps the operands. Most tilings need the large one to be `a`."""
+    swapped = given.n > given.m
+    problem = given.T if swapped else given
     m, n, k, size = problem.m, problem.n, problem.k, problem.a.matrix.dtype.itemsize
     is_intense = m * n * k > FMA_INTENSITY * size * (m * k + k * n + m * n)
     if size == 2 and is_intense and arch.has_tensor_core_code:
-        return _on_tensor_cores(problem)
+        return _on_tensor_cores(problem), swapped
     if k >= SHORT > n:
-        return _along_k(problem) if problem.a.matrix.row_major else _across_k(problem)
+        return _along_k(problem) if problem.a.matrix.row_major else _across_k(problem), swapped
     if problem.batch_count * m * n <= FEW_RESULTS * arch.sm_count:
-        return ONE_RESULT_EACH
-    return _by_results(problem)
+        return ONE_RESULT_EACH, swapped
+    # Neighbouring threads store along a row, unless one tile is as wide as a tall result.
+    if n > (1 if m <= TINY else 4) and not problem.out.row_major:
+        return _by_results(problem.T), not swapped
+    return _by_results(problem), swapped
 
 
 def _by_results(problem: Problem) -> FmaTiling:
@@ -109,6 +115,8 @@ def _on_tensor_cores(problem: Problem) -> MmaTiling:
         return MmaTiling(max(_power_of_two(m), SHORT), tile_n, tile_k, 4, threads, 2)
     if m <= 64 or k > LONG_K:
         return MmaTiling(64, tile_n, 64 if k > LONG_K and n <= SHORT else tile_k, 1, 128, 3)
+    if n > 64 and k < 128 and problem.out.row_major:  # longer lines store faster
+        return MmaTiling(64, 128, tile_k, 1, 256, 3)
     return MmaTiling(128, tile_n, tile_k, 1, 128 if tile_n < 64 else 256, 3)
 
 

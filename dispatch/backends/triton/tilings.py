@@ -10,7 +10,7 @@ from ....triton_kernels.config import WEIGHT_ROWS, Tiling
 from ...problem import Problem, bf16x3
 from ...problem.arch import Arch
 from ...problem.formats import SCALE_BLOCK
-from ...problem.validation import whole_vector_width
+from ...problem.validation import vector_width, whole_vector_width
 from ..accuracy import promotion_run
 
 # What multiplies. "plain": the tensor cores, with the operands as they are loaded. "converted": the
@@ -45,7 +45,7 @@ class Demands(NamedTuple):
     is_doubled: bool  # the kernel holds a second set of sums or of results
     is_symmetric: bool = False  # bf16x3 must give a product and its transpose the same bits
     has_narrow_loads: bool = False  # of bf16x3, where each value then needs a pointer of its own
-    shuns_wgmma: bool = False  # bf16x3 takes it thrice as long if values come singly along K
+    shuns_wgmma: bool = False  # bf16x3 takes it thrice as long if B's values come singly
     weight_bits: int = 0  # of a value of B, if it is a weight that stays packed in shared memory
 
     def stage_bytes(self, tiling: Tiling) -> int:
@@ -78,8 +78,8 @@ def demands_of(problem: Problem, arch: Arch, method: Method, is_symmetric: bool 
     is_light = graph.quantizes and (arch.has_fp8 or graph.gated)
     has_more_results = graph.reduces or (len(graph.results) > 1 and not is_light)
     if method == "bf16x3":  # it has two sets of sums anyway, and its symmetric form a third
-        narrow = [x for x in (problem.a.matrix, problem.b.matrix.T) if whole_vector_width(x) == 1]
-        narrowness = bool(narrow), any(x.row_major for x in narrow)
+        of_a, of_b = (whole_vector_width(x.matrix) == 1 for x in (problem.a, problem.b))
+        narrowness = of_a or of_b, of_b
         return Demands(method, 4, is_symmetric or has_more_results, is_symmetric, *narrowness)
     is_doubled = run_on(problem, arch) or problem.row_sums or has_more_results
     size = problem.b.format.bits // 8 * (bf16x3.PARTS if method == "parts" else 1)
@@ -96,6 +96,9 @@ def tilings_for(
     if demands.shuns_wgmma and arch.capability == 90:
         m = min(m, WARP_SIDE)
     k = SCALE_BLOCK if problem.is_quantised or problem.ragged == "k" else problem.k
+    if _streams_narrowly(problem, demands) and not batch_invariant:
+        # Each of a thread's loads has an address of its own, and its registers hold about 24.
+        m, k = min(m, WARPGROUP_ROWS), min(k, NARROW_AREA // max(side_for(problem.n), WARP_SIDE))
     has_few_rows = problem.weight and m <= WEIGHT_ROWS and arch.known and not arch.has_tmem
     rows = WEIGHT_ROWS if has_few_rows and arch.has_tensor_core_code else side_for(m)
     tilings = _generate(demands, rows, side_for(problem.n), side_for(k), arch)
@@ -184,6 +187,13 @@ def resident_ctas(tiling: Tiling, demands: Demands, arch: Arch) -> int:
         registers = min((1 + demands.is_doubled) * tiling.area // threads + 64, MOST_REGISTERS)
     ring = _ring_bytes(tiling, demands, arch)
     return max(min(REGISTERS_PER_SM // (registers * threads), arch.smem_bytes // ring), 1)
+
+
+def _streams_narrowly(problem: Problem, demands: Demands) -> bool:
+    """Whether a 16-bit A, which one column of tiles covers, comes in four bytes at most."""
+    is_half = demands.method == "plain" and demands.element_bytes == 2
+    a, is_one_column = problem.a.matrix, problem.n <= WARPGROUP_ROWS < problem.m
+    return is_half and is_one_column and a.row_major and vector_width(a) <= 2
 
 
 def _has_head(problem: Problem) -> bool:
@@ -281,7 +291,8 @@ def _split_tiling(tile_m: int, tile_n: int, _k: int, demands: Demands, arch: Arc
     (short, long), area = sorted((tile_m, tile_n)), tile_m * tile_n
     if arch.capability == 90 and tile_m >= 64:
         largest = SQUARE_AREA // (4 if demands.has_narrow_loads else 1 + demands.is_doubled)
-        if area > largest or tile_m > 128 or tile_n > tile_m:
+        # A narrow tile of one warpgroup spends too much of its time on loading and splitting B.
+        if area > largest or tile_m > 128 or tile_n > tile_m or tile_m == WARPGROUP_ROWS > tile_n:
             return None
         return Tiling(
             tile_m, tile_n, SHORTEST_STEP, tile_m // SHORTEST_SIDE, 3, True, demands.is_symmetric
