@@ -300,7 +300,7 @@ def h100(monkeypatch):
 
 
 def call_of(shape=SHAPE, only_faster=False, may_split=True, **options):
-    with hybrid.options(**options):
+    with hybrid.options(arch="sm_90", **options):
         call = request_for(shape, torch.device("cuda", 0))
     return replace(call, only_faster=only_faster, may_split=may_split)
 

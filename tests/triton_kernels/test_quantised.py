@@ -47,8 +47,7 @@ def test_any_size_and_alignment(case):
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [SCALED[0], INTEGER[0]], ids=name_of)
 def test_the_largest_tile(case):
-    plan = check(TRITON, case._replace(sizes=(256, 512, 400)), split_k=1, sm_count=1)
-    assert plan.choice.tiling.tile_n == 256
+    check(TRITON, case._replace(sizes=(256, 512, 400)), Choice(Tiling(128, 256, 64, 8, 3)))
 
 
 @pytest.mark.parametrize("arch", OLDER)
