@@ -25,7 +25,8 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(index, places)
-        return x.index_select(0, index)
+        rows = _by_kernel("steps.rows:copy_rows", x, places, index.shape[0])
+        return x.index_select(0, index) if rows is None else rows
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -36,12 +37,8 @@ class Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, index: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(index, places)
-        (count, top_k), width = places.shape, rows.shape[1]
-        if is_eager(rows, places) and rows.dtype in FLOAT_TYPES and top_k <= MOST_UNROLLED:
-            tensors = rows.contiguous(), places, rows.new_empty(count, width)
-            programs, constants = count * -(-width // BLOCK), {"COUNT": top_k, "BLOCK": BLOCK}
-            if launch("steps.rows:sum_rows", programs, 4, tensors, (width,), (), **constants):
-                return tensors[2]
+        if (sums := _by_kernel("steps.rows:sum_rows", rows, places, places.shape[0])) is not None:
+            return sums
         return rows[places].sum(1, dtype=rows.dtype)  # which adds in float32, and Inductor fuses
 
     @staticmethod
@@ -56,6 +53,16 @@ class StandIn(Gather):
     def forward(ctx: Any, x: Tensor, index: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(index, places)
         return x.new_zeros(()).expand(index.shape[0], x.shape[1])
+
+
+def _by_kernel(step: str, x: Tensor, places: Tensor, length: int) -> Tensor | None:
+    """A step from `x` to a matrix with so many rows."""
+    (count, top_k), width = places.shape, x.shape[1]
+    if not (is_eager(x, places) and x.dtype in FLOAT_TYPES and 0 < top_k <= MOST_UNROLLED):
+        return None
+    tensors, programs = (x.contiguous(), places, x.new_empty(length, width)), -(-width // BLOCK)
+    is_done = launch(step, count * programs, 4, tensors, (width,), (), COUNT=top_k, BLOCK=BLOCK)
+    return tensors[2] if is_done else None
 
 
 def on_rows(call: Call, tensors: Tensors, rows: type[Gather] = Gather) -> tuple[Call, Tensors]:

@@ -74,7 +74,7 @@ def check(index, leaves, tolerance, function=ours, **keywords):
 def test_a_swiglu_mixture_is_six_products():
     with launched() as steps, expect_ours(6):
         results = check(*inputs_of(), BF16)
-    assert names_of(steps) == ["sort_choices", "sum_rows", "sum_rows"]
+    assert names_of(steps) == ["sort_choices", "sum_rows", "copy_rows", "sum_rows"]
     assert all(x.dtype == BF16 for x in results)
     assert not results[2][2].any()
 
