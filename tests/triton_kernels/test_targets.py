@@ -182,7 +182,8 @@ def test_hoppers_wgmmas_overlap():
         for layout, k in ("nt", 8192), ("nn", 8200):
             plan = make_plan(problem(8192, 8192, k, layout), ARCHS["sm_90"], Options("triton"))
             files = REGISTRY["triton"].compile(plan.config, plan.arch)
-            assert all(overlaps_wgmmas(x) for name, x in files.items() if "cubin" in name), plan.config
+            (cubin,) = (data for name, data in files.items() if name.endswith("gemm.cubin"))
+            assert overlaps_wgmmas(cubin), plan.config
     """)
 
 

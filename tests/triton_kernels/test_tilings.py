@@ -77,3 +77,13 @@ def test_only_a_weights_tile_has_eight_rows():
     assert weights.plan("int4_g128", 9, "sm_80").choice.tiling.tile_m == 16
     with pytest.raises(ValueError, match="packed weight"):
         TRITON.configure(problem(8, 64, 64), ARCHS["sm_80"], Choice(Tiling(8, 64, 64, 4, 3)))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "layout", "has_wgmma"),
+    [((5000, 67, 68), "nn", False), ((104, 67, 9000), "tn", False), ((69, 64, 9000), "tn", True)],
+)
+def test_float32_keeps_off_wgmma_if_b_is_loaded_value_by_value(sizes, layout, has_wgmma):
+    some = normalise(problem(*sizes, layout, FP32))
+    offers = TRITON.candidates(some, ARCHS["sm_90"], Options())
+    assert any(choice.tiling.fills_warpgroups for _, choice in offers) == has_wgmma

@@ -1,6 +1,6 @@
 """What a tiling of the portable kernel would cost.
 
-`python -m bench.fit measure --triton` times its candidates, and `fit` finds `Rates` from those.
+`Rates` was fitted on an H100. `python -m bench.fit` measures and fits it anew, given `--triton`.
 """
 
 import functools
@@ -22,7 +22,6 @@ from .tilings import (
     fma_rate,
     reads_smem,
     resident_ctas,
-    run_on,
     split_values,
 )
 
@@ -38,42 +37,44 @@ WARP_MMA_SHARE = {90: 0.6, 100: 0.3, 103: 0.3}
 class Rates(NamedTuple):
     """Times are in microseconds. What one SM does is in its cycles, or in bytes for each."""
 
-    launch: float = 1.35
+    launch: float = 1.71
+    descriptors: float = 0.0551  # more, to fetch TMA's
     # Of the tensor cores' 16-bit rate
-    half: float = 1.27
-    warp_half: float = 1.08  # the same, under `mma.sync`
-    rounding: float = 0.226  # TF32 that takes a detour through registers
-    byte: float = 1.55
-    promoted: float = 1.16  # FP8 whose sums move to float32 after every step
+    half: float = 1.3
+    warp_half: float = 1.18  # the same, under `mma.sync`
+    rounding: float = 0.191  # TF32 that takes a detour through registers
+    byte: float = 1.76  # 8-bit values
     # What a smaller tile costs more for each product, at 64 x 64, as it reads more shared memory
-    small_tile: float = 0.0709
-    small_warp_tile: float = 0.683
-    shared_sm: float = 0.0454  # and what it loses when the WGMMAs of several CTAs take turns
+    small_tile: float = 0.0251
+    small_warp_tile: float = 0.793
     # A step
-    sm_load: float = 96
-    addressing: float = 429  # the bytes of loads through pointers that delay it by a cycle
-    spill: float = 1.5  # what each further MOST_LOADS cost, of the loads' time
-    decoding: float = 28.7  # a weight's values in a cycle
+    sm_load: float = 145
+    narrow_load: float = 75  # of narrow 16-bit loads, for each share of a whole vector
+    addressing: float = 333  # the bytes of loads through pointers that delay it by a cycle
+    adrift: float = 0.278  # of the loads' time, lost once CTAs start at different times
+    spill: float = 0.951  # what each further MOST_LOADS cost, of the loads' time
+    decoding: float = 23.5  # a weight's values in a cycle
     # When a CTA waits, and another could use its SM
-    latency: float = 0.377  # of a load, which the stages in flight must cover
-    step_stall: float = 96.6
-    warp_stall: float = 0.181  # of a step under `mma.sync`, whose warps load their own fragments
-    tile_stall: float = 1.02
-    masked_step: float = 0.0517  # its loads are not pipelined
-    persistent_stall: float = 0.311
-    sm_store: float = 15.7
+    latency: float = 0.394  # of a load, which the stages in flight must cover
+    step_stall: float = 68.2
+    warp_stall: float = 0.262  # of a step under `mma.sync`, whose warps load their own fragments
+    promotion_wait: float = 256  # for 8-bit sums, where each step's move to float32
+    tile_stall: float = 0.54
+    persistent_step: float = 19.3  # carrying the coordinates of several tiles
+    persistent_stall: float = 0.152
+    sm_store: float = 17.8
     # L2, for each SM
-    l2_load: float = 52.8
-    edge_fill: float = 11.5  # rows of a TMA box that lie past the matrix's edge
-    memory_share: float = 0.884  # of the GPU's sustained bandwidth
+    l2_load: float = 53.3
+    edge_fill: float = 15.6  # rows of a TMA box that lie past the matrix's edge
+    memory_share: float = 0.918  # of the GPU's sustained bandwidth
     # Splits
-    reduction: float = 1.22
-    reduction_slice: float = 0.0528
-    reduction_traffic: float = 3.9e6  # bytes in a microsecond
+    reduction: float = 1.19
+    reduction_slice: float = 0.0343
+    reduction_traffic: float = 2.96e6  # bytes in a microsecond
     # bf16x3: for each value that a thread splits, for the rest of a step, and after each WGMMA
-    split_value: float = 13.2
-    split_loop: float = 255
-    wgmma_wait: float = 65.9
+    split_value: float = 10.1
+    split_loop: float = 347
+    wgmma_wait: float = 44.6
 
 
 RATES = Rates()
@@ -93,7 +94,7 @@ class Step(NamedTuple):
     bytes: int
     busy_us: float  # for which it keeps the SM from other CTAs
     stall_us: float  # for which it waits besides
-    sharing_us: float  # more, if other CTAs are on its SM
+    adrift_us: float  # more, once it is out of step with the CTAs that read the same lines
     latency_us: float  # the least that it takes, as only so many loads are in flight
     resident: int  # how many such CTAs an SM holds
 
@@ -117,17 +118,15 @@ class Estimator:
         self._arch, self._rates = arch, rates
 
     def estimate_us(self, step: Step, tiles: int, split: Split | None, slices: int) -> float:
-        tiling, size, busy_us, stall_us, sharing_us, latency_us, resident = step
+        tiling, size, busy_us, stall_us, adrift_us, latency_us, resident = step
         rates, sm_count, mhz = self._rates, self._arch.sm_count, self._arch.clock_mhz
         area, units = tiling.area, tiles * slices
         steps, ctas = -(-self._k // (tiling.tile_k * slices)), -(-units // sm_count)
         together = min(ctas, resident)
-        busy_us += stall_us / together + sharing_us * (together > 1)
+        busy_us += stall_us / together + adrift_us * (1 - together / ctas)
         step_us = busy_us**SOFTNESS + (latency_us / together) ** SOFTNESS
         store_us = area * (PARTIAL_BYTES if split else self._result_bytes) / (rates.sm_store * mhz)
         stalls_us = rates.persistent_stall if tiling.persistent else rates.tile_stall
-        if self._k % tiling.tile_k and not tiling.tma:
-            stalls_us += rates.masked_step
         sm_us = ctas * (steps * step_us ** (1 / SOFTNESS) + store_us + stalls_us / together)
 
         cycles = 1 / rates.l2_load
@@ -135,7 +134,7 @@ class Estimator:
             cycles += self._edge_share(tiling) / rates.edge_fill
         l2_us = units * steps * size * cycles / (sm_count * mhz)
         overlapping = sm_us**SOFTNESS + l2_us**SOFTNESS + self._memory_us**SOFTNESS
-        total: float = rates.launch + overlapping ** (1 / SOFTNESS)
+        total: float = rates.launch + rates.descriptors * tiling.tma + overlapping ** (1 / SOFTNESS)
         if split is None:
             return total
         if split == "serial":
@@ -161,7 +160,8 @@ def _steps(
 ) -> Callable[[Tiling], Step]:
     """Each tiling's step, worked out once."""
     # Narrow loads take more instructions, and below 4 bytes they cannot be asynchronous.
-    load_share = vector_share if demands.element_bytes < 4 else vector_share**0.5
+    is_narrow = vector_share < 1 and demands.element_bytes < 4
+    load_rate = rates.narrow_load * vector_share if is_narrow else rates.sm_load * vector_share**0.5
     mhz = arch.clock_mhz
 
     @functools.cache
@@ -169,7 +169,7 @@ def _steps(
         from_smem, size = reads_smem(tiling, arch), demands.stage_bytes(tiling)
         peak = peaks.from_smem if from_smem else peaks.from_registers
         multiply_us = 2 * tiling.area * tiling.tile_k / peak
-        load_us = size / (rates.sm_load * mhz * load_share)
+        load_us = size / (load_rate * mhz)
         loads = size / (VECTOR_BYTES * vector_share * tiling.warps * WARP_THREADS)
         load_us *= 1 + rates.spill * max(loads / MOST_LOADS - 1, 0)
         if tiling.bf16x3:
@@ -183,16 +183,21 @@ def _steps(
             stall_us = max(alone_us - busy_us, 0)
         else:
             values = tiling.tile_n * tiling.tile_k * bool(demands.weight_bits)
-            multiply_us *= _pace(tiling, from_smem, rates)
-            parts_us = multiply_us, load_us, values / (rates.decoding * mhz)
-            busy_us = sum(us**SOFTNESS for us in parts_us) ** (1 / SOFTNESS)
+            # Parts read half as much for each product, so their fragments are loaded in time.
+            is_fed = demands.method == "parts"
+            multiply_us *= 1 if is_fed else _pace(tiling, from_smem, rates)
+            limits_us = multiply_us, load_us, values / (rates.decoding * mhz)
+            busy_us = sum(us**SOFTNESS for us in limits_us) ** (1 / SOFTNESS)
             busy_us += 0 if tiling.tma else size / (rates.addressing * mhz)
-            stall_us = 0 if from_smem else rates.warp_stall * busy_us
-        stall_us += rates.step_stall / mhz
+            stall_us = 0 if from_smem or is_fed else rates.warp_stall * busy_us
+            if demands.element_bytes == 1 and demands.is_doubled:
+                stall_us += rates.promotion_wait / mhz
+        stall_us += (rates.step_stall + rates.persistent_step * tiling.persistent) / mhz
         latency_us = rates.latency / max(tiling.stages - 1 - from_smem, 1)
         resident = resident_ctas(tiling, demands, arch)
-        sharing_us = rates.shared_sm * multiply_us * (from_smem and not tiling.bf16x3)
-        return Step(tiling, size, busy_us, stall_us, sharing_us, latency_us, resident)
+        drifts = from_smem and not (tiling.bf16x3 or tiling.persistent)
+        adrift_us = rates.adrift * load_us * drifts
+        return Step(tiling, size, busy_us, stall_us, adrift_us, latency_us, resident)
 
     return step_of
 
@@ -217,7 +222,7 @@ def _byte_share(problem: Problem, arch: Arch, rates: Rates) -> float:
         return GATHERED_RATE
     if decodes(problem, arch) or problem.is_microscaled:
         return DECODED_RATE
-    return rates.promoted if run_on(problem, arch) else rates.byte
+    return rates.byte
 
 
 def _pace(tiling: Tiling, from_smem: bool, rates: Rates) -> float:

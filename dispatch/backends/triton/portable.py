@@ -314,9 +314,10 @@ def _choices(
             us = costs.estimate_us(step, tiles, split, slices)
             yield us, Choice(tiling, False, split, slices, triangle)
             if has_tma and (is_thorough or is_worth_describing(tiling, us)):
-                has_waves = tiles > sm_count and not (split or triangle)
-                persists = has_waves and can_persist(problem, arch, demands)
-                for own in described(tiling, demands.element_bytes, arch, persists):
+                has_rounds = tiles > sm_count * step.resident and not (split or triangle)
+                persists = has_rounds and can_persist(problem, arch, demands)
+                variants = described(tiling, demands.element_bytes, arch, persists)
+                for own in variants if is_thorough else variants[:1]:
                     us = costs.estimate_us(costs.step_of(own), tiles, split, slices)
                     yield us, Choice(own, False, split, slices, triangle)
         # Smaller tiles can gain only by filling more SMs, or by leaving less of a tile empty.

@@ -223,8 +223,8 @@ def _shapes(demands: Demands, rows: int, cols: int, arch: Arch) -> Iterator[tupl
     area = LARGEST_AREA if is_roomy and arch.known and not demands.is_doubled else SQUARE_AREA
     if method == "parts" and arch.has_tmem:  # Triton 3.6 gives each product its own TMEM
         area //= 2
-    if method == "plain":
-        yield from (x for x in _oblongs(area, arch) if x[0] <= rows and x[1] <= cols)
+    if method == "plain" and area == LARGEST_AREA:
+        yield from (x for x in _oblongs(arch) if x[0] <= rows and x[1] <= cols)
     # A tile of few rows, for an M that is small or is cut into small groups, and for `mma.sync`.
     heights = rows, min(rows, WARP_SIDE), min(rows, SHORTEST_SIDE)
     by_warps = method in ("converted", "bf16x3") and demands.element_bytes == 4
@@ -244,13 +244,11 @@ def _shapes(demands: Demands, rows: int, cols: int, arch: Arch) -> Iterator[tupl
         area //= 2
 
 
-def _oblongs(most_area: int, arch: Arch) -> Iterator[tuple[int, int]]:
+def _oblongs(arch: Arch) -> Iterator[tuple[int, int]]:
     """Further shapes, which fill one wave where the squarer ones leave SMs or rows idle."""
     yield SHORTEST_SIDE, WARP_SIDE
     if arch.multiplies_from_smem:
-        yield WARPGROUP_ROWS, WARP_SIDE
-        if most_area == LARGEST_AREA:
-            yield WARPGROUP_ROWS, LONGEST_SIDE
+        yield from ((WARPGROUP_ROWS, cols) for cols in (WARP_SIDE, LONGEST_SIDE))
 
 
 def _tiling(tile_m: int, tile_n: int, k: int, demands: Demands, arch: Arch) -> Tiling:

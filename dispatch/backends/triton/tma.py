@@ -19,7 +19,8 @@ from ..base import Kernel
 from .matrices import access
 from .tilings import BARRIER_BYTES, SQUARE_AREA, Demands, Method
 
-SHORTEST_US = 20.0  # of a kernel that hides the host's time
+SHORTEST_US = 20.0  # of a kernel that hides the host's time, to which descriptors add 7 us
+PERSISTENT_STAGES = 5, 4, 3  # each costs every step some instructions, so more are slower
 
 
 def can_describe(problem: Problem, arch: Arch, method: Method) -> bool:
@@ -62,13 +63,12 @@ def is_worth_describing(tiling: Tiling, estimate_us: float) -> bool:
 
 @functools.cache
 def described(tiling: Tiling, element_bytes: int, arch: Arch, persists: bool) -> tuple[Tiling, ...]:
-    """The tiling with TMA and, if it `persists`, with the most stages that then fit."""
-    plain = replace(tiling, tma=True)
-    found = [plain] if suits(plain, element_bytes, arch) else []
+    """The tiling's forms with TMA, the likeliest first. A persistent one has what stages fit."""
+    plain, found = replace(tiling, tma=True), []
     if persists and min(tiling.tile_m, tiling.tile_n) ** 2 >= SQUARE_AREA:
-        rings = (replace(plain, persistent=True, stages=stages) for stages in (5, 4, 3))
-        found += [x for x in rings if suits(x, element_bytes, arch)][:1]
-    return tuple(found)
+        rings = (replace(plain, persistent=True, stages=stages) for stages in PERSISTENT_STAGES)
+        found = [x for x in rings if suits(x, element_bytes, arch)][:1]
+    return (*found, plain) if suits(plain, element_bytes, arch) else ()
 
 
 def with_context(kernel: Kernel, device: int) -> Kernel:
