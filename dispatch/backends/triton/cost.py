@@ -75,6 +75,7 @@ class Rates(NamedTuple):
     split_value: float = 10.1
     split_loop: float = 347
     wgmma_wait: float = 44.6
+    split_tile: float = 430  # and for each warp of a tile, mostly to work out its addresses
 
 
 RATES = Rates()
@@ -116,6 +117,7 @@ class Estimator:
         self._memory_us = problem.traffic_bytes / (arch.memory_bandwidth * rates.memory_share)
         self._m, self._n, self._result_bytes = problem.m, problem.n, problem.out.dtype.itemsize
         self._arch, self._rates = arch, rates
+        self._set_up = (demands.method == "bf16x3") * rates.split_tile / vector_share**0.5
 
     def estimate_us(self, step: Step, tiles: int, split: Split | None, slices: int) -> float:
         tiling, size, busy_us, stall_us, adrift_us, latency_us, resident = step
@@ -127,7 +129,8 @@ class Estimator:
         step_us = busy_us**SOFTNESS + (latency_us / together) ** SOFTNESS
         store_us = area * (PARTIAL_BYTES if split else self._result_bytes) / (rates.sm_store * mhz)
         stalls_us = rates.persistent_stall if tiling.persistent else rates.tile_stall
-        sm_us = ctas * (steps * step_us ** (1 / SOFTNESS) + store_us + stalls_us / together)
+        once_us = store_us + stalls_us / together + self._set_up * tiling.warps / SCHEDULERS / mhz
+        sm_us = ctas * (steps * step_us ** (1 / SOFTNESS) + once_us)
 
         cycles = 1 / rates.l2_load
         if tiling.tma:
