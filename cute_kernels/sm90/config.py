@@ -217,7 +217,7 @@ class Sm90Config:
             beside_sums = max(beside_sums, HEAVY_EPILOGUE_REGISTERS + 8 * bool(spec.promote_every))
         return (
             tiling.accumulator_registers + beside_sums > (128 if tiling.consumers == 3 else 200)
-            or (spec.epilogue.matrices > 1 and tiling.tile_n > 192)
+            or (spec.epilogue.matrices > 1 and tiling.tile_n > (192 if tiling.tile_m < 256 else 96))
             or self._scale_loaders_spill
             or (bool(spec.weight) and self._reads_matrix and tiling.accumulator_registers > 96)
         )
