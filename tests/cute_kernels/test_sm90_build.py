@@ -56,7 +56,7 @@ FUSED = [
     (fused_problem(4096, 4096, 8192, Op.parse("gelu_tanh_slopes")), "rcp.approx"),
     (fused_problem(4096, 4096, 8192, Op(activation="silu", gated=True)), "ex2.approx"),
     (fused_problem(16, 8192, 4096, Op.parse("geglu_slopes"), bias=True), "m64n16k16"),
-    (fused_problem(16384, 4096, 512, Op(activation="relu"), residual=True), "ld.global.u32"),
+    (fused_problem(576, 576, 576, Op(activation="relu"), residual=True), "ld.global.u32"),
     (problem(768, 768, 65536, "tn", fusion=Op(row_sums="sum")), "ldmatrix.sync"),
     (fused_problem(8192, 24, 28672, Op(row_sums="sumsq"), b_dtype=FP32), "m64n72k16"),
     (problem(4096, 4096, 4096, "nn", FP32), "k16.f32.bf16.bf16"),
