@@ -313,6 +313,7 @@ def test_a_cold_start_survives_threads_signals_and_killed_workers(monkeypatch, f
 
     # The interpreter is not thread-safe.
     monkeypatch.setattr(executor, "bind", lambda *_: lambda tensors, *_: [torch.mm(*tensors)])
+    monkeypatch.setattr(executor, "binder", lambda *_: executor.bind)
     calls = [functools.partial(multiply, *operands(m)) for m in (1, 8, 512)]
     assert cold_starts.cold_start(calls, seed, compile_s=0.2) is None
 

@@ -88,7 +88,7 @@ def test_the_chart_of_a_draw_has_a_mark_for_every_shape(results, tmp_path):
 def timed(monkeypatch, tmp_path):
     """The shapes that a run has timed, in a draw whose shapes are small."""
 
-    def small_draw(count, seed):
+    def small_draw(count, seed, _weights):
         shape = Shape(16, 16, 16, op="residual")
         sized = (Shape(**asdict(shape) | {"k": 16 * (1 + i)}) for i in range(count))
         return [case._replace(shape=s) for case, s in zip(draw(count, seed), sized, strict=True)]

@@ -135,7 +135,7 @@ def test_groups(b_shape, out_shape):
 @pytest.mark.parametrize("name", ["sm_80", "sm_90"])
 def test_one_config_serves_every_size(name):
     configs = set()
-    for sizes in itertools.product((17, 24, 777, 8192), (72, 4099), (40, 4096, 2**18)):
+    for sizes in itertools.product((17, 24, 777, 8192), (72, 4099), (104, 4096, 2**18)):
         plan = make_plan(problem(*sizes), ARCHS[name], Options("triton"))
         configs.add(stand_in(plan).config)
     assert len(configs) == 1
