@@ -8,11 +8,12 @@ from torch import Tensor
 from ..dispatch.problem.epilogue import derivatives
 from ..dispatch.problem.epilogue.graph import Graph, Preset
 from ..dispatch.problem.epilogue.presets import graph_of
-from ..dispatch.problem.epilogue.program import Step, program_of
+from ..dispatch.problem.epilogue.program import program_of
 from ..ops import reference
 from ..ops.eager import is_eager
 from ..ops.library import define
-from .kernels import Recipe, fill_lines
+from ..triton_kernels.epilogue.constant import Constant, as_constant
+from .kernels import fill_lines
 from .layouts import Both, allocate, fill_by_torch, in_slots, without_padding
 from .memory import empty_beside, empty_like
 
@@ -42,7 +43,7 @@ def _compute(
 ) -> list[Tensor]:
     tensors = allocate(empty_beside(product), _shape(product, grad), False, True, transposed)
     outputs, is_backward = in_slots(tensors, True, transposed), grad is not None
-    if not fill_lines(product, grad, _recipe(activation, is_backward), outputs):
+    if not fill_lines(product, grad, _epilogue(activation, is_backward), outputs):
         wide = product.float()
         inputs = [] if grad is None else [wide, grad.float()]
         (matrix,) = reference.results_of(
@@ -61,21 +62,11 @@ def _graph(activation: str, is_backward: bool) -> Graph:
 
 
 @functools.cache
-def _recipe(activation: str, is_backward: bool) -> Recipe:
+def _epilogue(activation: str, is_backward: bool) -> Constant:
     """The kernel loads the gate, up and any gradient, in that order."""
     program = program_of(_graph(activation, is_backward))
-    steps, numbers = list[Step](), list[int]()
-    for op, *operands in program.steps:
-        if op == "acc":
-            numbers.append(operands[0])
-        elif op == "load":
-            load = program.loads[operands[0]]
-            numbers.append(2 * load.input + load.half)
-        else:
-            given = operands if op == "constant" else [numbers[x] for x in operands * 3][:3]
-            numbers.append(2 + is_backward + len(steps))
-            steps.append((op, *given))
-    return Recipe(tuple(steps), tuple(numbers[store.step] for store in program.stores))
+    loads = [2 * load.input + load.half for load in program.loads]
+    return as_constant(program.steps, loads, [(x.step, x.half) for x in program.stores])
 
 
 _quantize_gated_op = define(

@@ -5,37 +5,26 @@ The tiles give a thread 32 or 64 values. The strips and squares are the best of 
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dispatch.problem.formats import SCALE_BLOCK, dtype_name
 from ..dispatch.runtime.steps import launch
+from ..triton_kernels.epilogue.constant import Constant
 from ..triton_kernels.steps.config import VECTOR
 
 Quantized = tuple[Tensor, Tensor]  # the values and their scale
 Block = tuple[int | None, int | None]  # the rows and columns under one scale. None is all of them
 Outputs = Sequence[Tensor | None]  # the values and scale of a matrix, and those of its transpose
 
-
-class Recipe(NamedTuple):
-    """How a kernel computes a matrix. The default only loads it.
-
-    The values are numbered: those that are loaded, and then the steps'. A step is a primitive of
-    the epilogues with three earlier values, or else ("constant", its float32 bits).
-    """
-
-    steps: tuple[tuple[Any, ...], ...] = ()
-    results: tuple[int, ...] = (0,)
-
-
 E4M3 = torch.float8_e4m3fn
 LARGEST = {E4M3: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 FIND_PEAKS, QUANTIZE_TILES = "quantize.tiles:find_peaks", "quantize.tiles:quantize_tiles"
 SQUARES, LINES = "quantize.layouts:quantize_squares", "quantize.layouts:quantize_lines"
 STRIP, STRIP_WARPS, SQUARE_WARPS = 64, 4, 8  # a strip has so many lines of one block
-NARROW_STRIP = 32  # for a recipe that has two results
+NARROW_STRIP = 32  # for a gate's gradient, which has two halves
 SMALL_TILE, LONGEST_ROW = 4096, 32768  # values. A tile stays in registers
 
 
@@ -62,12 +51,12 @@ def fill_squares(x: Tensor, below: Tensor | None, outputs: Outputs) -> bool:
     return launch(SQUARES, _squares(m, n), SQUARE_WARPS, *arguments, RUN=run, **_format(x, E4M3))
 
 
-def fill_lines(x: Tensor, grad: Tensor | None, recipe: Recipe, outputs: Outputs) -> bool:
-    """The same by "1x128", of what a recipe makes of the halves of `x`, and of `grad`."""
+def fill_lines(x: Tensor, grad: Tensor | None, epilogue: Constant, outputs: Outputs) -> bool:
+    """The same by "1x128", of `x` or of an epilogue of its halves and of `grad`."""
     x = x if x.stride(1) == 1 else x.contiguous()
-    m, n = x.shape[0], x.shape[1] // (2 if recipe.steps else 1)
+    m, n = x.shape[0], x.shape[1] // (2 if len(epilogue) > 1 else 1)
     sides = (outputs[0] is not None) + (outputs[2] is not None)
-    strip = STRIP if len(recipe.results) == 1 else NARROW_STRIP
+    strip = STRIP if grad is None else NARROW_STRIP
     return launch(
         LINES,
         _squares(m, n) * sides * SCALE_BLOCK // strip,
@@ -75,8 +64,7 @@ def fill_lines(x: Tensor, grad: Tensor | None, recipe: Recipe, outputs: Outputs)
         (x, None if grad is None else grad.contiguous(), *outputs),
         (n, x.stride(0), *_pitches(outputs)),
         (m,),
-        STEPS=recipe.steps,
-        RESULTS=recipe.results,
+        EPILOGUE=epilogue,
         STRIP=strip,
         RUN=_run(strip, STRIP_WARPS),
         **_format(x, E4M3),
@@ -112,10 +100,7 @@ def _fill(x: Tensor, block: Block, values: Tensor, scale: Tensor) -> bool:
     x = x if x.stride(2) == 1 else x.contiguous()
     scale = scale.view(count, *scale.shape[-2:]) if scale.ndim else scale.view(1, 1, 1)
     rows, cols = _tile(block, n)
-    programs, warps = (
-        count * -(-m // rows) * -(-n // cols),
-        max(4, rows * cols // 2048),
-    )
+    programs, warps = count * -(-m // rows) * -(-n // cols), max(4, rows * cols // 2048)
     pitches = n, x.stride(0) if count > 1 else 0, x.stride(1)
     strides = (step * (size > 1) for size, step in zip(scale.shape, scale.stride(), strict=True))
     numbers = m, *strides

@@ -12,13 +12,14 @@ from ..dispatch.problem.formats import SCALE_BLOCK
 from ..dispatch.problem.symbolic import surely
 from ..ops.eager import is_eager
 from ..ops.library import define
+from ..triton_kernels.epilogue.constant import as_constant
 from . import kernels
 from .kernels import Quantized
 from .memory import Empty, empty_beside, empty_like
 from .quantization import by_torch
 
 Both = tuple[Quantized | None, Quantized | None]
-AS_IT_IS = kernels.Recipe()
+AS_IT_IS = as_constant([("acc", 0)], (), [(0, 0)])
 
 
 def quantize_both(

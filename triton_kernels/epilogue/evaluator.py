@@ -11,6 +11,7 @@ from ..numerics import narrow, widen
 from ..quantize.encode import magnitudes
 
 BLOCK = tl.constexpr(QUANTIZED_BLOCK)
+EXP2, RCP = (tl.constexpr(f"{op}.approx.ftz.f32 $0, $1;") for op in ("ex2", "rcp"))
 
 
 # fmt: off
@@ -18,12 +19,13 @@ BLOCK = tl.constexpr(QUANTIZED_BLOCK)
 def evaluate(
     sums: tl.tuple, scalars: tl.tuple, tile: tl.tuple, read: tl.constexpr, write: tl.constexpr,
     EPILOGUE: tl.constexpr, SOFT_BFLOAT16: tl.constexpr, inside: tl.tensor | None = None,
+    FLUSHES: tl.constexpr = False,
 ) -> None:
     # fmt: on
     """`sums` is the accumulator, or its two halves. Only `read` and `write` look into `tile`.
 
-    EPILOGUE has a (primitive, its operands, the stores of its value) for each step. One that
-    quantises must be told which columns are `inside` the results.
+    EPILOGUE comes from `as_constant`. One that quantises must be told which columns are `inside`
+    the results. With FLUSHES, `exp2` and `rcp` flush subnormals, and take one instruction for four.
     """
     values: tl.tuple = ()
     for i in tl.static_range(len(EPILOGUE)):
@@ -39,16 +41,20 @@ def evaluate(
             value = tl.full((), EPILOGUE[i][1], tl.uint32).to(tl.float32, bitcast=True)
         elif EPILOGUE[i][0] == "block_peak":
             value = block_peak(values[EPILOGUE[i][1][0]], sums[0], inside)
+        elif FLUSHES and EPILOGUE[i][0] == "exp2":
+            value = _instruction(EXP2, values[EPILOGUE[i][1][0]])
+        elif FLUSHES and EPILOGUE[i][0] == "rcp":
+            value = _instruction(RCP, values[EPILOGUE[i][1][0]])
         else:
             x, y = values[EPILOGUE[i][1][0]], values[EPILOGUE[i][1][1]]
-            value = primitive(x, y, values[EPILOGUE[i][1][2]], EPILOGUE[i][0], SOFT_BFLOAT16)
+            value = _primitive(x, y, values[EPILOGUE[i][1][2]], EPILOGUE[i][0], SOFT_BFLOAT16)
         values += (value,)
         for j in tl.static_range(len(EPILOGUE[i][2])):
             write(tile, value, EPILOGUE[i][2][j], SOFT_BFLOAT16)
 
 
 @triton.jit
-def primitive(
+def _primitive(
     x: tl.tensor, y: tl.tensor, z: tl.tensor, OP: tl.constexpr, SOFT_BFLOAT16: tl.constexpr
 ) -> tl.tensor:
     if OP == "add":
@@ -90,6 +96,11 @@ def primitive(
         tl.static_assert(OP == "to_bfloat16")
         value = widen(narrow(x, tl.bfloat16, SOFT_BFLOAT16), SOFT_BFLOAT16)
     return value
+
+
+@triton.jit
+def _instruction(PTX: tl.constexpr, x: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(PTX, "=f,f", [x], tl.float32, True, 1)
 
 
 @triton.jit

@@ -9,9 +9,9 @@ import triton.language as tl
 from ..config import Access, EpilogueConfig
 from ..runtime import Specialisation
 from ..target import Target
+from .constant import as_constant
 
 Slot = tuple[Access, str] | None  # a matrix, and the parameters that hold its two extents
-OPERANDS = 3  # of a primitive. One that has fewer repeats its first
 
 
 def add_epilogue(
@@ -35,25 +35,17 @@ def add_epilogue(
     kernel.lengths["scalars"] = (epilogue.scalars,)
     kernel.types |= {("scalars", index): "fp32" for index in range(epilogue.scalars)}
 
+    loads = [
+        (first_input + index, half, is_scale, form_of(epilogue.inputs[index]))
+        for index, half, is_scale in epilogue.loads
+    ]
     is_soft = not target.has_fp8
-
-    def operands(op: str, first: int, *rest: int) -> Any:
-        if op == "load":
-            index, half, is_scale = epilogue.loads[first]
-            return first_input + index, half, is_scale, form_of(epilogue.inputs[index])
-        if op in ("acc", "scalar", "constant"):
-            return first
-        return (first, *rest, *[first] * OPERANDS)[:OPERANDS]
-
-    def stores(step: int) -> tuple[Any, ...]:
-        return tuple(
-            (first_output + output, half, reduction or "", axis or "", codes[output], is_soft)
-            for output, half, stored, reduction, axis in epilogue.stores
-            if stored == step
-        )
-
+    stores = [
+        (step, (first_output + output, half, reduction or "", axis or "", codes[output], is_soft))
+        for output, half, step, reduction, axis in epilogue.stores
+    ]
     kernel.constants |= {
-        "EPILOGUE": tuple((x[0], operands(*x), stores(i)) for i, x in enumerate(epilogue.steps)),
+        "EPILOGUE": as_constant(epilogue.steps, loads, stores),
         "SOFT_BFLOAT16": not target.has_bfloat16,
         **common_constants(wide_offsets, target),
     }

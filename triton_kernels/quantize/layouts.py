@@ -6,12 +6,9 @@ The scales are column-major. Zeros pad the rows of values, so every store is a w
 import triton
 import triton.language as tl
 
-from ..epilogue.evaluator import BLOCK, primitive
+from ..epilogue.evaluator import BLOCK, evaluate
 from .encode import divide, encode, scale_of
 from .tiles import load_tile, peaks_of, tile_of
-
-# Triton's own take four instructions each, for the sake of subnormals.
-EXP2, RCP = (tl.constexpr(f"{op}.approx.ftz.f32 $0, $1;") for op in ("ex2", "rcp"))
 
 
 # fmt: off
@@ -48,14 +45,14 @@ def quantize_lines(
     values_t: tl.tensor | None, scale_t: tl.tensor | None,
     n: int, x_row: int, pitch: int, pitch_t: int,
     m: int,
-    STEPS: tl.constexpr, RESULTS: tl.constexpr, STRIP: tl.constexpr, RUN: tl.constexpr,
+    EPILOGUE: tl.constexpr, STRIP: tl.constexpr, RUN: tl.constexpr,
     FORMAT: tl.constexpr, LARGEST: tl.constexpr, BY_RECIPROCAL: tl.constexpr,
     SOFT_BFLOAT16: tl.constexpr, SOFT_FMA: tl.constexpr, SOFT_FP8: tl.constexpr,
 ) -> None:
     # fmt: on
-    """With a scale for each block of a line. The matrix is `x`, or what STEPS make of its halves.
+    """With a scale for each block of a line. The matrix is `x`, or an EPILOGUE of its halves.
 
-    Then `n` is the width of a half, and of `grad`, and the matrix has the RESULTS side by side.
+    Then `n` is the width of a half, and of `grad`, with which the matrix has two halves too.
 
     A program takes one strip of a square, for one layout. Its neighbours take the others, and share
     the square through L2. Few whole squares would fit in an SM's registers, and it would then idle
@@ -63,69 +60,78 @@ def quantize_lines(
     """
     SIDES: tl.constexpr = (values is not None) + (values_t is not None)
     STRIPS: tl.constexpr = BLOCK // STRIP
+    IS_GATED: tl.constexpr = len(EPILOGUE) > 1
+    CODING: tl.constexpr = FORMAT, LARGEST, BY_RECIPROCAL, IS_GATED, SOFT_FMA, SOFT_FP8
     index = tl.program_id(0)
     _, down, across = tile_of(index // (SIDES * STRIPS), m, n, BLOCK, BLOCK)
     source, strip = (x, x_row, m, n), index % STRIPS
-    PTX: tl.constexpr = not SOFT_FP8
+    # fmt: off
     if values is not None and index // STRIPS % SIDES == 0:
         place = down * STRIPS + strip, across
-        rows, cols, tiles = _make(source, grad, place, STRIP, BLOCK, 1, STEPS, SOFT_BFLOAT16, PTX)
-        for i in tl.static_range(len(RESULTS)):
-            of_rows = scale_of(peaks_of(tiles[RESULTS[i]], False, True), LARGEST, BY_RECIPROCAL)
-            codes = encode(_ratios(tiles[RESULTS[i]], of_rows, STEPS, SOFT_FMA), FORMAT, SOFT_FP8)
-            _store(values, codes, rows, i * n + cols, m, pitch)
-            tl.store(scale + (i * n // BLOCK + across).to(tl.int64) * m + rows, of_rows, rows < m)
+        rows, cols, tiles = _load(source, grad, place, STRIP, BLOCK, 1, IS_GATED, SOFT_BFLOAT16)
+        evaluate(
+            tiles, (), (tiles, values, scale, pitch, rows, cols, across, m, n, CODING),
+            _read, _write_rows, EPILOGUE, SOFT_BFLOAT16, FLUSHES=not SOFT_FP8,
+        )
     elif values_t is not None:
-        place, width = (down, across * STRIPS + strip), len(RESULTS) * n
-        ks, lines, strips = _make(source, grad, place, BLOCK, STRIP, RUN, STEPS, SOFT_BFLOAT16, PTX)
-        for i in tl.static_range(len(RESULTS)):
-            of_cols = scale_of(peaks_of(strips[RESULTS[i]], True, False), LARGEST, BY_RECIPROCAL)
-            turned = encode(_ratios(strips[RESULTS[i]], of_cols, STEPS, SOFT_FMA), FORMAT, SOFT_FP8)
-            _store(values_t, turned, i * n + lines, ks, width, pitch_t)
-            tl.store(scale_t + down.to(tl.int64) * width + i * n + lines, of_cols, lines < n)
+        place, width = (down, across * STRIPS + strip), n if grad is None else 2 * n
+        ks, lines, strips = _load(source, grad, place, BLOCK, STRIP, RUN, IS_GATED, SOFT_BFLOAT16)
+        evaluate(
+            strips, (), (strips, values_t, scale_t, pitch_t, lines, ks, down, width, n, CODING),
+            _read, _write_columns, EPILOGUE, SOFT_BFLOAT16, FLUSHES=not SOFT_FP8,
+        )
+    # fmt: on
 
 
 # fmt: off
 @triton.jit
-def _make(
+def _load(
     source: tl.tuple, grad: tl.tensor | None, place: tl.tuple,
-    ROWS: tl.constexpr, COLS: tl.constexpr, RUN: tl.constexpr, STEPS: tl.constexpr,
-    SOFT_BFLOAT16: tl.constexpr, HAS_PTX: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, RUN: tl.constexpr, IS_GATED: tl.constexpr,
+    SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
     # fmt: on
-    """A strip's rows and columns, and its values: what was loaded, and then each step's."""
+    """A strip's rows and columns, and its values in each half of `x` and in `grad`."""
     x, x_row, m, n = source
     down, across = place
     rows, cols, first = load_tile(x, down, across, m, n, x_row, ROWS, COLS, RUN, SOFT_BFLOAT16)
     tiles: tl.tuple = (first,)
-    if len(STEPS) > 0:
+    if IS_GATED:
         tiles += (load_tile(x + n, down, across, m, n, x_row, ROWS, COLS, RUN, SOFT_BFLOAT16)[2],)
     if grad is not None:
         tiles += (load_tile(grad, down, across, m, n, n, ROWS, COLS, RUN, SOFT_BFLOAT16)[2],)
-    for i in tl.static_range(len(STEPS)):
-        if STEPS[i][0] == "constant":
-            tiles += (tl.full((), STEPS[i][1], tl.uint32).to(tl.float32, bitcast=True),)
-        elif HAS_PTX and STEPS[i][0] == "exp2":
-            tiles += (_instruction(EXP2, tiles[STEPS[i][1]]),)
-        elif HAS_PTX and STEPS[i][0] == "rcp":
-            tiles += (_instruction(RCP, tiles[STEPS[i][1]]),)
-        else:
-            a, b, c = tiles[STEPS[i][1]], tiles[STEPS[i][2]], tiles[STEPS[i][3]]
-            tiles += (primitive(a, b, c, STEPS[i][0], SOFT_BFLOAT16),)
     return rows, cols, tiles
 
 
 @triton.jit
-def _instruction(PTX: tl.constexpr, x: tl.tensor) -> tl.tensor:
-    return tl.inline_asm_elementwise(PTX, "=f,f", [x], tl.float32, True, 1)
+def _read(strip: tl.tuple, LOAD: tl.constexpr) -> tl.tensor:
+    return strip[0][LOAD]
 
 
 @triton.jit
-def _ratios(
-    values: tl.tensor, scale: tl.tensor, STEPS: tl.constexpr, SOFT_FMA: tl.constexpr
-) -> tl.tensor:
-    """Computed values are not exact themselves, so they can do without an exact division."""
-    return values * (1 / scale) if len(STEPS) > 0 else divide(values, scale, SOFT_FMA)
+def _write_rows(strip: tl.tuple, tile: tl.tensor, HALF: tl.constexpr, _: tl.constexpr) -> None:
+    values, scale, pitch, rows, cols, block, m, n = strip[1:9]
+    codes, factors = _quantized(tile, peaks_of(tile, False, True), strip[9])
+    _store(values, codes, rows, HALF * n + cols, m, pitch)
+    tl.store(scale + (HALF * n // BLOCK + block).to(tl.int64) * m + rows, factors, rows < m)
+
+
+@triton.jit
+def _write_columns(strip: tl.tuple, tile: tl.tensor, HALF: tl.constexpr, _: tl.constexpr) -> None:
+    values, scale, pitch, lines, ks, block, width, n = strip[1:9]
+    codes, factors = _quantized(tile, peaks_of(tile, True, False), strip[9])
+    _store(values, codes, HALF * n + lines, ks, width, pitch)
+    tl.store(scale + block.to(tl.int64) * width + HALF * n + lines, factors, lines < n)
+
+
+@triton.jit
+def _quantized(
+    tile: tl.tensor, peaks: tl.tensor, CODING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A gate's values are not exact themselves, so they can do without an exact division."""
+    factors = scale_of(peaks, CODING[1], CODING[2])
+    ratios = tile * (1 / factors) if CODING[3] else divide(tile, factors, CODING[4])
+    return encode(ratios, CODING[0], CODING[5]), factors
 
 
 @triton.jit
