@@ -16,12 +16,6 @@ def _clamped_swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return (up + 1) * gate * torch.sigmoid(GPT_OSS_SLOPE * gate)
 
 
-def fixed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Name a closure as a plain function, so that no call looks for changes in what it reads."""
-    function.__qualname__ = "epilogue"
-    return function
-
-
 GATES: dict[str, Gate] = {
     "relu": lambda gate, up: functional.relu(gate) * up,
     "gelu": lambda gate, up: functional.gelu(gate) * up,

@@ -15,9 +15,10 @@ from ..functional import addmm, fused_matmul, grouped_mm, mm
 from ..ops import autocast, checks
 from ..ops.fused_matmul import route_gathered
 from ..ops.plain.derivatives import cast
+from ..ops.tracing.cache import fixed
 from ..quant.quantization import quantize
 from ..quant.weights.tensor import QuantizedWeight, by_groups, is_inference
-from .gates import GATES, Gate, fixed
+from .gates import GATES, Gate
 from .pointwise import pointwise
 from .routing import Routing, gather_rows, route, sum_rows
 from .tensors import are_ordinary, require_shape

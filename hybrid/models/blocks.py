@@ -15,9 +15,10 @@ from ..dispatch.problem.epilogue.activations import ACTIVATIONS
 from ..functional import fused_matmul, linear
 from ..layers.float8 import float8_linear, takes_fp8
 from ..layers.float8_mlp import float8_mlp, suits_float8_mlp
-from ..layers.gates import GATES, Gate, fixed
+from ..layers.gates import GATES, Gate
 from ..layers.pointwise import pointwise
 from ..nn import Float8Linear, Linear
+from ..ops.tracing.cache import fixed
 from .classes import Forward, replacement_of
 
 

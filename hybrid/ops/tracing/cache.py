@@ -17,7 +17,14 @@ DEPTH = 5  # to which the functions and containers that a function reads are fol
 BY_VALUE = int, float, str, torch.dtype, types.NoneType, types.ModuleType
 
 _traces: dict[Hashable, Trace] = {}
+_fixed: set[Callable[..., Any]] = set()
 _lock = threading.Lock()
+
+
+def fixed(closure: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Mark a closure that is made once, so that no call looks for changes in what it reads."""
+    _fixed.add(closure)
+    return closure
 
 
 def traced(fn: Callable[..., Any], rank: int, kinds: tuple[Any, ...]) -> Trace:
@@ -38,7 +45,7 @@ def _fingerprint(value: Any, depth: int) -> Hashable:
     if isinstance(value, BY_VALUE):
         return value
     if depth and isinstance(value, types.FunctionType):
-        return value if _is_fixed(value) else _of_function(value, depth)
+        return value if value in _fixed or _is_fixed(value) else _of_function(value, depth)
     if isinstance(value, types.BuiltinFunctionType):
         return value.__module__, value.__qualname__, _fingerprint(value.__self__, depth)
     if isinstance(value, tuple):
@@ -58,7 +65,7 @@ def _fingerprint(value: Any, depth: int) -> Hashable:
 
 
 def _is_fixed(function: Any) -> bool:
-    """Torch's functions, and those of ours that are made once, read nothing that changes."""
+    """Torch's functions, and those of ours that are no closures, read nothing that changes."""
     package = str(function.__module__).partition(".")[0]
     return package == "torch" or (package == "hybrid" and "<" not in function.__qualname__)
 
