@@ -33,11 +33,11 @@ from hybrid.dispatch.problem.plan import Plan
 from hybrid.dispatch.problem.validation import normalise
 
 from .draw import draw
+from .limits import MAX_FLOP
 
 HOPPER, TRITON = HopperBackend(), TritonBackend()
 MODELS = {HOPPER.name: RATES, TRITON.name: triton_cost.RATES}
 QUICK = timing.Schedule(rounds=3, pause_s=0.001)
-MAX_FLOP = 3e11  # beyond this every good tiling runs at the same rate
 HOPELESS = 1.5  # candidates estimated at over this many times the best are not timed
 # Ranking a shape's candidates matters more than predicting their common level.
 LEVEL_WEIGHT = 0.3

@@ -9,6 +9,8 @@ from hybrid.dispatch.problem import bf16x3
 from hybrid.dispatch.problem.arch import Arch
 from hybrid.dispatch.problem.validation import FP8_DTYPES
 
+MAX_FLOP = 3e11  # beyond this every good tiling runs at the same rate
+
 
 class Limits(NamedTuple):
     """Dense rates."""

@@ -74,10 +74,8 @@ def _observed(name: str, step: Step) -> Outcome:
     torch.cuda.reset_peak_memory_stats()
     resident, handed = torch.cuda.memory_allocated(), hybrid.stats().calls["torch"]
     returned = sum(x.nbytes for x in step())
-    peak, handed = (
-        torch.cuda.max_memory_allocated() - resident,
-        hybrid.stats().calls["torch"] - handed,
-    )
+    peak = torch.cuda.max_memory_allocated() - resident
+    handed = hybrid.stats().calls["torch"] - handed
     note = f"{handed} products went to torch" if handed else ""
     return Outcome(name, None, peak / 1e9, (peak - returned) / 1e9, note=note)
 

@@ -22,10 +22,10 @@ from hybrid.dispatch.problem.plan import Choice, Plan
 from hybrid.dispatch.runtime.race import LONGEST_BURST, Clock
 from hybrid.triton_kernels.config import Tiling
 
+from ..limits import MAX_FLOP
 from .figures import summarise, times_of
 
 GROUPS = "serve_1_64", "serve_65_2k", "train"
-MAX_FLOP = 3e11  # beyond this every good tiling runs at the same rate
 SIDES, STEPS, STAGES = (16, 32, 64, 128, 256), (32, 64, 128, 256), (3, 5)
 STAGE_ELEMENTS = range(6 * 1024, 24 * 1024 + 1)
 FEWEST_SUMS = 256  # that Inductor gives a warp

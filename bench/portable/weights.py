@@ -7,7 +7,7 @@ import torch
 
 from hybrid.cli.common import print_table, progress
 from hybrid.cli.harness import contest
-from hybrid.cli.harness.architectures import WEIGHTS
+from hybrid.cli.harness.draw import WEIGHT_GROUPS
 from hybrid.cli.harness.planning import request_for
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem.options import changed
@@ -22,11 +22,8 @@ CHOSEN = [x.shape for x in cases.WEIGHTS if x.group == "weights_int4" and x.shap
 
 def shapes(count: int, seed: int) -> list[Shape]:
     """Llama 3 8B's three weights, and then the drawn ones."""
-    rng, op = Random(seed), CHOSEN[0].op
-    return CHOSEN + [
-        Shape(rng.randint(1, MOST_ROWS), x.outputs, x.inputs, layout="nt", op=op)
-        for x in rng.choices(WEIGHTS, k=count)
-    ]
+    rng, group = Random(seed), WEIGHT_GROUPS["int4_1_16"]
+    return CHOSEN + [group.sample(rng)[0] for _ in range(count)]
 
 
 def plans(shape: Shape, device: torch.device) -> list[Plan]:

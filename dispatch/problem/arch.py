@@ -155,10 +155,8 @@ def arch_of_device(index: int) -> Arch:
 
 def _sustained_bandwidth(device: Any) -> float:
     """Cards of one architecture differ here, as the H100 and the H200 do."""
-    kilohertz, bits = (
-        getattr(device, "memory_clock_rate", 0),
-        getattr(device, "memory_bus_width", 0),
-    )
+    kilohertz = getattr(device, "memory_clock_rate", 0)
+    bits = getattr(device, "memory_bus_width", 0)
     return SUSTAINED_SHARE * 2 * kilohertz / 1000 * bits / 8
 
 

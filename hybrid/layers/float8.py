@@ -93,10 +93,8 @@ class Float8Products(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, *x_columns), (of_x, of_weight, of_bias) = (
-            ctx.saved_tensors,
-            ctx.needs_input_grad[:3],
-        )
+        weight, *x_columns = ctx.saved_tensors
+        of_x, of_weight, of_bias = ctx.needs_input_grad[:3]
         rows, columns = quantize_both(grad, False, of_x, of_weight)
         return (
             product_of(rows, _quantized(weight, True, ctx.frozen), ctx.x_dtype) if of_x else None,

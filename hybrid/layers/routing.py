@@ -15,10 +15,8 @@ from ..quant.memory import empty_beside
 
 COUNTED, PLACED, WARPS = 4096, 128, 16  # the choices at a time, in each of the kernel's two steps
 MOST_PROGRAMS = 128  # each of which reads all the choices
-MOST_CHOICES, MOST_EXPERTS = (
-    2**17,
-    1022,
-)  # beyond them, torch's dozen kernels take the GPU less time
+# Beyond these, torch's dozen kernels take the GPU less time.
+MOST_CHOICES, MOST_EXPERTS = 2**17, 1022
 
 
 class Routing(NamedTuple):

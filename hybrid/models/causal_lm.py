@@ -31,10 +31,8 @@ class Recipe(NamedTuple):
 
 
 def recipe_of(kind: Any, family: Family) -> Recipe:
-    module, (_, *parameters) = (
-        sys.modules[kind.__module__],
-        inspect.signature(kind.forward).parameters.values(),
-    )
+    module = sys.modules[kind.__module__]
+    _, *parameters = inspect.signature(kind.forward).parameters.values()
     arguments = tuple(x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD)
     output = getattr(module, family.output)
     fields = tuple(x.name for x in dataclasses.fields(output))

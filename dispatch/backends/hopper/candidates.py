@@ -32,8 +32,8 @@ PARTIALS_PER_LINE = PADDED_PITCH // PARTIAL_BYTES
 ROW_EFFORT = 24  # loading a row of an operand keeps an SM about as busy as so many sums do
 SLACK = 1.1  # the most effort, over the least, that is worth an estimate
 FINALISTS = 4
-# What a tile has to gain, by how many unusual traits it has. Less is within the model's error, and
-# would only add kernels to compile.
+# What a tile has to gain, by how many unusual traits it has. A smaller gain would not be worth
+# another kernel to compile.
 RELUCTANCE = 1.0, 1.01, 1.02
 
 PAIR_ALONG_M, PAIR_ALONG_N = Placement(cluster_m=2), Placement(cluster_n=2)

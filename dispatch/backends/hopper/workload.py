@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from ....cute_kernels.spec import folded_grid
 from ...problem import Problem, round_up
+from ...problem.tokens import SIGNIFICANT_BITS
 from ..base import likely_tiles
 from ..cute import half_depth
 from .kernels import STEP_K
-
-M_BITS = 7  # M is rounded up to so many significant bits, so that its neighbours share a plan
 
 
 class Workload(NamedTuple):
@@ -27,8 +26,8 @@ class Workload(NamedTuple):
     @staticmethod
     def of(problem: Problem) -> "Workload":
         m, n, batch, ragged = problem.m, problem.n, problem.batch_count, problem.ragged
-        if not problem.symmetric:
-            m = round_up(m, 1 << max(m.bit_length() - M_BITS, 0))
+        if not problem.symmetric:  # so that a problem with no buckets shares its search too
+            m = round_up(m, 1 << max(m.bit_length() - SIGNIFICANT_BITS, 0))
         k, depth = round_up(half_depth(problem) or 1, STEP_K), round_up(problem.k, STEP_K // 2)
         m_groups, n_groups = min(batch, m) * (ragged == "m"), min(batch, n) * (ragged == "n")
         # An empty group's matrix is not read.

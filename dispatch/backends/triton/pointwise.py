@@ -50,10 +50,8 @@ class PointwiseBackend(TritonLanguage):
 
         assert plan.arch is not None
         tiling, halves = plan.config.tiling, plan.problem.graph.halves
-        kernels, strides = (
-            load(plan.config, target_of(plan.arch), device),
-            slot_strides(plan.problem),
-        )
+        kernels = load(plan.config, target_of(plan.arch), device)
+        strides = slot_strides(plan.problem)
 
         def bind(extents: Extents) -> Kernel:
             tiles = extents.most_tiles(tiling.tile_m, tiling.tile_n * halves)
