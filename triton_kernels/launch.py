@@ -20,7 +20,7 @@ from .config import (
 from .epilogue.pointwise import pointwise
 from .epilogue.reduce import reduce_lines
 from .epilogue.specialise import Slot, add_epilogue, common_constants
-from .gemm.descriptors import add_descriptors, bind_descriptors
+from .gemm.descriptors import add_loads, bind_descriptors
 from .gemm.fallback import fallback_gemm
 from .gemm.grouped import grouped_gemm
 from .gemm.kernel import portable_gemm, reduce_slices
@@ -155,10 +155,8 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
     gemm = _with_mainloop(portable_gemm, config, target)
     gemm.add_pointer("partials", config.sum_dtype, VECTOR_BYTES)
     gemm.add_pointer("flags", "int32", 4)
-    overlaps, is_packed = (
-        _overlaps(config),
-        config.weight or config.microscales or config.part_block,
-    )
+    overlaps = _overlaps(config)
+    is_packed = config.weight or config.microscales or config.part_block
     runs_along_k = config.a.unit_stride == "col" and config.b.unit_stride == "row"
     gemm.constants |= {
         "ROW_SUMS": config.row_sums,
@@ -178,7 +176,7 @@ def _specialise_gemm(config: GemmConfig, target: Target) -> Specialisation:
 
 def _specialise_persistent(config: GemmConfig, target: Target) -> Specialisation:
     kernel = _with_tiles(persistent_gemm, config, target)
-    add_descriptors(kernel, config)
+    add_loads(kernel, config, target)
     return kernel
 
 
@@ -249,7 +247,7 @@ def _specialise_reduce(config: ReduceConfig, target: Target) -> Specialisation:
 
 def _with_mainloop(function: Any, config: GemmConfig, target: Target) -> Specialisation:
     kernel, tiling = _with_tiles(function, config, target), config.tiling
-    add_descriptors(kernel, config)
+    add_loads(kernel, config, target)
     scales = config.block_scales or BlockScales(0, 1, 1)
     kernel.constants |= {
         "PROMOTED": config.promotes_steps,
@@ -328,12 +326,11 @@ def _form(config: GemmConfig, target: Target) -> str | None:
 
 def _decode(config: GemmConfig, target: Target) -> tuple[Any, ...] | None:
     """What a step of `multiply_decoded` is told."""
-    has_wgmma = target.platform == "cuda" and target.instructions == 90
     if config.weight:
-        return *config.weight.constant(target), has_wgmma
+        return *config.weight.constant(target), target.has_wgmma
     if scales := config.microscales:
         types = config.a.dtype, config.b.dtype, scales.dtype
-        return *types, scales.block, scales.swizzled, target.platform == "cuda", has_wgmma
+        return *types, scales.block, scales.swizzled, target.platform == "cuda", target.has_wgmma
     return None
 
 

@@ -37,6 +37,10 @@ class Target:
         return self.platform != "cuda" or self._at_least(80)
 
     @property
+    def has_wgmma(self) -> bool:
+        return self.platform == "cuda" and self.instructions == 90
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self._at_least(90)
 

@@ -279,7 +279,7 @@ def _repack_us(validated: Validated, arch: Arch) -> float:
     # Parts take two more launches: their flag's zeroing, and the fallback.
     further_us = 2 * FURTHER_LAUNCH_US if validated.problem.whole else 0.0
     launch_us = len(validated.repacks) * REPACK_LAUNCH_US + further_us
-    traffic = 2 * sum(repack.bytes for repack in validated.repacks)
+    traffic = sum(repack.traffic_bytes for repack in validated.repacks)
     return launch_us + traffic / (REPACK_EFFICIENCY * arch.memory_bandwidth)
 
 

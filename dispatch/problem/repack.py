@@ -69,6 +69,14 @@ class Repack(NamedTuple):
         return self.operand.partition("[")[0] == "out"
 
     @property
+    def traffic_bytes(self) -> int:
+        """What it reads and writes. Parts are larger than the values that they come from."""
+        if self.action != "split":
+            return 2 * self.bytes
+        dtype, rows, cols, *_ = self.source
+        return self.bytes + math.prod(self.batch) * rows * cols * dtype.itemsize
+
+    @property
     def word(self) -> str:
         if self.axis is not None:  # from every value, or from the kernel's partial results
             return "reduced" if self.packed[1:3] == self.source[1:3] else "finished"

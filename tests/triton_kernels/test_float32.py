@@ -62,6 +62,16 @@ def test_odd_sizes_and_alignments(layout, pad, offset, split):
     assert_exact(result, a.double() @ b.double())
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tf32", [False, True])
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn", "tt"])
+def test_a_warpgroups_b_may_come_a_value_at_a_time(layout, tf32):
+    a, b = integers((150, 101), FP32, layout[0], 0, 1), integers((101, 75), FP32, layout[1], 0, 1)
+    with support.allowing_tf32(tf32):
+        result = product(a, b, Choice(Tiling(64, 64, 32, 4, 3, bf16x3=not tf32)))
+    assert_exact(result, a.double() @ b.double())
+
+
 def test_it_reads_only_the_operands():
     a, b = integers((37, 21), FP32, "t", 3), integers((21, 21), FP32, "n", 3)
     a[0, 0] = LARGEST  # which takes the rare paths too

@@ -236,7 +236,7 @@ def test_a_step_whose_threads_read_a_waits_for_its_wgmmas():
     [
         ("sm_80", (2048, 512, 500), "HMMA"),
         ("sm_90", (800_000, 54, 44), "HGMMA"),
-        ("sm_90", (800_000, 54, 45), "HMMA"),  # whose values come singly
+        ("sm_90", (800_000, 54, 45), "HGMMA"),  # whose values come singly
         ("sm_100", (2048, 512, 512), "HMMA"),
     ],
 )

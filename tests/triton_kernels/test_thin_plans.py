@@ -47,6 +47,9 @@ def plan(*arguments, arch=HOPPER, **keywords):
         (2048, 4096, 32, "nt", BF16, (), True),
         (300_000, 202, 48, "nt", BF16, (), True),
         (300_000, 81, 18, "nn", FP32, (), True),
+        (300_000, 44, 39, "nn", FP32, (), True),
+        (300_000, 21, 37, "nt", FP32, (), True),
+        (136, 6, 50_000, "tn", FP32, (), True),
         # Aligned operands that fill the tensor cores' tiles: decoding, LoRA and attention.
         (1, 4096, 4096, "nt", BF16, (), False),
         (12, 4096, 4096, "nt", FP32, (), False),
@@ -56,6 +59,7 @@ def plan(*arguments, arch=HOPPER, **keywords):
         (12, 4096, 4096, "nn", FP32, (), False),
         # Bound by arithmetic, or by the launch.
         (300_000, 24, 75, "nt", FP32, (), False),
+        (300_000, 113, 35, "nt", FP32, (), False),
         (24, 24, 24, "nn", BF16, (8,), False),
         (30, 30, 12, "nt", BF16, (), False),
         (512, 512, 512, "nt", FP32, (), False),
@@ -95,6 +99,14 @@ def test_a_long_k_is_split_unless_that_is_forbidden():
     assert make_plan(long, HOPPER, Options()).choice.slices > 100
     whole = make_plan(long, HOPPER, Options(split_k=1))
     assert (whole.kernel, whole.workspace.bytes) == ("thin", 0)
+
+
+def test_slices_fill_the_gpu_though_one_slice_ends_inside_a_block():
+    choice = plan(75, 13, 600_000, "tn", FP32).choice
+    tiling = choice.tiling
+    tiles = -(-75 // tiling.tile_m) * -(-13 // tiling.tile_n)
+    assert tiles % tiling.tiles_per_block
+    assert tiles * choice.slices / tiling.tiles_per_block > 2 * HOPPER.sm_count
 
 
 @pytest.mark.parametrize(

@@ -79,11 +79,22 @@ def test_only_a_weights_tile_has_eight_rows():
         TRITON.configure(problem(8, 64, 64), ARCHS["sm_80"], Choice(Tiling(8, 64, 64, 4, 3)))
 
 
-@pytest.mark.parametrize(
-    ("sizes", "layout", "has_wgmma"),
-    [((5000, 67, 68), "nn", False), ((104, 67, 9000), "tn", False), ((69, 64, 9000), "tn", True)],
-)
-def test_float32_keeps_off_wgmma_if_b_is_loaded_value_by_value(sizes, layout, has_wgmma):
-    some = normalise(problem(*sizes, layout, FP32))
-    offers = TRITON.candidates(some, ARCHS["sm_90"], Options())
-    assert any(choice.tiling.fills_warpgroups for _, choice in offers) == has_wgmma
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
+def test_unaligned_float32_is_offered_wgmma_with_registers_to_spare(layout):
+    some = normalise(problem(5001, 67, 69, layout, FP32))
+    offers = (x for _, x in TRITON.alternatives(some, ARCHS["sm_90"], Options()))
+    configs = [TRITON.configure(some, ARCHS["sm_90"], x)[0] for x in offers if x.tiling.bf16x3]
+    assert min(x.registers for x in configs if x.tiling.fills_warpgroups) >= 128
+
+
+@pytest.mark.parametrize(("m", "n", "vector"), [(50_000, 40, 2), (500, 40, 4), (50_000, 400, 4)])
+def test_a_small_float32_b_that_many_tiles_read_is_copied_through_l1(m, n, vector):
+    choice = Choice(Tiling(64, 64, 32, 4, 3, bf16x3=True))
+    config, _ = TRITON.configure(problem(m, n, 96, "nt", FP32), ARCHS["sm_90"], choice)
+    assert (config.a.vector, config.b.vector) == (4, vector)
+
+
+@pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
+def test_a_large_unaligned_tf32_product_is_copied(layout):
+    some = problem(1201, 1003, 999, layout, FP32, tf32=True)
+    assert planner.make_plan(some, ARCHS["sm_90"], Options()).repacks

@@ -9,15 +9,20 @@ from typing import Any
 
 from ..config import GemmConfig, Geometry, Strides
 from ..runtime import Specialisation, describer
+from ..target import Target
 
 PARAMETERS = "a_map", "b_map"
 
 
-def add_descriptors(kernel: Specialisation, config: GemmConfig) -> None:
-    if not config.tiling.tma:
-        kernel.constants |= dict.fromkeys((*PARAMETERS, "K_MAJOR"))
+def add_loads(kernel: Specialisation, config: GemmConfig, target: Target) -> None:
+    """What `load_tiles` is told, and any descriptors."""
+    tiling, b = config.tiling, config.b
+    is_staged = target.has_wgmma and tiling.fills_warpgroups and b.dtype == "float32"
+    way = "tma" if tiling.tma else "flat" if is_staged and b.vector == 1 else "pointers"
+    kernel.constants["LOADS"] = config.a.unit_stride == "col", b.unit_stride == "row", way
+    if not tiling.tma:
+        kernel.constants |= dict.fromkeys(PARAMETERS)
         return
-    kernel.constants["K_MAJOR"] = config.a.unit_stride == "col", config.b.unit_stride == "row"
     for name, access, box in zip(PARAMETERS, (config.a, config.b), _boxes(config), strict=True):
         kernel.add_descriptor(name, access.dtype, box)
 

@@ -8,6 +8,7 @@ from ..epilogue.tile import finish
 from ..repack.bf16x3 import flag_of
 from ..runtime import loop
 from .float32 import INF, multiply_float32
+from .loads import POINTERS
 from .tiles import columns_of, locate, wrap
 
 
@@ -58,7 +59,7 @@ def fallback_gemm(
             # fmt: off
             acc = multiply_float32(
                 a_rows, b_cols, a_col, b_row, k, 0, tl.cdiv(k, TILE_K),
-                TILE_K, True, False, INDEX, SOFT_BFLOAT16,
+                TILE_K, True, False, INDEX, POINTERS, SOFT_BFLOAT16,
             )
             finish(
                 acc, (row, col, inner, outer), m, n, True, addresses, strides, scalars,

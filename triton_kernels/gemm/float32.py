@@ -11,7 +11,7 @@ import triton.language as tl
 from ..config import PART_SCALE
 from ..numerics import leading_bits, split_in_three, widen
 from ..runtime import loop
-from .loads import load_last_step, load_step
+from .loads import POINTERS, load_tiles
 from .mainloop import multiply_add, six_products
 
 UP, DOWN = tl.constexpr(PART_SCALE), tl.constexpr(1 / PART_SCALE)
@@ -27,7 +27,7 @@ def multiply_float32(
     a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
     k: int, k_begin: int, k_end: int,
     TILE_K: tl.constexpr, MASKED: tl.constexpr, SYMMETRIC: tl.constexpr,
-    INDEX: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    INDEX: tl.constexpr, LOADS: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
     """The sums over a range of K steps. Every one of the rows and columns must be readable.
@@ -35,11 +35,10 @@ def multiply_float32(
     With MASKED every step is masked along K, which keeps the last one inside the pipeline.
     """
     acc = tl.zeros((a_rows.shape[0], b_cols.shape[1]), tl.float32)
+    every = tl.full((1,), True, tl.int1)
+    operands = a_rows, b_cols, a_col, b_row, every, every, k, ()
     for step in loop(k_begin, k_end):
-        if MASKED:
-            a, b = _load_masked(a_rows, b_cols, a_col, b_row, k, step, TILE_K, INDEX)
-        else:
-            a, b = load_step(a_rows, b_cols, a_col, b_row, step, TILE_K, INDEX)
+        a, b = load_tiles(operands, step, TILE_K, MASKED, INDEX, LOADS)
         acc += _product(a, b, UP, UP, SYMMETRIC, SOFT_BFLOAT16)
     acc *= DOWN * DOWN
     if not tl.sum(tl.abs(acc)) < OVERFLOWED:
@@ -66,12 +65,14 @@ def _recover(
     on the other values' signs. Any other is made again, with the rows and columns that hold a large
     value scaled down instead of up.
     """
+    every = tl.full((1,), True, tl.int1)
+    operands = a_rows, b_cols, a_col, b_row, every, every, k_end, ()
     first, last = k_begin // SHORT_K, tl.cdiv(k_end, SHORT_K)
     a_peaks = tl.zeros((a_rows.shape[0], SHORT_K), tl.float32)
     b_peaks = tl.zeros((SHORT_K, b_cols.shape[1]), tl.float32)
     signs = tl.zeros_like(acc)
     for step in loop(first, last):
-        a, b = _load_masked(a_rows, b_cols, a_col, b_row, k_end, step, SHORT_K, INDEX)
+        a, b = load_tiles(operands, step, SHORT_K, True, INDEX, POINTERS)
         a = widen(a, SOFT_BFLOAT16)
         a_peaks, b_peaks = tl.maximum(a_peaks, tl.abs(a)), tl.maximum(b_peaks, tl.abs(b))
         signs = multiply_add(_sign(a), _sign(b), signs, None, SOFT_BFLOAT16)
@@ -83,7 +84,7 @@ def _recover(
         a_scale, b_scale = tl.where(is_large_row, DOWN, UP), tl.where(is_large_col, DOWN, UP)
         again = tl.zeros_like(acc)
         for step in loop(first, last):
-            a, b = _load_masked(a_rows, b_cols, a_col, b_row, k_end, step, SHORT_K, INDEX)
+            a, b = load_tiles(operands, step, SHORT_K, True, INDEX, POINTERS)
             again += _product(a, b, a_scale, b_scale, SYMMETRIC, SOFT_BFLOAT16)
         again *= tl.where(is_large_row, UP, DOWN) * tl.where(is_large_col, UP, DOWN)
         acc = tl.where(acc == OVERFLOWED, again, acc)
@@ -100,18 +101,6 @@ def _product(
     a_high, a_middle, a_low = split_in_three(widen(a, SOFT_BFLOAT16) * a_scale)
     b_high, b_middle, b_low = split_in_three(b * b_scale)
     return six_products(a_high, a_middle, a_low, b_high, b_middle, b_low, SYMMETRIC, SOFT_BFLOAT16)
-
-
-# fmt: off
-@triton.jit
-def _load_masked(
-    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, k: int, step: int,
-    TILE_K: tl.constexpr, INDEX: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    # fmt: on
-    every = tl.full((1,), True, tl.int1)
-    a, b = load_last_step(a_rows, b_cols, a_col, b_row, every, every, k, step, TILE_K, INDEX)
-    return a, b
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from ..epilogue.tile import finish
 from .decoded import multiply_decoded
 from .float32 import multiply_float32
 from .groups import bounds_of, find_tile
-from .loads import locate_boxes
+from .loads import POINTERS, locate_boxes
 from .mainloop import multiply
 from .scales import locate_scales, multiply_promoted
 from .tiles import columns_of, locate, swizzled, wrap
@@ -23,7 +23,7 @@ def grouped_gemm(
     addresses: tl.tuple, scalars: tl.tuple,
     m: int, n: int, k: int, groups: int, run_steps: int | None, strides: tl.tuple,
     OFFSETS: tl.constexpr, GATHERS: tl.constexpr, EPILOGUE: tl.constexpr, GATED: tl.constexpr,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, K_MAJOR: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, LOADS: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, VECTOR_K: tl.constexpr,
     MASK_LAST: tl.constexpr, INDEX: tl.constexpr, RAGGED: tl.constexpr, PROMOTED: tl.constexpr,
     A_ROWS: tl.constexpr, B_COLS: tl.constexpr, SCALE_BLOCK: tl.constexpr,
@@ -95,24 +95,24 @@ def grouped_gemm(
             TILE_N, A_ROWS, B_COLS, SCALE_BLOCK, GATED,
         )
         acc = multiply_promoted(
-            operands, 0, k_steps, scales, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, K_MAJOR, FORM
+            operands, 0, k_steps, scales, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, LOADS, FORM
         )
     elif BF16X3:
         acc = multiply_float32(
             a_rows, b_cols, a_col, b_row, k, 0, k_steps,
-            TILE_K, MASK_LAST, False, INDEX, SOFT_BFLOAT16,
+            TILE_K, MASK_LAST, False, INDEX, LOADS, SOFT_BFLOAT16,
         )
     else:
         acc, _lanes = multiply(
             operands, 0, k_steps, run_steps,
-            TILE_K, MASK_LAST, None, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
+            TILE_K, MASK_LAST, None, INDEX, LOADS, FORM, SOFT_BFLOAT16,
         )
     if VECTOR_K > 1:  # noqa: SIM102 (decided when compiling)
         if start < body:
             length = tl.minimum(body, end) - start
             head, _head_lanes = multiply(
                 (a_head, b_head, a_col, b_row, rows < m, cols_inside, length, ()),
-                0, 1, None, HEAD_K, 1, None, INDEX, None, FORM, SOFT_BFLOAT16,
+                0, 1, None, HEAD_K, 1, None, INDEX, POINTERS, FORM, SOFT_BFLOAT16,
             )
             acc += head
     finish(

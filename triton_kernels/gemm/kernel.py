@@ -24,7 +24,7 @@ def portable_gemm(
     partials: tl.tensor, flags: tl.tensor, addresses: tl.tuple, scalars: tl.tuple,
     m: int, n: int, k: int, inners: int, slices: int, cut_steps: int, run_steps: int | None,
     strides: tl.tuple,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, K_MAJOR: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, LOADS: tl.constexpr,
     VECTOR_M: tl.constexpr, VECTOR_N: tl.constexpr, MASK_LAST: tl.constexpr, INDEX: tl.constexpr,
     EPILOGUE: tl.constexpr, GATED: tl.constexpr,
     ROW_SUMS: tl.constexpr, SPLIT: tl.constexpr, PART_BLOCK: tl.constexpr,
@@ -75,12 +75,12 @@ def portable_gemm(
             TILE_N, A_ROWS, B_COLS, SCALE_BLOCK, GATED,
         )
         acc = multiply_promoted(
-            operands, k_begin, k_end, scales, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, K_MAJOR, FORM
+            operands, k_begin, k_end, scales, TILE_K, SCALE_BLOCK, MASK_LAST, INDEX, LOADS, FORM
         )
     elif BF16X3:
         acc = multiply_float32(
             a_rows, b_cols, a_col, b_row, k, k_begin, k_end,
-            TILE_K, MASK_LAST, SYMMETRIC, INDEX, SOFT_BFLOAT16,
+            TILE_K, MASK_LAST, SYMMETRIC, INDEX, LOADS, SOFT_BFLOAT16,
         )
     elif PART_BLOCK is not None:
         acc = multiply_parts(
@@ -89,14 +89,14 @@ def portable_gemm(
     elif ROW_SUMS is not None and col == 0:  # one tile of each row reduces it
         acc, lanes = multiply(
             operands, k_begin, k_end, run_steps,
-            TILE_K, MASK_LAST, ROW_SUMS, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
+            TILE_K, MASK_LAST, ROW_SUMS, INDEX, LOADS, FORM, SOFT_BFLOAT16,
         )
         places = ((outer * inners + inner).to(tl.int64) * m + rows) * slices + k_slice
         tl.store(addresses[len(addresses) - 1] + places, total_of(lanes), rows < m)
     else:
         acc, _ = multiply(
             operands, k_begin, k_end, run_steps,
-            TILE_K, MASK_LAST, None, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
+            TILE_K, MASK_LAST, None, INDEX, LOADS, FORM, SOFT_BFLOAT16,
         )
     # fmt: on
 

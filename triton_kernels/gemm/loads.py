@@ -4,57 +4,60 @@ import triton
 import triton.language as tl
 
 LINE_BITS, PREFETCHED_LINES = tl.constexpr(1024), tl.constexpr(4)  # of L2
+POINTERS = tl.constexpr((False, False, "pointers"))
 
 
 # fmt: off
 @triton.jit
 def load_tiles(
     operands: tl.tuple, step: int, TILE_K: tl.constexpr, MASKED: tl.constexpr,
-    INDEX: tl.constexpr, K_MAJOR: tl.constexpr,
+    INDEX: tl.constexpr, LOADS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
-    """`operands` is the first seven arguments of `load_last_step`, and what `locate_boxes` gives.
+    """With MASKED, what lies outside the operands is zeros. TMA always makes it so.
 
-    With tensor descriptors, K_MAJOR says for each operand whether it runs along K. TMA fills what
-    lies outside with zeros, and so needs no mask.
+    `operands` is the addresses of A's rows and of B's columns, their strides along K, which of the
+    rows and of the columns are inside, K, and what `locate_boxes` gives. LOADS says whether A runs
+    along K, whether B does, and their way: "pointers", "flat" or "tma".
     """
     a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, boxes = operands
-    if K_MAJOR is not None:
-        a, b = load_boxes(boxes, step * TILE_K, K_MAJOR)
+    ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
+    if LOADS[2] == "tma":
+        a, b = load_boxes(boxes, step * TILE_K, LOADS)
     elif MASKED:
-        a, b = load_last_step(
-            a_rows, b_cols, a_col, b_row, rows_inside, cols_inside, k, step, TILE_K, INDEX
-        )
+        a_inside = rows_inside[:, None] & (ks < k)[None, :]
+        b_inside = (ks < k)[:, None] & cols_inside[None, :]
+        a = tl.load(a_rows + ks[None, :] * a_col, a_inside, other=0.0)
+        b = _load_b(b_cols + ks[:, None] * b_row, b_inside, LOADS)
     else:
-        a, b = load_step(a_rows, b_cols, a_col, b_row, step, TILE_K, INDEX)
+        a = tl.load(a_rows + ks[None, :] * a_col)
+        b = _load_b(b_cols + ks[:, None] * b_row, None, LOADS)
     return a, b
 
 
-# fmt: off
 @triton.jit
-def load_step(
-    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int, step: int,
-    TILE_K: tl.constexpr, INDEX: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    # fmt: on
-    ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
-    return tl.load(a_rows + ks[None, :] * a_col), tl.load(b_cols + ks[:, None] * b_row)
+def _load_b(places: tl.tensor, inside: tl.tensor | None, LOADS: tl.constexpr) -> tl.tensor:
+    """A "flat" B is loaded as one line.
+
+    Triton stages a tile of single values in shared memory across its lines, where all of a warp's
+    lanes meet in one bank. A tensor of one axis has no such wrong order.
+    """
+    DEPTH: tl.constexpr = places.shape[0]
+    if LOADS[2] == "flat":
+        if inside is not None:
+            inside = _flat(tl.broadcast_to(inside, places.shape), LOADS[1])
+        places = _flat(places, LOADS[1])
+    tile = tl.load(places) if inside is None else tl.load(places, inside, other=0.0)
+    if LOADS[2] == "flat" and LOADS[1]:
+        tile = tl.trans(tl.reshape(tile, (tile.numel // DEPTH, DEPTH)))
+    elif LOADS[2] == "flat":
+        tile = tl.reshape(tile, (DEPTH, tile.numel // DEPTH))
+    return tile
 
 
-# fmt: off
 @triton.jit
-def load_last_step(
-    a_rows: tl.tensor, b_cols: tl.tensor, a_col: int, b_row: int,
-    rows_inside: tl.tensor, cols_inside: tl.tensor, k: int, step: int,
-    TILE_K: tl.constexpr, INDEX: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    # fmt: on
-    """With zeros for what lies outside the operands."""
-    ks = (tl.arange(0, TILE_K) + step * TILE_K).to(INDEX)
-    a_inside = rows_inside[:, None] & (ks < k)[None, :]
-    b_inside = (ks < k)[:, None] & cols_inside[None, :]
-    a_tile = tl.load(a_rows + ks[None, :] * a_col, a_inside, other=0.0)
-    return a_tile, tl.load(b_cols + ks[:, None] * b_row, b_inside, other=0.0)
+def _flat(tile: tl.tensor, K_MAJOR: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.trans(tile) if K_MAJOR else tile, (tile.numel,))
 
 
 # fmt: off
@@ -76,9 +79,9 @@ def locate_boxes(
 
 
 @triton.jit
-def load_boxes(boxes: tl.tuple, start: int, K_MAJOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    a = _load_box(boxes[0], start, K_MAJOR[0], True)
-    return a, _load_box(boxes[1], start, K_MAJOR[1], False)
+def load_boxes(boxes: tl.tuple, start: int, LOADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    a = _load_box(boxes[0], start, LOADS[0], True)
+    return a, _load_box(boxes[1], start, LOADS[1], False)
 
 
 @triton.jit

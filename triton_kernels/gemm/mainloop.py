@@ -14,7 +14,7 @@ from .row_sums import LANES, add_to_lanes
 def multiply(
     operands: tl.tuple, k_begin: int, k_end: int, run_steps: int | None,
     TILE_K: tl.constexpr, MASK_LAST: tl.constexpr, ROW_SUMS: tl.constexpr, INDEX: tl.constexpr,
-    K_MAJOR: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
+    LOADS: tl.constexpr, FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
     """The product, and the lanes of each row's ROW_SUMS. `operands` is as for `load_tiles`.
@@ -29,7 +29,7 @@ def multiply(
         # fmt: off
         run, lanes = _whole_steps(
             operands, k_begin, k_stop, lanes,
-            TILE_K, ROW_SUMS, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
+            TILE_K, ROW_SUMS, INDEX, LOADS, FORM, SOFT_BFLOAT16,
         )
         # fmt: on
     else:
@@ -40,11 +40,11 @@ def multiply(
             # fmt: off
             run, lanes = _whole_steps(
                 operands, start, tl.minimum(start + run_steps, k_stop), lanes,
-                TILE_K, ROW_SUMS, INDEX, K_MAJOR, FORM, SOFT_BFLOAT16,
+                TILE_K, ROW_SUMS, INDEX, LOADS, FORM, SOFT_BFLOAT16,
             )
             # fmt: on
     if MASK_LAST:
-        a_tile, b_tile = load_tiles(operands, k_stop, TILE_K, True, INDEX, K_MAJOR)
+        a_tile, b_tile = load_tiles(operands, k_stop, TILE_K, True, INDEX, LOADS)
         run, lanes = _step(a_tile, b_tile, run, lanes, ROW_SUMS, FORM, SOFT_BFLOAT16)
     if run_steps is not None:
         run = total + run
@@ -102,7 +102,7 @@ def six_products(
 @triton.jit
 def _whole_steps(
     operands: tl.tuple, k_begin: int, k_end: int, lanes: tl.tensor,
-    TILE_K: tl.constexpr, ROW_SUMS: tl.constexpr, INDEX: tl.constexpr, K_MAJOR: tl.constexpr,
+    TILE_K: tl.constexpr, ROW_SUMS: tl.constexpr, INDEX: tl.constexpr, LOADS: tl.constexpr,
     FORM: tl.constexpr, SOFT_BFLOAT16: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     # fmt: on
@@ -111,7 +111,7 @@ def _whole_steps(
     # WGMMA. ptxas then waits after every one of them, which costs an eighth of the speed.
     if k_begin < k_end:
         for step in loop(k_begin, k_end):
-            a_tile, b_tile = load_tiles(operands, step, TILE_K, False, INDEX, K_MAJOR)
+            a_tile, b_tile = load_tiles(operands, step, TILE_K, False, INDEX, LOADS)
             acc, lanes = _step(a_tile, b_tile, acc, lanes, ROW_SUMS, FORM, SOFT_BFLOAT16)
     return acc, lanes
 

@@ -16,7 +16,7 @@ from .tiles import locate
 def persistent_gemm(
     a_map: tl.tensor_descriptor, b_map: tl.tensor_descriptor, addresses: tl.tuple,
     scalars: tl.tuple, m: int, n: int, k: int, inners: int, tiles: int, strides: tl.tuple,
-    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, K_MAJOR: tl.constexpr,
+    TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr, LOADS: tl.constexpr,
     INDEX: tl.constexpr, EPILOGUE: tl.constexpr, GATED: tl.constexpr,
     SOFT_BFLOAT16: tl.constexpr, PDL: tl.constexpr,
 ) -> None:
@@ -31,6 +31,6 @@ def persistent_gemm(
         boxes = locate_boxes(a_map, b_map, strides, place)
         acc = tl.zeros((TILE_M, TILE_N), tl.float32)
         for step in loop(0, k_steps):
-            a, b = load_boxes(boxes, step * TILE_K, K_MAJOR)
+            a, b = load_boxes(boxes, step * TILE_K, LOADS)
             acc = multiply_add(a, b, acc, None, SOFT_BFLOAT16)
         finish(acc, place, m, n, True, addresses, strides, scalars, EPILOGUE, GATED, SOFT_BFLOAT16)

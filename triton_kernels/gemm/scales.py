@@ -42,7 +42,7 @@ def locate_scales(
 def multiply_promoted(
     operands: tl.tuple, k_begin: int, k_end: int, scales: tl.tuple,
     TILE_K: tl.constexpr, BLOCK: tl.constexpr, MASK_LAST: tl.constexpr, INDEX: tl.constexpr,
-    K_MAJOR: tl.constexpr, FORM: tl.constexpr,
+    LOADS: tl.constexpr, FORM: tl.constexpr,
 ) -> tl.tensor:
     # fmt: on
     """An FP8 product whose sums restart at every step, and are added up in float32.
@@ -53,12 +53,12 @@ def multiply_promoted(
     acc = no_sums(operands)
     for step in loop(k_begin, k_end - MASK_LAST):
         factors = _factors(scales, step, TILE_K, BLOCK, INDEX)
-        a, b = load_tiles(operands, step, TILE_K, False, INDEX, K_MAJOR)
+        a, b = load_tiles(operands, step, TILE_K, False, INDEX, LOADS)
         acc = _promote(a, b, factors, acc, FORM)
     if MASK_LAST:
         last = k_end - 1
         factors = _factors(scales, last, TILE_K, BLOCK, INDEX)
-        a, b = load_tiles(operands, last, TILE_K, True, INDEX, K_MAJOR)
+        a, b = load_tiles(operands, last, TILE_K, True, INDEX, LOADS)
         acc = _promote(a, b, factors, acc, FORM)
     return acc
 

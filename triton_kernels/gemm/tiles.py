@@ -37,7 +37,8 @@ def wrap(indices: tl.tensor, extent: int, VECTOR: tl.constexpr) -> tl.tensor:
     """Send indices past the edge back to the start, which spares the mainloop its masks.
 
     Their results are never stored. Wrapping whole vectors keeps the loads wide: the rest of a
-    line's last vector lies before the next line, and the last line is read under a mask.
+    line's last vector lies before the next line, and the last line is read under a mask. Clamping
+    would take fewer instructions, but many loads of one address take up to four times as long.
     """
     wrapped = indices % (tl.cdiv(extent, VECTOR) * VECTOR)
     if VECTOR == 1:  # no load can widen, so the hint only lays a warp's lanes along the line

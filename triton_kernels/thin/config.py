@@ -32,7 +32,10 @@ class FmaTiling:
     @property
     def registers(self) -> int:
         """Of a thread. Left to guess, ptxas saves registers by waiting between a step's loads."""
-        return 64 if self.tile_m * self.tile_n <= 4 else 128
+        if self.tile_m * self.tile_n <= 4:
+            return 64
+        # Across K each load keeps an address of its own. An SM holds three such small blocks.
+        return 128 if self.lanes_adjacent or self.threads > 128 else 168
 
     def __str__(self) -> str:
         lanes = f"{'lanes' if self.lanes_adjacent else 'layers'}{self.lanes}"

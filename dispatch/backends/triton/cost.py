@@ -53,6 +53,7 @@ class Rates(NamedTuple):
     addressing: float = 333  # the bytes of loads through pointers that delay it by a cycle
     adrift: float = 0.278  # of the loads' time, lost once CTAs start at different times
     spill: float = 0.951  # what each further MOST_LOADS cost, of the loads' time
+    single: float = 8.47  # float32 values in a cycle, if each is loaded alone
     decoding: float = 23.5  # a weight's values in a cycle
     # When a CTA waits, and another could use its SM
     latency: float = 0.394  # of a load, which the stages in flight must cover
@@ -71,11 +72,10 @@ class Rates(NamedTuple):
     reduction: float = 1.19
     reduction_slice: float = 0.0343
     reduction_traffic: float = 2.96e6  # bytes in a microsecond
-    # bf16x3: for each value that a thread splits, for the rest of a step, and after each WGMMA
-    split_value: float = 10.1
-    split_loop: float = 347
-    wgmma_wait: float = 44.6
-    split_tile: float = 430  # and for each warp of a tile, mostly to work out its addresses
+    # bf16x3: for each value that a thread splits, after each WGMMA, and besides `tile_stall`
+    split_value: float = 17.6
+    wgmma_wait: float = 129
+    split_stall: float = 0.34
 
 
 RATES = Rates()
@@ -97,6 +97,7 @@ class Step(NamedTuple):
     stall_us: float  # for which it waits besides
     adrift_us: float  # more, once it is out of step with the CTAs that read the same lines
     latency_us: float  # the least that it takes, as only so many loads are in flight
+    set_up_us: float  # before a tile's first step
     resident: int  # how many such CTAs an SM holds
 
 
@@ -117,10 +118,9 @@ class Estimator:
         self._memory_us = problem.traffic_bytes / (arch.memory_bandwidth * rates.memory_share)
         self._m, self._n, self._result_bytes = problem.m, problem.n, problem.out.dtype.itemsize
         self._arch, self._rates = arch, rates
-        self._set_up = (demands.method == "bf16x3") * rates.split_tile / vector_share**0.5
 
     def estimate_us(self, step: Step, tiles: int, split: Split | None, slices: int) -> float:
-        tiling, size, busy_us, stall_us, adrift_us, latency_us, resident = step
+        tiling, size, busy_us, stall_us, adrift_us, latency_us, set_up_us, resident = step
         rates, sm_count, mhz = self._rates, self._arch.sm_count, self._arch.clock_mhz
         area, units = tiling.area, tiles * slices
         steps, ctas = -(-self._k // (tiling.tile_k * slices)), -(-units // sm_count)
@@ -129,7 +129,8 @@ class Estimator:
         step_us = busy_us**SOFTNESS + (latency_us / together) ** SOFTNESS
         store_us = area * (PARTIAL_BYTES if split else self._result_bytes) / (rates.sm_store * mhz)
         stalls_us = rates.persistent_stall if tiling.persistent else rates.tile_stall
-        once_us = store_us + stalls_us / together + self._set_up * tiling.warps / SCHEDULERS / mhz
+        stalls_us += tiling.bf16x3 * rates.split_stall
+        once_us = store_us + stalls_us / together + set_up_us
         sm_us = ctas * (steps * step_us ** (1 / SOFTNESS) + once_us)
 
         cycles = 1 / rates.l2_load
@@ -174,9 +175,10 @@ def _steps(
         multiply_us = 2 * tiling.area * tiling.tile_k / peak
         load_us = size / (load_rate * mhz)
         loads = size / (VECTOR_BYTES * vector_share * tiling.warps * WARP_THREADS)
-        load_us *= 1 + rates.spill * max(loads / MOST_LOADS - 1, 0)
+        spilling = 1 + rates.spill * max(loads / MOST_LOADS - 1, 0)
+        load_us *= spilling
         if tiling.bf16x3:
-            cycles = split_values(tiling, arch) * rates.split_value + rates.split_loop
+            cycles = split_values(tiling, arch) * rates.split_value
             split_us = cycles / mhz * tiling.warps / SCHEDULERS
             busy_us = math.hypot(multiply_us, split_us, load_us)
             if from_smem:  # a warpgroup splits and multiplies in turn
@@ -195,12 +197,15 @@ def _steps(
             stall_us = 0 if from_smem or is_fed else rates.warp_stall * busy_us
             if demands.element_bytes == 1 and demands.is_doubled:
                 stall_us += rates.promotion_wait / mhz
+        # Working out the addresses of single values costs a tile as much as one more step of them.
+        set_up_us = demands.singles(tiling) * spilling / (rates.single * mhz)
+        busy_us += set_up_us
         stall_us += (rates.step_stall + rates.persistent_step * tiling.persistent) / mhz
         latency_us = rates.latency / max(tiling.stages - 1 - from_smem, 1)
         resident = resident_ctas(tiling, demands, arch)
         drifts = from_smem and not (tiling.bf16x3 or tiling.persistent)
         adrift_us = rates.adrift * load_us * drifts
-        return Step(tiling, size, busy_us, stall_us, adrift_us, latency_us, resident)
+        return Step(tiling, size, busy_us, stall_us, adrift_us, latency_us, set_up_us, resident)
 
     return step_of
 

@@ -48,6 +48,7 @@ from .matrices import (
 )
 from .tilings import (
     SQUARE_AREA,
+    WARPGROUP_ROWS,
     Demands,
     Method,
     decodes,
@@ -70,6 +71,8 @@ SPLITS: tuple[Split, ...] = "parallel", "serial"
 WARPS = 1, 2, 4, 8
 MANY_WAVES, PLAIN_WAVES, TIGHT_COVER = 4, 2, 1.1
 FALLBACK_CTAS_PER_SM = 2
+# L1 keeps only copies of under 16 bytes. Beside the stages, it has room for so many float32 values.
+CACHED_VECTOR, CACHED_VALUES, MANY_ROWS = 2, 2**14, 2**13
 DECODING_CTAS = 4  # to an SM, beyond which more slices only add partial sums
 
 
@@ -150,6 +153,8 @@ class TritonBackend(TritonLanguage):
         require_cuttable(choice, k_steps=-(-depth(problem) // tiling.tile_k))
         (a, b), run = _operands(problem, tiling.bf16x3), run_on(problem, arch)
         has_tf32 = problem.tf32 and arch.platform != "hip" and arch.has_tensor_core_code
+        if tiling.bf16x3 and _is_b_hot(problem):
+            b = replace(b, vector=min(b.vector, CACHED_VECTOR))
         is_ragged = problem.k % tiling.tile_k != 0 or problem.ragged == "k"
         is_ragged |= any(x.vector > 1 and not x.whole_vectors for x in (a, b))
         if tiling.tma:  # which fills with zeros, so one kernel serves every size
@@ -171,7 +176,7 @@ class TritonBackend(TritonLanguage):
             ragged=cast("Literal['m', 'k'] | None", problem.ragged),
             gathers=problem.gathered,
             triangle=choice.triangle,
-            registers=split_registers(tiling, arch) if tiling.bf16x3 else None,
+            registers=_registers(problem, arch, tiling),
             microscales=_microscales(problem),
             weight=problem.weight and Weight(*weight_fields(problem.weight)),
         )
@@ -200,10 +205,8 @@ class TritonBackend(TritonLanguage):
         assert arch is not None
         assert choice is not None
         tiling, cut = choice.tiling, (choice.imitates or choice).tiling.tile_k
-        strides, (inner, outer) = (
-            slot_strides(plan.problem, swapped),
-            two_level(plan.problem.batch, 1),
-        )
+        strides = slot_strides(plan.problem, swapped)
+        inner, outer = two_level(plan.problem.batch, 1)
         run, halves = run_on(plan.problem, arch), plan.problem.graph.halves
         parts = bf16x3.PARTS if plan.problem.is_bf16x3 else 1
         kernels = load(plan.config, target_of(arch), device)
@@ -250,10 +253,8 @@ def estimate_of(plan: Plan) -> Callable[[Rates], float]:
     assert choice is not None
     tiling = choice.tiling
     demands = demands_of(problem, arch, _methods_of(tiling, problem, arch)[0], tiling.symmetric)
-    tiles, share = (
-        (_lower_tiles if choice.triangle else _likely_tiles)(problem, tiling),
-        _vector_share(problem),
-    )
+    tiles = (_lower_tiles if choice.triangle else _likely_tiles)(problem, tiling)
+    share = _vector_share(problem)
 
     def estimate_us(rates: Rates) -> float:
         costs = Estimator(problem, arch, demands, share, rates)
@@ -326,6 +327,18 @@ def _choices(
             return
 
 
+def _is_b_hot(problem: Problem) -> bool:
+    """Whether many CTAs read one small B, whose few lines L2 would serve to them in turn."""
+    is_small = problem.n <= WARPGROUP_ROWS and problem.n * problem.k <= CACHED_VALUES
+    return is_small and problem.m >= MANY_ROWS
+
+
+def _registers(problem: Problem, arch: Arch, tiling: Tiling) -> int | None:
+    if not tiling.bf16x3:
+        return None
+    return split_registers(tiling, demands_of(problem, arch, "bf16x3"), arch)
+
+
 def _sharing(step: Step, demands: Demands, arch: Arch) -> int:
     """How many CTAs it takes to keep an SM busy, as far as they fit."""
     if step.tiling.bf16x3:
@@ -384,10 +397,8 @@ def _lower_tiles(problem: Problem, tiling: Tiling) -> int:
     """How many tiles of a square output touch its lower triangle."""
     rows, cols = -(-problem.m // tiling.tile_m), -(-problem.n // tiling.tile_n)
     # Each line of tiles along the longer side leaves out `ratio` more than the line before it.
-    lines, ratio = (
-        min(rows, cols),
-        max(tiling.tile_m // tiling.tile_n, tiling.tile_n // tiling.tile_m),
-    )
+    lines = min(rows, cols)
+    ratio = max(tiling.tile_m // tiling.tile_n, tiling.tile_n // tiling.tile_m)
     above = ratio * lines * (lines - 1) // 2
     if tiling.tile_m > tiling.tile_n:  # the last line is the one that may be cut short
         above -= (lines - 1) * (ratio * lines - cols)

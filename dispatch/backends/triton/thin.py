@@ -23,9 +23,10 @@ from .matrices import by_elements, epilogue_config, has_wide_offsets, slot_strid
 from .portable import TritonLanguage
 from .thin_tilings import LONG_K, ONE_RESULT_EACH, ONE_TILE_EACH, SHORT, TINY, slicings, tiling_for
 
-NARROW = 64  # the widest tile
+NARROW = 64  # the widest tile, unless K is shorter than that
 ONE_STEP = 32  # of K, on the tensor cores
-TALL = 2**14
+TALL, FEW_ROWS = 2**14, 256
+FEW_WEIGHTS = 2048  # of a `b` that runs along K, whose values neighbouring threads cannot share
 MANY_MATRICES = 256
 FEW_BYTES = 2**20  # below this a call takes about as long as its launch, on any kernel
 MOST_RESULTS = 2**31 - 2**16  # tiles are numbered in 32 bits
@@ -55,8 +56,9 @@ class ThinBackend(TritonLanguage):
         # The other kernels stream such an operand through the tensor cores as fast as it comes.
         streams = is_aligned and min(long, k) >= NARROW
         if is_single:
-            most = (8 if large.row_major and not problem.tf32 else 4) if streams else SHORT
-            return is_thin and short <= most
+            is_deep = not large.row_major and k > LONG_K and long <= FEW_ROWS
+            most = 8 if is_deep or (large.row_major and not problem.tf32) else 4
+            return is_thin and short <= (most if streams else SHORT)
         if streams and (options.backend or arch.backends[0]) == "triton":
             return short <= 2
         if streams:  # TMA's pipeline fills once for each matrix
@@ -91,20 +93,15 @@ class ThinBackend(TritonLanguage):
         of_a, of_b = describe(a), describe(b)
         if isinstance(tiling, FmaTiling) and not choice.imitates:
             m, n, k = tiling.vector_m, tiling.vector_n, tiling.vector_k
-            of_a, of_b, describe = (
-                _in_vectors(m, k, a),
-                _in_vectors(k, n, b),
-                partial(_in_vectors, m, n),
-            )
+            of_a, of_b = _in_vectors(m, k, a), _in_vectors(k, n, b)
+            describe = partial(_in_vectors, m, n)
         # With lanes, K may be the length of a sequence, and is worth no further kernel.
         has_lanes = isinstance(tiling, FmaTiling) and tiling.lanes > 1
         config = ThinConfig(
             tiling,
             of_a,
             of_b,
-            epilogue_config(
-                problem, swapped, by_elements if split else describe
-            ),  # then it is small
+            epilogue_config(problem, swapped, by_elements if split else describe),
             one_step=problem.k <= tiling.tile_k and not (has_lanes or choice.imitates),
             split=split,
             promotes=isinstance(tiling, MmaTiling) and problem.k > LONG_K,
@@ -141,7 +138,13 @@ def _is_shallow(problem: Problem) -> bool:
     """Such a product is nearly all stores, of which many small blocks keep the most in flight."""
     k, b = problem.k, problem.b.matrix
     if problem.b.format.kind == "single":
-        return k < SHORT or (k <= ONE_STEP and b.row_major and tma_fault(b) is not None)
+        if k < SHORT or (k <= ONE_STEP and b.row_major and tma_fault(b)):
+            return True
+        # Unaligned values cost the tensor cores' kernel most in its first and last steps.
+        is_unaligned = any(tma_fault(x) for x in (problem.a.matrix, b))
+        is_tall = problem.m >= TALL and problem.n >= SHORT and not problem.tf32
+        is_cheap = k <= 3 * SHORT and (b.row_major or problem.n * k <= FEW_WEIGHTS)
+        return is_unaligned and is_tall and is_cheap
     return k <= ONE_STEP or (k <= 3 * ONE_STEP and not tma_can_store(problem.out))
 
 

@@ -28,7 +28,7 @@ ONE_TILE_EACH = MmaTiling(32, 32, 32, 1, threads=128, stages=2)  # likewise, on 
 LAUNCH_US, STEP_US = 1.5, 0.6  # a step waits for memory once
 SM_BYTES_PER_US = 70e3
 SM_REGISTERS, MMA_REGISTERS = 2**16, 128
-MOST_SLICES = 512
+MOST_SLICES = 1024
 
 
 def tiling_for(given: Problem, arch: Arch) -> tuple[Tiling, bool]:
@@ -51,14 +51,8 @@ def tiling_for(given: Problem, arch: Arch) -> tuple[Tiling, bool]:
 
 def _by_results(problem: Problem) -> FmaTiling:
     """For a short K or tiny matrices, whose stores matter as much as their loads."""
-    a, b, out, m, n, k = (
-        problem.a.matrix,
-        problem.b.matrix,
-        problem.out,
-        problem.m,
-        problem.n,
-        problem.k,
-    )
+    a, b, out = problem.a.matrix, problem.b.matrix, problem.out
+    m, n, k = problem.m, problem.n, problem.k
     # Neighbouring threads store neighbouring columns. The fewer they are, the more sectors are
     # written in pieces, and only a longer K makes up for that.
     widest = 4 if n >= 2 * SHORT or k >= SHORT else 2 if k > 4 else 1
@@ -101,6 +95,9 @@ def _across_k(problem: Problem) -> FmaTiling:
     lanes = 4 if k < 128 else 256 // tiles
     vector_n = min(_vector(b.T, along_k=False), tile_n)
     depth = _depth(tile_m + tile_n, 8, 1)
+    if k > LONG_K and tiles == 32 and tile_m * tile_n == MOST_SUMS:
+        # Slices alone fill the GPU, and layers would have as many sums to add up as steps to take.
+        return FmaTiling(tile_m, tile_n, depth, 1, 128, False, vector_m, vector_n)
     return FmaTiling(tile_m, tile_n, depth, lanes, 256, False, vector_m, vector_n)
 
 
@@ -144,14 +141,15 @@ def _power_of_two(extent: int) -> int:
 def slicings(problem: Problem, arch: Arch, tiling: Tiling) -> Iterator[tuple[float, int]]:
     """Microseconds and slices of K: for one slice, and for as many as fill the GPU."""
     tiles = problem.most_tiles(tiling.tile_m, tiling.tile_n)
-    blocks, steps = -(-tiles // tiling.tiles_per_block), -(-problem.k // tiling.tile_k)
+    steps = -(-problem.k // tiling.tile_k)
     registers = tiling.registers if isinstance(tiling, FmaTiling) else MMA_REGISTERS
-    slots = arch.sm_count * SM_REGISTERS // (registers * tiling.threads)
+    slots = arch.sm_count * (SM_REGISTERS // (registers * tiling.threads))
     result_bytes = problem.batch_count * problem.m * problem.n * PARTIAL_BYTES
-    filling = min(slots // blocks, steps // 2, MOST_SLICES, WORKSPACE_LIMIT // result_bytes)
+    room = slots * tiling.tiles_per_block // tiles
+    filling = min(room, steps // 2, MOST_SLICES, WORKSPACE_LIMIT // result_bytes)
     traffic, instructions = problem.traffic_bytes, tiles * steps * _instructions(tiling)
     for slices in (1, filling) if filling > 1 else (1,):
-        sms = min(blocks * slices, arch.sm_count)
+        sms = min(-(-tiles * slices // tiling.tiles_per_block), arch.sm_count)
         memory_us = traffic / min(arch.memory_bandwidth, sms * SM_BYTES_PER_US)
         issue_us = instructions / (sms * arch.fma_flops_per_sm / 2)
         waiting_us = -(-steps // slices) * STEP_US

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ....triton_kernels.config import WEIGHT_ROWS, Tiling
-from ...problem import Problem, bf16x3
+from ...problem import Matrix, Problem, bf16x3
 from ...problem.arch import Arch
 from ...problem.formats import SCALE_BLOCK
 from ...problem.validation import vector_width, whole_vector_width
@@ -32,6 +32,7 @@ DEEP_STAGES = range(4, 7)  # of a CTA that has its SM to itself
 WARP_SIDE = 32
 SCHEDULERS = 4  # of an SM, each of which issues one warp's instruction in a cycle
 REGISTERS_PER_SM, MOST_REGISTERS = 65536, 255
+WGMMA_REGISTERS = 128  # with fewer, even the smallest bf16x3 tile spills in its mainloop
 
 # Shares of the table's rates. Triton's FMA kernel meets bank conflicts on a B that runs along K.
 BF16X3_SHARE, FMA_SHARE, K_MAJOR_FMA_SHARE = 0.7, 1.2, 0.45
@@ -44,13 +45,16 @@ class Demands(NamedTuple):
     element_bytes: int  # of a value of B, in shared memory
     is_doubled: bool  # the kernel holds a second set of sums or of results
     is_symmetric: bool = False  # bf16x3 must give a product and its transpose the same bits
-    has_narrow_loads: bool = False  # of bf16x3, where each value then needs a pointer of its own
-    shuns_wgmma: bool = False  # bf16x3 takes it thrice as long if B's values come singly
+    singly: tuple[bool, bool] = False, False  # whether float32 A and B come a value at a time
     weight_bits: int = 0  # of a value of B, if it is a weight that stays packed in shared memory
 
     def stage_bytes(self, tiling: Tiling) -> int:
         of_b = self.weight_bits or 8 * self.element_bytes
         return (tiling.tile_m * self.element_bytes + tiling.tile_n * of_b // 8) * tiling.tile_k
+
+    def singles(self, tiling: Tiling) -> int:
+        """How many of a stage's values come one at a time."""
+        return (self.singly[0] * tiling.tile_m + self.singly[1] * tiling.tile_n) * tiling.tile_k
 
 
 def methods_for(problem: Problem, arch: Arch) -> tuple[Method, ...]:
@@ -78,14 +82,18 @@ def demands_of(problem: Problem, arch: Arch, method: Method, is_symmetric: bool 
     is_light = graph.quantizes and (arch.has_fp8 or graph.gated)
     has_more_results = graph.reduces or (len(graph.results) > 1 and not is_light)
     if method == "bf16x3":  # it has two sets of sums anyway, and its symmetric form a third
-        of_a, of_b = (whole_vector_width(x.matrix) == 1 for x in (problem.a, problem.b))
-        narrowness = of_a or of_b, of_b
-        return Demands(method, 4, is_symmetric or has_more_results, is_symmetric, *narrowness)
+        singly = _singly(problem, whole_vector_width)
+        return Demands(method, 4, is_symmetric or has_more_results, is_symmetric, singly)
     is_doubled = run_on(problem, arch) or problem.row_sums or has_more_results
     size = problem.b.format.bits // 8 * (bf16x3.PARTS if method == "parts" else 1)
     size = 2 if is_decoded(problem) else size
     bits = problem.b.format.bits if problem.weight else 0
-    return Demands(method, size, bool(is_doubled) or _has_head(problem), weight_bits=bits)
+    singly = _singly(problem, vector_width) if size == 4 else (False, False)
+    return Demands(method, size, bool(is_doubled) or _has_head(problem), False, singly, bits)
+
+
+def _singly(problem: Problem, width: Callable[[Matrix], int]) -> tuple[bool, bool]:
+    return width(problem.a.matrix) == 1, width(problem.b.matrix) == 1
 
 
 def tilings_for(
@@ -93,8 +101,6 @@ def tilings_for(
 ) -> tuple[Tiling, ...]:
     """Largest first. One tiling for every M keeps one instruction, and so one rounding."""
     m = LONGEST_SIDE if batch_invariant else problem.m
-    if demands.shuns_wgmma and arch.capability == 90:
-        m = min(m, WARP_SIDE)
     k = SCALE_BLOCK if problem.is_quantised or problem.ragged == "k" else problem.k
     if _streams_narrowly(problem, demands) and not batch_invariant:
         # Each of a thread's loads has an address of its own, and its registers hold about 24.
@@ -167,10 +173,12 @@ def split_values(tiling: Tiling, arch: Arch) -> int:
     return int((lines + long / tiling.warps) * tiling.tile_k / WARP_THREADS)
 
 
-def split_registers(tiling: Tiling, arch: Arch) -> int:
+def split_registers(tiling: Tiling, demands: Demands, arch: Arch) -> int:
     """A limit that keeps a bf16x3 kernel's rare paths from costing its mainloop a resident CTA."""
     sums = tiling.area // (tiling.warps * WARP_THREADS)
-    needed = (2 + tiling.symmetric) * sums + 2 * split_values(tiling, arch) + 16
+    addresses = demands.singly[0] * tiling.tile_m * tiling.tile_k // (tiling.warps * WARP_THREADS)
+    needed = (2 + tiling.symmetric) * sums + 2 * split_values(tiling, arch) + addresses + 16
+    needed = max(needed, WGMMA_REGISTERS * reads_smem(tiling, arch))
     threads = max(tiling.warps, SCHEDULERS) * WARP_THREADS  # each scheduler has its own registers
     ctas = max(REGISTERS_PER_SM // (needed * threads), 1)
     return min(REGISTERS_PER_SM // (ctas * threads) // 8 * 8, MOST_REGISTERS)
@@ -182,7 +190,7 @@ def resident_ctas(tiling: Tiling, demands: Demands, arch: Arch) -> int:
         return 1
     threads = tiling.warps * WARP_THREADS
     if demands.method == "bf16x3":
-        registers = split_registers(tiling, arch)
+        registers = split_registers(tiling, demands, arch)
     else:
         registers = min((1 + demands.is_doubled) * tiling.area // threads + 64, MOST_REGISTERS)
     ring = _ring_bytes(tiling, demands, arch)
@@ -288,13 +296,12 @@ def _split_tiling(tile_m: int, tile_n: int, _k: int, demands: Demands, arch: Arc
     """Sums restart at every step, so one length of step gives every tile the same bits."""
     (short, long), area = sorted((tile_m, tile_n)), tile_m * tile_n
     if arch.capability == 90 and tile_m >= 64:
-        largest = SQUARE_AREA // (4 if demands.has_narrow_loads else 1 + demands.is_doubled)
-        # A narrow tile of one warpgroup spends too much of its time on loading and splitting B.
-        if area > largest or tile_m > 128 or tile_n > tile_m or tile_m == WARPGROUP_ROWS > tile_n:
+        if area > SQUARE_AREA // (1 + demands.is_doubled) or tile_m > 128 or tile_n > tile_m:
             return None
-        return Tiling(
-            tile_m, tile_n, SHORTEST_STEP, tile_m // SHORTEST_SIDE, 3, True, demands.is_symmetric
-        )
+        if area < NARROW_AREA:  # too much of its time would go on loading and splitting B
+            return None
+        warps = 8 if area > SQUARE_AREA // 4 else 4
+        return Tiling(tile_m, tile_n, SHORTEST_STEP, warps, 3, True, demands.is_symmetric)
     # The six products would each take TMEM of their own, so with it two warps is the most.
     warps = min(long // SHORTEST_SIDE, 2 if arch.has_tmem and tile_m >= 64 else 4)
     if short > WARP_SIDE or long > warps * WARP_SIDE:
