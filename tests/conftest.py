@@ -49,10 +49,11 @@ def _isolate_files(config):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _sums_that_no_cpu_changes():
+def _interpreter():
+    from tests.triton_kernels.interpreter import quick_interpreter
     from tests.triton_kernels.tensor_cores import even_sums
 
-    with even_sums():
+    with even_sums(), quick_interpreter():
         yield
 
 
