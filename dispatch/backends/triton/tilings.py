@@ -298,8 +298,6 @@ def _split_tiling(tile_m: int, tile_n: int, _k: int, demands: Demands, arch: Arc
     if arch.capability == 90 and tile_m >= 64:
         if area > SQUARE_AREA // (1 + demands.is_doubled) or tile_m > 128 or tile_n > tile_m:
             return None
-        if area < NARROW_AREA:  # too much of its time would go on loading and splitting B
-            return None
         warps = 8 if area > SQUARE_AREA // 4 else 4
         return Tiling(tile_m, tile_n, SHORTEST_STEP, warps, 3, True, demands.is_symmetric)
     # The six products would each take TMEM of their own, so with it two warps is the most.
