@@ -276,6 +276,9 @@ def enclosing_functions() -> Iterator[Any]:
 
 Library: Callable[[str, str], Any] = torch.library.Library  # public, but untyped
 destroy_library = _private("library.Library._destroy", "`disable()`")
+forget_dispatch = _private(
+    "_ops.OpOverload._uncache_dispatch", "`torch.compile` after `disable()`", _always(None)
+)
 has_own_kernel = _private("_C._dispatch_has_kernel_for_dispatch_key", "`enable()`")
 has_any_kernel = _private("_C._dispatch_has_computed_kernel_for_dispatch_key", "`enable()`")
 

@@ -15,6 +15,7 @@ from ..dispatch.internals import (
     Library,
     any_requires_grad,
     destroy_library,
+    forget_dispatch,
     has_any_kernel,
     has_own_kernel,
     in_dual_level,
@@ -57,7 +58,7 @@ class Overrides:
         self._devices = devices
         self._library = Library("aten", "IMPL")
         self._kernels: dict[tuple[Any, str], Kernel] = {}
-        self._handles: list[Any] = []
+        self._handles: dict[tuple[Any, str], Any] = {}
         for device in devices:
             for op in _overloads(OPERATORS):
                 if has_own_kernel(op.name(), device):
@@ -100,13 +101,16 @@ class Overrides:
 
     def remove(self) -> None:
         destroy_library(self._library)
+        # Torch's Python dispatcher would go on looking for our kernels, and find no derivative.
+        for op, key in self._handles:
+            forget_dispatch(op, getattr(DispatchKey, key))
 
     def _register(self, op: Any, kernel: Kernel, key: str, with_keyset: bool = False) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             self._library.impl(op, kernel, key, with_keyset=with_keyset, allow_override=True)
         # Another thread may be inside a kernel when it is removed. A handle keeps it alive.
-        self._handles.append(torch.library.get_kernel(op, key))
+        self._handles[op, key] = torch.library.get_kernel(op, key)
 
 
 def _overloads(names: Iterable[str]) -> Iterator[Any]:

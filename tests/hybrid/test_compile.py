@@ -62,6 +62,20 @@ def test_one_graph_serves_every_size_forward_and_backward(way):
         assert_all_exact(result, with_gradients(layers(TORCH), *doubled(inputs)))
 
 
+@pytest.mark.parametrize("options", [{"backend": "triton"}, {"batch_invariant": True}], ids=str)
+def test_compiling_after_disable_keeps_torchs_gradients(options):
+    """Torch's Python dispatcher remembers under which key it found each of our kernels."""
+    inputs = inputs_with(48)
+    for op in torch.ops.aten.mm.default, torch.ops.aten.linear.default:
+        op._dispatch_cache.clear()  # of what earlier tests found
+    with hybrid.override(), hybrid.options(**options):
+        torch.compile(layers(TORCH), backend="aot_eager", dynamic=True)(*inputs)
+    torch._dynamo.reset()
+    compiled = torch.compile(layers(TORCH), backend="aot_eager", dynamic=True)
+    results = with_gradients(compiled, *inputs)
+    assert_all_exact(results, with_gradients(layers(TORCH), *doubled(inputs)))
+
+
 @both_ways
 def test_options_steer_code_that_is_already_compiled(way):
     inputs, cotangent = inputs_with(48), small(48, 40)

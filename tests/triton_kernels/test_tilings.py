@@ -46,7 +46,7 @@ def test_batch_invariant_mode_has_one_tile_for_every_m_and_every_repack(name, ki
 @pytest.mark.parametrize("name", ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100"])
 @pytest.mark.parametrize("batch_invariant", [False, True])
 def test_narrow_loads_leave_a_tiling_that_needs_no_repack(name, batch_invariant):
-    sizes = itertools.product((1, 23, 100, 5001), (1, 23, 100, 5001), (17, 203))
+    sizes = itertools.product((1, 23, 50, 100, 5001), (1, 13, 23, 100, 5001), (17, 203))
     options = Options("triton", batch_invariant=batch_invariant)
     for size, layout, dtype in itertools.product(sizes, ("nt", "nn", "tn"), (BF16, FP32)):
         some = normalise(problem(*size, layout, dtype))
