@@ -45,7 +45,7 @@ def _fingerprint(value: Any, depth: int) -> Hashable:
     if isinstance(value, BY_VALUE):
         return value
     if depth and isinstance(value, types.FunctionType):
-        return value if value in _fixed or _is_fixed(value) else _of_function(value, depth)
+        return value if _is_fixed(value) else _of_function(value, depth)
     if isinstance(value, types.BuiltinFunctionType):
         return value.__module__, value.__qualname__, _fingerprint(value.__self__, depth)
     if isinstance(value, tuple):
@@ -65,7 +65,9 @@ def _fingerprint(value: Any, depth: int) -> Hashable:
 
 
 def _is_fixed(function: Any) -> bool:
-    """Torch's functions, and those of ours that are no closures, read nothing that changes."""
+    """Torch's functions, and those of ours that are made once, read nothing that changes."""
+    if function in _fixed:
+        return True
     package = str(function.__module__).partition(".")[0]
     return package == "torch" or (package == "hybrid" and "<" not in function.__qualname__)
 
