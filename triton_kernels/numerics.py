@@ -1,4 +1,4 @@
-"""Conversions that Triton does not do as torch does, on some target or on any."""
+"""Conversions and sums that Triton would not do as torch does, on some target or on any."""
 
 import triton
 import triton.language as tl
@@ -125,3 +125,14 @@ def leading_bits(values: tl.tensor) -> tl.tensor:
 @triton.jit
 def _trailing_bits(values: tl.tensor) -> tl.tensor:
     return values - (values.to(tl.uint32, bitcast=True) >> 16 << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def awaited(sums: tl.tensor) -> tl.tensor:
+    """A dot's sums, through an operation that outlives Triton's passes and that LLVM removes.
+
+    The dot then ends within its step, so no tile is overwritten under a running WGMMA. Nor can a
+    later addition become the dot's first term, which the tensor cores would truncate.
+    """
+    minus_zero = tl.full((), 0x80000000, tl.uint32).to(tl.float32, bitcast=True)
+    return tl.fma(sums, 1.0, minus_zero)

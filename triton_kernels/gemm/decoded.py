@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from ..numerics import awaited
 from ..runtime import loop
-from .mainloop import awaited
 from .microscaled import microscaled_step
 from .weights import locate_weight, weight_step
 

@@ -7,8 +7,6 @@ last. So one kernel serves any batch.
 from collections.abc import Callable
 from typing import Any
 
-import triton
-
 from ..config import GemmConfig, Geometry, Strides
 from ..runtime import Specialisation, describer
 from ..target import Target
@@ -22,8 +20,6 @@ def add_loads(kernel: Specialisation, config: GemmConfig, target: Target) -> Non
     is_staged = target.has_wgmma and tiling.fills_warpgroups and b.dtype == "float32"
     way = "tma" if tiling.tma else "flat" if is_staged and b.vector == 1 else "pointers"
     kernel.constants["LOADS"] = config.a.unit_stride == "col", b.unit_stride == "row", way
-    if way == "flat" and config.a.vector == 1 and not triton.__version__.startswith("3.6."):
-        kernel.registers = None  # under the limit that suits 3.6, later ones spill in the mainloop
     if not tiling.tma:
         kernel.constants |= dict.fromkeys(PARAMETERS)
         return

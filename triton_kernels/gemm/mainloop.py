@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..numerics import decode_fp8, nudge_for_tf32, round_to_tf32, widen
+from ..numerics import awaited, decode_fp8, nudge_for_tf32, round_to_tf32, widen
 from ..runtime import loop
 from .loads import load_tiles
 from .row_sums import LANES, add_to_lanes
@@ -135,20 +135,9 @@ def _step(
     if a.dtype != b.dtype and b.dtype == tl.float32:
         a = widen(a, SOFT_BFLOAT16)
     acc = multiply_add(a, b, acc, FORM, SOFT_BFLOAT16)
-    if ROW_SUMS is not None:
+    if ROW_SUMS is not None:  # registers read A too
         acc = awaited(acc)
     return acc, lanes
-
-
-@triton.jit
-def awaited(acc: tl.tensor) -> tl.tensor:
-    """The same values, by an operation that outlives Triton's pipeliner and that LLVM removes.
-
-    A dot whose result is used ends within its step. Where registers also read A, Triton would
-    otherwise overwrite that tile, in shared memory or in registers, under a running WGMMA.
-    """
-    minus_zero = tl.full((), 0x80000000, tl.uint32).to(tl.float32, bitcast=True)
-    return tl.fma(acc, 1.0, minus_zero)
 
 
 @triton.jit

@@ -83,9 +83,7 @@ def _specialise_product(config: ThinConfig, target: Target) -> Specialisation:
         }
     else:
         kernel = Specialisation(thin_mma, warps, tiling.stages, contracts=False)
-        # Triton would start a lone dot's sums from a bias, which the tensor cores then truncate.
-        is_exposed = config.one_step and len(config.epilogue.steps) > 1
-        kernel.constants |= {"TILE_K": tiling.tile_k, "PROMOTES": config.promotes or is_exposed}
+        kernel.constants |= {"TILE_K": tiling.tile_k, "PROMOTES": config.promotes}
     kernel.constants |= {
         "TILE_M": tiling.tile_m,
         "TILE_N": tiling.tile_n,

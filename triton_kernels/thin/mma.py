@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ..numerics import widen
+from ..numerics import awaited, widen
 from ..runtime import loop
 from .epilogue import finish
 from .grid import locate, offset
@@ -51,6 +51,7 @@ def thin_mma(
             sums = tl.fma(tl.dot(a_tile, b_tile, input_precision="ieee"), 1.0, sums)
         else:
             sums = tl.dot(a_tile, b_tile, sums, input_precision="ieee")
+    sums = awaited(sums)  # a loop of one step would leave its dot next to the bias
 
     place = rows, cols, inner, k_slice * outers + outer
     inside = (rows < m) & (cols < n)

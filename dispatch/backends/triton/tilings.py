@@ -175,10 +175,12 @@ def split_values(tiling: Tiling, arch: Arch) -> int:
 
 def split_registers(tiling: Tiling, demands: Demands, arch: Arch) -> int:
     """A limit that keeps a bf16x3 kernel's rare paths from costing its mainloop a resident CTA."""
-    sums = tiling.area // (tiling.warps * WARP_THREADS)
-    addresses = demands.singly[0] * tiling.tile_m * tiling.tile_k // (tiling.warps * WARP_THREADS)
+    (of_a, of_b), from_smem = demands.singly, reads_smem(tiling, arch)
+    # Each single value of A has an address. Under WGMMA, B's then need registers of their own.
+    singles = of_a * (tiling.tile_m + (of_b and from_smem) * tiling.tile_n) * tiling.tile_k
+    sums, addresses = (x // (tiling.warps * WARP_THREADS) for x in (tiling.area, singles))
     needed = (2 + tiling.symmetric) * sums + 2 * split_values(tiling, arch) + addresses + 16
-    needed = max(needed, WGMMA_REGISTERS * reads_smem(tiling, arch))
+    needed = max(needed, WGMMA_REGISTERS * from_smem)
     threads = max(tiling.warps, SCHEDULERS) * WARP_THREADS  # each scheduler has its own registers
     ctas = max(REGISTERS_PER_SM // (needed * threads), 1)
     return min(REGISTERS_PER_SM // (ctas * threads) // 8 * 8, MOST_REGISTERS)
