@@ -289,13 +289,20 @@ def _autocast_off() -> Any:
         yield
 
 
+def _in_two_steps(bias: Tensor, a: Tensor, b: Tensor, *, use_gelu: bool) -> Tensor:
+    product = torch.addmm(bias, a, b)
+    return torch.nn.functional.gelu(product, approximate="tanh") if use_gelu else product.relu()
+
+
 disable_autocast = _private("_C._DisableAutocast", _SPEED, _autocast_off)
 int_mm: Callable[..., Tensor] = _private("_int_mm", "int8 products that torch runs")
 scaled_mm: Callable[..., Tensor] = _private("_scaled_mm", "FP8 products that torch runs")
-_BASELINES = "some of torch's times in `hybrid bench`, `check` and `tune`"
+_BASELINES = "some of torch's times in autotuning, `hybrid bench`, `check` and `tune`"
 grouped_mm: Callable[..., Tensor] = _private("_grouped_mm", _BASELINES)
 scaled_grouped_mm: Callable[..., Tensor] = _private("_scaled_grouped_mm", _BASELINES)
-addmm_activation: Callable[..., Tensor] = _private("_addmm_activation", _BASELINES)
+addmm_activation: Callable[..., Tensor] = _private(
+    "_addmm_activation", "some speed in fused calls that torch runs", _in_two_steps
+)
 _PRIVATE_OPERATORS = {
     name: _private(f"ops.aten.{name}", "that operator under `enable()`", False)
     for name in (

@@ -10,17 +10,21 @@ from unittest import mock
 
 import torch
 
+import hybrid
 from hybrid.cli.common import print_table, progress
 from hybrid.cli.harness import contest, samples, tuner
+from hybrid.cli.harness.contest import Contender
 from hybrid.cli.harness.draw import draw
-from hybrid.cli.harness.planning import call_of, precision_of, request_for
+from hybrid.cli.harness.equivalents import equivalents
+from hybrid.cli.harness.planning import precision_of
+from hybrid.cli.harness.public import public_call
+from hybrid.cli.harness.timing import Result
 from hybrid.dispatch.planning import tuning
 from hybrid.dispatch.planning.autotuning import CANDIDATES
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem.options import changed, using
 from hybrid.dispatch.problem.plan import Plan
 from hybrid.dispatch.runtime.autotune import USES
-from hybrid.dispatch.runtime.gemm import run
 
 from .figures import summarise, times_of
 
@@ -42,39 +46,52 @@ def report(drawn: Sequence[Shape], device: torch.device) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, {tuning.PATH_VARIABLE: str(Path(folder, "tuning.json"))}),
-        using(options := changed(autotune=True)),
+        using(changed(autotune=True)),
     ):
         for shape in progress(drawn, "Timing"):
-            costs.append(_tuning_ms(shape, device))
-            request = request_for(shape, device)
-            plan, ratio = request.plan(), 1.0
-            assert plan.arch is not None
-            if plan.backend != "torch":
-                ours = contest.ours("hybrid", shape, device, options)
-                torch_us, us = times_of(shape, [ours], device)
-                ratio = torch_us / us
-            ratios[request.subject(plan.arch).races_torch].append(ratio)
-            rows.append((str(shape), f"{costs[-1]:.0f}", f"{ratio:.2f}", plan.label))
+            program = _program(shape, device)
+            costs.append(_tuning_ms(shape, program, device))
+            before = hybrid.stats().calls["torch"]
+            torch_us, us = times_of(shape, [program], device)
+            is_ours = hybrid.stats().calls["torch"] == before
+            ratios[is_ours].append(torch_us / us)
+            winner = "ours" if is_ours else "torch"
+            rows.append((str(shape), f"{costs[-1]:.0f}", f"{torch_us / us:.2f}", winner))
     print_table(("Shape", ">Tuning, ms", ">Over torch", "Winner"), rows)
-    summarise("Over torch, where it may win and then counts as 1", ratios[True], TARGET)
-    summarise("Fused, scaled and grouped calls, which it may not win", ratios[False], TARGET)
+    summarise("Over torch, where a kernel of ours won", ratios[True], TARGET)
+    summarise("Where torch won", ratios[False], TARGET)
     print(
         f"Tuning: median {statistics.median(costs):.0f} ms, worst {max(costs):.0f} ms, "
         f"{sum(ms > MOST_MS for ms in costs)} of {len(costs)} over {MOST_MS} ms"
     )
 
 
-def _tuning_ms(shape: Shape, device: torch.device) -> float:
-    """How much longer than the others the call takes that tunes, with the kernels on disk."""
-    operands = samples.operands(shape, device)
-    call, tensors, out = call_of(shape, samples.Arguments(*operands))
-    seconds = []
+def _program(shape: Shape, device: torch.device) -> Contender:
+    """A public function's call. Groups come through torch's operator, as only then may it win."""
+    public = public_call(shape)
+    assert public is not None
+
+    def call(*operands: torch.Tensor) -> Result:
+        if not shape.is_grouped:
+            return public.call(*public.arguments(samples.Arguments(*operands)))
+        with hybrid.override():
+            return next(equivalents(shape, device)).calls[0](*operands)
+
+    return Contender("hybrid", "autotuned", call)
+
+
+def _tuning_ms(shape: Shape, program: Contender, device: torch.device) -> float:
+    """How much longer than the others the calls take that tune, with the kernels on disk.
+
+    Where torch wins a fused call, its plain product is then tuned in turn.
+    """
+    operands, seconds = samples.operands(shape, device), []
     with precision_of(shape):
         contest.baseline_for(shape, operands)  # a program has loaded torch's libraries by now
-        for _ in range(USES):
+        for _ in range(2 * USES):
             torch.cuda.synchronize()
             began = time.perf_counter()
-            run(call, tensors, (), out)
+            program.call(*operands)
             torch.cuda.synchronize()
             seconds.append(time.perf_counter() - began)
-    return 1e3 * (seconds[-1] - statistics.median(seconds))
+    return 1e3 * (max(seconds[1:]) - statistics.median(seconds))

@@ -15,8 +15,8 @@ from ..problem.arch import Arch
 from ..problem.options import Options
 from ..problem.plan import Plan
 from ..problem.validation import normalise
-from . import planner, tuning, winners
-from .shape import FLOAT_DTYPES, Shape
+from . import planner, torch_kernels, tuning, winners
+from .shape import Shape
 from .tuning import Entry
 from .winners import Winner
 
@@ -45,6 +45,7 @@ class Subject:
     options: Options  # the user's
     ours: Options  # those, and what torch's flags demand of our kernels
     only_faster: bool = False
+    is_torchs: bool = False
 
     @cached_property
     def shape(self) -> Shape:
@@ -52,7 +53,7 @@ class Subject:
 
     @cached_property
     def key(self) -> str:
-        """Options that narrow the field are part of it, as their winner is no one else's."""
+        """Whatever changes the field is part of it, as that field's winner is no one else's."""
         shape, options = self.shape, self.options
         pitch = math.gcd(shape.m * shape.a_type.itemsize, VECTOR_BYTES)
         if shape.layout[0] == "t" and pitch < VECTOR_BYTES:  # M then decides how `a` is aligned
@@ -60,14 +61,18 @@ class Subject:
         given = {name: getattr(options, name) for name in ("backend", "split_k", "split_k_mode")}
         words = [f"{name}={value}" for name, value in given.items() if value]
         sizes = str(replace(shape, m=0)).replace("0x", "Mx", 1)
-        return " ".join([sizes, *words, *["unsplit"] * (self.ours != options)])
+        words += ["unsplit"] * (self.ours != options)
+        if (self.problem.a.scales or self.problem.ragged) and self.races_torch:
+            words.append("beside_torch")  # which the shape alone does not decide
+        return " ".join([sizes, *words])
 
-    @property
+    @cached_property
     def races_torch(self) -> bool:
-        """Only a product that torch computes in one call is timed on torch."""
-        is_one_call = self.shape.dtype in FLOAT_DTYPES and not self.shape.work.is_fused
-        is_free = tuning.admits_torch(self.options) and tuning.torch_may_win(self.shape)
-        return is_one_call and is_free
+        problem, arch = self.problem, self.arch
+        is_plain = not (problem.is_quantised or problem.row_sums)
+        has_call = is_plain or torch_kernels.kernel_for(problem, arch) is not None
+        is_free = tuning.admits_torch(self.options)
+        return has_call and is_free and torch_kernels.may_win(problem, arch, self.is_torchs)
 
     @property
     def is_tunable(self) -> bool:

@@ -32,6 +32,7 @@ class Request:
     only_faster: bool = False
     allow_copies: bool = True
     may_split: bool = True  # whether torch's flags let K be split
+    is_torchs: bool = False  # the call is one of torch's operators, which can be left to make it
 
     @staticmethod
     def of(*tensors: Tensor, call: Call = PLAIN, out: Tensor | None = None) -> "Request":
@@ -70,7 +71,8 @@ class Request:
         raise UnusableError(f'backend="{self.options.backend}" cannot run: {reason}')
 
     def subject(self, arch: Arch) -> Subject:
-        return Subject(self.problem, arch, self.options, self._ours, self.only_faster)
+        settings = self.options, self._ours, self.only_faster, self.is_torchs
+        return Subject(self.problem, arch, *settings)
 
     def tuned_plan(self, arch: Arch) -> Plan | None:
         """The winner that `hybrid tune` stored, or else autotuning's."""

@@ -18,7 +18,7 @@ from ..problem.arch import Arch
 from ..problem.options import Options
 from ..problem.plan import Plan
 from ..problem.validation import normalise
-from . import winners
+from . import torch_kernels, winners
 from .planner import torch_plan
 from .shape import Shape
 from .tuning_v1 import winner_named
@@ -59,11 +59,6 @@ def admits_torch(options: Options) -> bool:
     )
 
 
-def torch_may_win(shape: Shape) -> bool:
-    """Not with scales or groups. Its kernels refuse many such calls, which then take a slow way."""
-    return not (shape.work.scaling or shape.work.ragged or shape.work.weight)
-
-
 def tuned_plan(
     problem: Problem, arch: Arch, options: Options, allow_copies: bool = True
 ) -> Plan | None:
@@ -79,7 +74,7 @@ def tuned_plan(
     if isinstance(winner, str):
         return None
     if winner["kernel"] == "torch":
-        is_free = admits_torch(options) and torch_may_win(shape)
+        is_free = admits_torch(options) and torch_kernels.may_win(problem, arch)
         return torch_plan(normalise(problem), arch, reason) if is_free else None
     plan = winners.restore(winner, problem, arch, options, allow_copies)
     return plan and replace(plan, reason=reason)

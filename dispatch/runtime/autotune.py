@@ -18,6 +18,7 @@ from ..internals import disable_autocast
 from ..planning import tuning
 from ..planning.autotuning import Subject, nearby
 from ..planning.request import Request
+from ..planning.torch_kernels import kernel_for
 from ..planning.winners import Winner
 from ..problem.arch import require_runnable
 from ..problem.plan import Plan
@@ -153,7 +154,8 @@ def _timed(
 
 def _bound(request: Request, plan: Plan) -> race.Call | None:
     if plan.backend == "torch":
-        return torch_product(plan.problem)
+        assert plan.arch is not None
+        return torch_product(plan.problem, kernel_for(plan.problem, plan.arch))
     if not (request.options.backend or REGISTRY[plan.kernel].admit(plan, request.device.index)):
         return None
     load(kernels_of([plan]), request.device)

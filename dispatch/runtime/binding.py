@@ -12,20 +12,23 @@ from ..backends.registry import REGISTRY
 from ..compiler import pool
 from ..compiler.job import Priority
 from ..health import BuildError
-from ..internals import current_device
+from ..internals import current_device, disable_autocast
 from ..planning.planner import torch_plan
 from ..planning.request import Request
+from ..planning.torch_kernels import TorchKernel, kernel_for
 from ..problem import Extents, Matrix, Problem
 from ..problem.arch import require_runnable
 from ..problem.lowering import Layout
 from ..problem.plan import Plan
 from ..problem.tokens import with_tokens
+from ..problem.validation import normalise
 from ..stats import BACKENDS, CALLS, STAND_IN_CALLS
 from . import executor
 from .executor import Scalars, Tensors
 from .interim import Interim
 from .kernels import kernels_of
 from .loading import load, unloaded
+from .torch_product import torch_product
 
 # As `executor.Execute`, on any current device. None means that the call is torch's to make.
 Run = Callable[..., Tensors | None]
@@ -40,16 +43,14 @@ OBSERVERS: list[Observer] = []
 def prepare(request: Request, plan: Plan | None = None) -> Run:
     """The function that runs a call. `plan` is the request's own, if the caller has made it."""
     plan, run = _bind_first_that_builds(request, plan, _bind_or_put_off)
-    if plan.backend != "torch":
-        return run
-    return leave_uncounted if _is_composed(request.problem) else _guarded(request, plan, run)
+    return _by_torch(request, plan) if plan.backend == "torch" else run
 
 
 def rebinder(request: Request, plan: Plan) -> Rebind | None:
     """`prepare` for the other calls of a plan's bucket. None unless its kernels are running."""
     if plan.backend == "torch":
-        run = prepare(request, plan)
-        return lambda *_tokens: run
+        run = prepare(request, plan)  # with a kernel of torch's, it holds this call's sizes
+        return None if _torchs_kernel(request) else lambda *_tokens: run
     if unloaded(kernels_of([plan]), request.device) or _admitted(request, plan) is not plan:
         return None
     assert plan.buckets is not None
@@ -75,6 +76,32 @@ def leave_to_torch(*_arguments: Any) -> None:
 
 def leave_uncounted(*_arguments: Any) -> None:
     """Nothing is computed, or a further call is counted."""
+
+
+def _by_torch(request: Request, plan: Plan) -> Run:
+    problem, kernel = request.problem, _torchs_kernel(request)
+    if kernel is None:
+        return leave_uncounted if _is_composed(problem) else _guarded(request, plan, leave_to_torch)
+    multiply, shape = torch_product(normalise(problem), kernel), request.outputs[0].shape
+
+    def run(tensors: Tensors, scalars: Scalars, outputs: Tensors | None) -> Tensors:
+        leave_to_torch()
+        with torch.no_grad(), disable_autocast():
+            # Autograd would not let a view be changed in place later.
+            result = multiply(tensors, scalars, None).contiguous().resize_(shape)
+            return (result if outputs is None else outputs[0].copy_(result),)
+
+    return _guarded(request, plan, run)
+
+
+def _torchs_kernel(request: Request) -> TorchKernel | None:
+    """One that the caller would not find by itself, so that the call is made here."""
+    arch = request.arch()
+    if arch is None or request.is_torchs or request.problem.ragged:
+        return None
+    kernel = kernel_for(request.problem, arch)
+    # Whoever asks for torch by name gets the steps that they would have written.
+    return None if kernel == "activating" and request.options.backend else kernel
 
 
 def _is_composed(problem: Problem) -> bool:
@@ -157,14 +184,12 @@ def _has_several_devices() -> bool:
 
 
 def _by_torch_meanwhile(request: Request) -> Run:
-    def stand_in(*_arguments: Any) -> None:
+    def stand_in(*arguments: Any) -> Tensors | None:
         STAND_IN_CALLS.add()
-        leave_to_torch()
+        return run(*arguments)
 
-    problem = request.problem
-    if _is_composed(problem):
-        return leave_uncounted
-    return _guarded(request, torch_plan(problem, None, "our kernel is compiling"), stand_in)
+    run = _by_torch(request, torch_plan(request.problem, None, "our kernel is compiling"))
+    return run if run is leave_uncounted else stand_in
 
 
 def _with_copy_free_fallback(run: Run, request: Request) -> Run:

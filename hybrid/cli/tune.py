@@ -15,6 +15,7 @@ from .common import figure, note, print_table, progress, the_gpu
 from .harness import tuner
 from .harness.compiling import compile_ahead
 from .harness.contest import Outcome
+from .harness.planning import request_for
 
 
 def tune(
@@ -43,7 +44,7 @@ def tune(
             for outcome in outcomes:
                 if outcome.failed:
                     note(f"warning: {shape}: {outcome.kernel} was left out, as {outcome.fault}")
-            if winner := tuner.winner(shape, outcomes):
+            if winner := tuner.winner(request_for(shape, device), outcomes):
                 rows.append((str(shape), *_figures(outcomes, winner), winner.kernel))
             else:
                 rows.append((str(shape), "-", "-", "-", "-", "none: no plan of ours was timed"))

@@ -5,13 +5,16 @@ the call, for what stays with torch: other formats, and arguments that torch has
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
+from ..dispatch.planning.request import Request
 from ..dispatch.problem import VECTOR_BYTES, round_up
+from ..dispatch.problem.call import Call
 from ..dispatch.problem.formats import FLOAT_TYPES, FP8_TYPES, MICROSCALED, SCALE_BLOCK
 from ..dispatch.problem.lowering import contiguous_strides
 from ..dispatch.problem.microscaling import are_microscales
@@ -249,10 +252,14 @@ def _with_a_factor_for_each_row(scale_a: Tensor, scale_b: Tensor, a: Tensor, b: 
     return scale_a if scale_a.numel() == 1 else scale_a.repeat_interleave(SCALE_BLOCK, 0)[:m]
 
 
+def _request_of(*tensors: Tensor, call: Call, out: Tensor | None) -> Request:
+    return replace(calls.checked_request(*tensors, call=call, out=out), is_torchs=True)
+
+
 def _attempt(prepared: calls.Prepared, out: Tensor | None = None) -> Tensor | None:
     call, tensors = prepared
     try:
-        results = run(call, tensors, (), out, calls.checked_request)
+        results = run(call, tensors, (), out, _request_of)
         return None if results is None else results[0]
     except (RuntimeError, ValueError):
         try:

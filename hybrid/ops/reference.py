@@ -7,15 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch.internals import scaled_mm
-from ..dispatch.problem import VECTOR_BYTES
 from ..dispatch.problem.call import Call
-from ..dispatch.problem.epilogue.activations import ACTIVATIONS
 from ..dispatch.problem.epilogue.graph import Graph
 from ..dispatch.problem.epilogue.presets import BARE
-from ..dispatch.problem.epilogue.reference import evaluate
+from ..dispatch.problem.epilogue.reference import evaluate, unfused
 from ..dispatch.runtime.executor import Tensors
-from .plain.forms import suits_cublas
 from .rows import on_rows
 from .scales import dequantize, group_ends
 
@@ -61,16 +57,6 @@ def widest(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def unfused(
-    product: Tensor, residual: Tensor | None, activation: str | None, gated: bool
-) -> Tensor:
-    """What a layer does after its product and its bias."""
-    result, up = product.chunk(2, -1) if gated else (product, None)
-    result = result if activation is None else ACTIVATIONS[activation].by_torch(result)
-    result = result if up is None else result * up
-    return result if residual is None else result + residual
-
-
 def row_sums(a: Tensor, op: str) -> Tensor:
     dtype = widest(a.dtype)
     return (a.to(dtype).square() if op == "sumsq" else a).sum(-1, dtype=dtype).float()
@@ -80,18 +66,13 @@ def scaled_or_grouped(call: Call, tensors: Tensors, out: Tensor | None) -> Tenso
     """With nothing after the product but additions."""
     a, b, scales, inputs, offs = call.unpack(tensors)
     dtype, shape = call.dtype(a, b), call.product_shape(a, b, offs)
-    if not call.grouped and _suits_torchs_kernel(a, b, scales[0], scales[1], inputs, dtype):
-        result = scaled_mm(
-            a, b, *scales, inputs[0] if inputs else None, None, dtype, call.fast_accum
-        )
-    else:
-        if scales:
-            a, b = [dequantize(a, b, scales, offs, side) for side in (0, 1)]
-        elif dtype != a.dtype:
-            a, b = a.to(dtype), b.to(dtype)
-        result = a @ b if offs is None else _by_groups(a, b, offs, a.new_zeros(shape))
-        for term in inputs:
-            result = result.add_(term)
+    if scales:
+        a, b = [dequantize(a, b, scales, offs, side) for side in (0, 1)]
+    elif dtype != a.dtype:
+        a, b = a.to(dtype), b.to(dtype)
+    result = a @ b if offs is None else _by_groups(a, b, offs, a.new_zeros(shape))
+    for term in inputs:
+        result = result.add_(term)
     return result.to(dtype).contiguous() if out is None else out.copy_(result)
 
 
@@ -108,29 +89,3 @@ def _by_groups(a: Tensor, b: Tensor, offs: Tensor, out: Tensor) -> Tensor:
         else:
             out[group] = a[:, start:end] @ b[start:end]
     return out
-
-
-def _suits_torchs_kernel(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    inputs: Sequence[Tensor],
-    out_dtype: torch.dtype,
-) -> bool:
-    """The calls that `torch._scaled_mm` takes on every GPU with FP8 units."""
-    others = scale_a, scale_b, *inputs
-    if not suits_cublas(a, b):
-        return False
-    if not all(x.is_contiguous() and x.data_ptr() % VECTOR_BYTES == 0 for x in others):
-        return False
-    (m, _), (_, n) = a.shape, b.shape
-    by_rows = (scale_a.shape, scale_b.shape, out_dtype) == ((m, 1), (1, n), torch.bfloat16)
-    by_tensor = scale_a.numel() == scale_b.numel() == 1 and max(scale_a.ndim, scale_b.ndim) <= 2
-    return (
-        torch.cuda.get_device_capability(a.device) >= (8, 9)
-        and a.dtype == b.dtype == torch.float8_e4m3fn
-        and scale_a.dtype == torch.float32
-        and (by_tensor or by_rows)
-        and all(x.shape == (n,) and x.dtype == out_dtype != torch.float32 for x in inputs)
-    )

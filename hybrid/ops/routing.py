@@ -20,6 +20,7 @@ from ..dispatch.problem import ROW_SUMS
 from ..dispatch.problem.call import Call, is_mixed
 from ..dispatch.problem.epilogue.graph import Preset
 from ..dispatch.problem.epilogue.presets import graph_of
+from ..dispatch.problem.epilogue.reference import unfused
 from ..dispatch.problem.formats import FLOAT_TYPES
 from ..dispatch.problem.options import check_backend
 from ..dispatch.runtime.executor import Scalars, Tensors
@@ -88,7 +89,7 @@ def linear(
     else:  # a subclass has its own rules for dtypes and devices
         checks.check_layer_shapes(x, weight, bias, residual, gated)
         product = plain.route(LINEAR, x, weight, bias, 1.0, 1.0, None, None, backend)
-    return reference.unfused(product, residual, activation, gated)
+    return unfused(product, residual, activation, gated)
 
 
 def with_row_sums(

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.cli.harness import samples
+from hybrid.cli.harness.equivalents import equivalents
 from hybrid.cli.harness.planning import request_for
 from hybrid.dispatch.health import BuildError
 from hybrid.dispatch.planning import autotuning, request, tuning, winners
@@ -35,6 +37,9 @@ BF16 = torch.bfloat16
 USES = 3
 H100 = replace(ARCHS["sm_90"], device_name="Mock H100", device_capability=90)
 SHAPE = Shape(1000, 1024, 4096, layout="nt")
+FP8 = replace(SHAPE, dtype="float8_e4m3fn", op="scaled_row")
+GROUPED = replace(SHAPE, batch=4, op="grouped")
+WITH_TORCHS_KERNELS = FP8, GROUPED, replace(SHAPE, dtype="int8")
 
 
 @pytest.fixture(autouse=True)
@@ -207,15 +212,41 @@ def test_under_only_faster_the_measurement_decides(clock, times, backend, dtype)
         assert_exact(result, expected)
 
 
-def test_fused_and_grouped_calls_are_timed_among_our_kernels(file, clock):
-    (a, b), offs = operands(), torch.tensor([20, 48], dtype=torch.int32, device=DEVICE)
-    product = a.double() @ b.double()
+@pytest.mark.parametrize(("times", "backend"), [((9, 8, 5), "triton"), ((9, 4, 5), "torch")])
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_fused_call_is_timed_on_torch_too(file, clock, times, backend, has_bias):
+    clock.times, (a, b), bias = times, operands(), integers((80,), BF16) if has_bias else None
+    expected = (a.double() @ b.double() + (bias if has_bias else 0)).relu()
+    for _ in range(2 * USES):  # the product of torch's steps is then tuned in turn
+        hybrid.linear(a, b.T, bias, activation="relu")
+    with expect_calls(backend):
+        assert_exact(hybrid.linear(a, b.T, bias, activation="relu"), expected)
+    assert next(x["torch_us"] for (x,) in stored(file).values()) == times[1]
+
+
+def test_our_own_grouped_call_is_timed_among_our_kernels(file, clock):
+    (a, b), offs = operands(), torch.tensor([20, 40], dtype=torch.int32, device=DEVICE)
+    expected = torch.nn.functional.pad(a[:40].double() @ b.double(), (0, 0, 0, 8))
     for _ in range(USES):
-        assert_exact(hybrid.linear(a, b.T, activation="relu"), product.relu())
-        assert_exact(hybrid.grouped_mm(a, torch.stack([b, b]), offs), product)
-    entries = {key: (entry["us"], entry["torch_us"]) for key, (entry,) in stored(file).items()}
-    keys = "Mx80x64 bfloat16 nn relu", "2*Mx80x64 bfloat16 nn grouped"
-    assert entries == dict.fromkeys(keys, (8, None))
+        assert_exact(hybrid.grouped_mm(a, torch.stack([b, b]), offs), expected)
+    (entry,) = stored(file)["2*Mx80x64 bfloat16 nn grouped"]
+    assert (entry["us"], entry["torch_us"]) == (8, None)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not HAS_GPU or torch.cuda.get_device_capability()[0] != 9, reason="needs sm_90")
+@pytest.mark.parametrize("shape", WITH_TORCHS_KERNELS, ids=str)
+def test_torchs_operator_can_win_its_call_back(clock, shape):
+    clock.times, device = (9, 4, 5, 9), torch.device(DEVICE)
+    given, (call,) = samples.operands(shape, device), next(equivalents(shape, device)).calls
+    expected = call(*given)
+    with hybrid.override():
+        with expect_calls("triton", USES - 1):
+            for _ in range(USES - 1):
+                call(*given)
+        with expect_calls("torch", 2):
+            results = call(*given), call(*given)
+    assert all(torch.equal(result, expected) for result in results)
 
 
 def test_a_failure_costs_one_warning_and_never_the_call(file, clock, monkeypatch):
@@ -348,9 +379,17 @@ def test_the_winner_of_a_narrowed_field_is_kept_apart(h100, narrower):
 
 
 def test_only_faster_takes_no_call_on_which_torch_was_not_timed(h100):
-    keep(call_of(shape := replace(SHAPE, dtype="float8_e4m3fn", op="scaled_row")), -1)
+    keep(call_of(shape := replace(FP8, layout="nn")), -1)
     assert is_autotuned(shape)
     assert not is_autotuned(shape, only_faster=True)
+
+
+def test_torch_wins_groups_only_for_its_own_operator(h100):
+    ours = call_of(GROUPED)
+    torchs = replace(ours, is_torchs=True)
+    assert keep(ours, 1).backend == "cute"
+    assert keep(torchs, 1).backend == torchs.plan().backend == "torch"
+    assert ours.plan().backend == "cute"
 
 
 def test_the_entries_of_hybrid_tune_come_first_and_are_never_replaced(file, h100):

@@ -107,9 +107,9 @@ def test_each_scaling_and_grouping_has_its_own_winner():
 
 
 @pytest.mark.parametrize(
-    "changes", [{"dtype": "float8_e4m3fn", "op": "scaled_block"}, {"batch": 4, "op": "grouped"}]
+    "changes", [{"dtype": "float8_e4m3fn", "op": "scaled_1x128"}, {"batch": 4, "op": "grouped"}]
 )
-def test_scaled_and_grouped_calls_are_never_tuned_to_torch(changes):
+def test_a_call_that_torch_has_no_kernel_for_is_never_tuned_to_it(changes):
     store("torch", shape := replace(SHAPE, **changes))
     assert plan(shape).backend == "cute"
 

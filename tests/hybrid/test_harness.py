@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+import hybrid
 from hybrid.cli.harness import contest, equivalents, samples, timing, tuner
 from hybrid.cli.harness.contest import Contender, Outcome
 from hybrid.cli.harness.equivalents import AS_GIVEN, LOOPED, PADDED
@@ -164,12 +165,15 @@ def test_a_call_that_torch_refuses_is_still_judged_and_timed(monkeypatch):
         (Shape(64, 64, 64, dtype="int8"), AS_GIVEN, "torch"),
         (Shape(64, 64, 64, dtype="int8"), PADDED, "cute"),
         (Shape(64, 64, 64, dtype="int8", op="scaled_row"), AS_GIVEN, "cute"),
+        (Shape(64, 64, 64, 1, "float8_e4m3fn", "nt", op="scaled_row"), AS_GIVEN, "torch"),
         (Shape(64, 64, 64, 4, op="grouped"), AS_GIVEN, "cute"),
     ],
     ids=str,
 )
 def test_torch_wins_a_tuning_only_where_it_would_run_what_was_timed(shape, label, winner):
-    assert tuner.winner(shape, [Outcome("torch", label, 1), Outcome("cute", "k", 2)]).name == winner
+    with hybrid.options(arch="sm_90"):
+        asked = request_for(shape)
+    assert tuner.winner(asked, [Outcome("torch", label, 1), Outcome("cute", "k", 2)]).name == winner
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..formats import SCALE_BLOCK
-from .activations import EVERY_FUNCTION
+from .activations import ACTIVATIONS, EVERY_FUNCTION
 from .graph import BLOCK, Graph, Node, Result
 
 
@@ -29,6 +29,16 @@ def evaluate(
         values.append(EVERY_FUNCTION[node.op].by_torch(*arguments) if arguments else leaf(node))
     shape = (*product.shape[:-1], product.shape[-1] // 2) if graph.gated else tuple(product.shape)
     return [_joined([values[i] for i in x.nodes], shape, x) for x in graph.results]
+
+
+def unfused(
+    product: Tensor, residual: Tensor | None, activation: str | None, gated: bool
+) -> Tensor:
+    """What a layer does after its product and its bias."""
+    result, up = product.chunk(2, -1) if gated else (product, None)
+    result = result if activation is None else ACTIVATIONS[activation].by_torch(result)
+    result = result if up is None else result * up
+    return result if residual is None else result + residual
 
 
 def _joined(halves: list[Tensor], shape: tuple[int, ...], result: Result) -> Tensor:

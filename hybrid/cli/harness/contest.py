@@ -13,6 +13,7 @@ from ...dispatch.planning.shape import Shape
 from ...dispatch.problem.options import Options, using
 from ...dispatch.problem.validation import UnusableError
 from ...dispatch.runtime.gemm import run
+from ...dispatch.stats import CALLS
 from . import samples, timing
 from .equivalents import AS_GIVEN, Equivalent, equivalents
 from .planning import call_of, plans_for, precision_of
@@ -76,9 +77,10 @@ def ours(name: str, shape: Shape, device: torch.device, options: Options) -> Con
     options = _waiting(options)
 
     def call(*operands: Tensor) -> Result:
+        before = CALLS["torch"].total
         with using(options):
             out, extra = _dispatch(shape, Arguments(*operands))
-        if out is None:
+        if out is None or CALLS["torch"].total > before:
             raise LeftToTorchError("it went to torch")
         return out if extra is None else (out, extra)
 

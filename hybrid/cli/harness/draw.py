@@ -9,9 +9,9 @@ from random import Random
 from typing import NamedTuple
 
 from ...dispatch.planning.shape import Shape
+from ...dispatch.planning.torch_kernels import SCALES_IN_A_VECTOR
 from ...dispatch.problem.formats import SCALE_BLOCK
 from .architectures import MIXTURES, WEIGHTS, Weight
-from .equivalents import SCALES_IN_A_VECTOR
 
 Drawn = tuple[Shape, str]  # with a note on where it is from
 FP8 = "float8_e4m3fn"

@@ -13,6 +13,11 @@ from torch.nn.functional import pad
 from ...dispatch.internals import grouped_mm, int_mm, scaled_grouped_mm, scaled_mm
 from ...dispatch.planning.op_names import ROW, SQUARE, SWIZZLED, TENSOR, Scaling
 from ...dispatch.planning.shape import Shape
+from ...dispatch.planning.torch_kernels import (
+    FEWEST_INT8_ROWS,
+    GROUPED_KERNEL_GPUS,
+    SCALES_IN_A_VECTOR,
+)
 from ...dispatch.problem import VECTOR_BYTES, round_up
 from ...dispatch.problem.formats import SCALE_BLOCK
 from . import unfused
@@ -20,9 +25,6 @@ from .samples import Arguments, group_sizes
 from .timing import Call
 
 AS_GIVEN, PADDED, LOOPED = "torch", "torch, on padded copies", "torch, in a loop over the groups"
-SCALES_IN_A_VECTOR = 4  # cuBLAS reads block scales 16 bytes at a time, and torch does not check
-FEWEST_INT8_ROWS = 32  # `torch._int_mm` wants more than 16
-GROUPED_KERNEL_GPUS = 9, 10  # elsewhere torch reads the offsets on the host, which no graph can
 
 
 class Equivalent(NamedTuple):
@@ -150,7 +152,7 @@ def _on_padded_copies(shape: Shape, *operands: Tensor) -> Tensor:
 def _padded_sizes(shape: Shape) -> tuple[int, int, int]:
     (m, n, k), scaling = shape.sizes, shape.work.scaling
     if shape.dtype == "int8":
-        m = max(m, FEWEST_INT8_ROWS)
+        m = max(m, round_up(FEWEST_INT8_ROWS, VECTOR_BYTES))
     elif scaling and scaling.blocked:
         m, k = round_up(m, SCALES_IN_A_VECTOR), round_up(k, SCALES_IN_A_VECTOR * SCALE_BLOCK)
     return m, round_up(n, VECTOR_BYTES), round_up(k, VECTOR_BYTES)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...dispatch.backends.registry import REGISTRY
-from ...dispatch.planning import planner, tuning, winners
+from ...dispatch.planning import planner, torch_kernels, tuning, winners
 from ...dispatch.planning.request import Request
 from ...dispatch.planning.shape import Shape
 from ...dispatch.problem.arch import require_runnable
@@ -38,7 +38,7 @@ def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outc
     """Time torch and the plans, store the fastest that is right, and return every outcome."""
     request = request_for(shape, device)
     outcomes = compare(shape, [contender(plan, shape, request) for plan in plans], device)
-    if best := winner(shape, outcomes):
+    if best := winner(request, outcomes):
         arch = request.arch()
         assert arch is not None
         described = [winners.TORCH, *map(winners.describe, plans)][outcomes.index(best)]
@@ -49,10 +49,11 @@ def tune(shape: Shape, plans: Sequence[Plan], device: torch.device) -> list[Outc
     return outcomes
 
 
-def winner(shape: Shape, outcomes: Sequence[Outcome]) -> Outcome | None:
+def winner(request: Request, outcomes: Sequence[Outcome]) -> Outcome | None:
     """torch wins only by being faster on the call as given, and not because our plans failed."""
     ours = [outcome for outcome in outcomes[1:] if outcome.us]
-    rivals = outcomes[:1] if tuning.torch_may_win(shape) else ()
+    arch = request.arch()
+    rivals = outcomes[:1] if arch and torch_kernels.may_win(request.problem, arch) else ()
     torchs = [outcome for outcome in rivals if outcome.us and outcome.kernel == AS_GIVEN]
     return min(torchs + ours, key=attrgetter("us")) if ours else None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...dispatch.internals import addmm_activation
 from ...dispatch.planning.op_names import Op
 from ...dispatch.planning.shape import Shape
-from ...ops.reference import unfused
+from ...dispatch.problem.epilogue.reference import unfused
 from .timing import Call, Result
 
 

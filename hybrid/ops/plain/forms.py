@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...dispatch.internals import disable_autocast, int_mm
-from ...dispatch.problem import VECTOR_BYTES
+from ...dispatch.internals import disable_autocast
 from ...dispatch.problem.call import result_dtype
 from ...dispatch.problem.options import with_fallback_guard
 from ...dispatch.problem.symbolic import surely
 from ...dispatch.runtime.gemm import Admit
-from ..eager import is_eager
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,15 +66,6 @@ def without_kernels(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         return with_fallback_guard(function, *arguments)
 
 
-def suits_cublas(a: Tensor, b: Tensor) -> bool:
-    """Whether torch's own 8-bit kernels take the sizes and layouts of these matrices."""
-    if not (is_eager(a, b) and a.is_cuda and a.ndim == b.ndim == 2) or torch.version.hip:
-        return False
-    multiples = *b.shape, a.data_ptr(), b.data_ptr()
-    are_aligned = all(x > 0 and x % VECTOR_BYTES == 0 for x in multiples)
-    return are_aligned and a.stride() == b.stride()[::-1] == (b.shape[0], 1)
-
-
 def _calling(function: Callable[..., Tensor], adds: bool = False) -> Callable[..., Tensor]:
     def by_torch(
         a: Tensor,
@@ -109,11 +98,8 @@ def _calling(function: Callable[..., Tensor], adds: bool = False) -> Callable[..
 def _of_integers(
     function: Callable[..., Tensor], a: Tensor, b: Tensor, out: Tensor | None
 ) -> Tensor:
-    """int8 by int8 in int32. Torch has one kernel for it, and float64 holds any such sum."""
-    if suits_cublas(a, b) and a.shape[0] > 16 and torch.cuda.get_device_capability(a.device)[0] > 7:
-        result = int_mm(a, b)
-    else:
-        result = function(a.double(), b.double()).long().int()
+    """int8 by int8 in int32, where torch's kernel refuses. float64 holds any such sum."""
+    result = function(a.double(), b.double()).long().int()
     if out is None:
         return result
     if out.dtype != result.dtype:
