@@ -4,7 +4,9 @@ import os
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +17,7 @@ from hybrid.cli.common import print_table, progress
 from hybrid.cli.harness import contest, samples, tuner
 from hybrid.cli.harness.contest import Contender
 from hybrid.cli.harness.draw import draw
-from hybrid.cli.harness.equivalents import equivalents
+from hybrid.cli.harness.equivalents import AS_GIVEN, equivalents
 from hybrid.cli.harness.planning import precision_of
 from hybrid.cli.harness.public import public_call
 from hybrid.cli.harness.timing import Result
@@ -36,30 +38,35 @@ def shapes(count: int, seed: int) -> list[Shape]:
 
 
 def plans(shape: Shape, device: torch.device) -> list[Plan]:
-    return tuner.shortlist(shape, device, CANDIDATES)
+    """Where torch wins a fused call, its plain product is tuned in turn."""
+    shapes = [shape, replace(shape, op="")] if shape.work.is_fused else [shape]
+    return [plan for each in shapes for plan in tuner.shortlist(each, device, CANDIDATES)]
 
 
 def report(drawn: Sequence[Shape], device: torch.device) -> None:
     """The winners go to a tuning file of this run's own."""
     rows, costs = [], []
-    ratios: dict[bool, list[float]] = {True: [], False: []}
+    ratios: dict[str, list[float]] = defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, {tuning.PATH_VARIABLE: str(Path(folder, "tuning.json"))}),
         using(changed(autotune=True)),
     ):
         for shape in progress(drawn, "Timing"):
-            program = _program(shape, device)
-            costs.append(_tuning_ms(shape, program, device))
+            program, operands = _program(shape, device), samples.operands(shape, device)
+            with precision_of(shape):
+                # This also loads torch's libraries, as a program has by now.
+                has_call = contest.baseline_for(shape, operands).outcome.kernel == AS_GIVEN
+                costs.append(_tuning_ms(program, operands))
             before = hybrid.stats().calls["torch"]
             torch_us, us = times_of(shape, [program], device)
-            is_ours = hybrid.stats().calls["torch"] == before
-            ratios[is_ours].append(torch_us / us)
-            winner = "ours" if is_ours else "torch"
+            winner = "torch" if hybrid.stats().calls["torch"] > before else "ours"
+            winner += "" if has_call else ", where torch has no one call"
+            ratios[winner].append(torch_us / us)
             rows.append((str(shape), f"{costs[-1]:.0f}", f"{torch_us / us:.2f}", winner))
     print_table(("Shape", ">Tuning, ms", ">Over torch", "Winner"), rows)
-    summarise("Over torch, where a kernel of ours won", ratios[True], TARGET)
-    summarise("Where torch won", ratios[False], TARGET)
+    for winner, own in sorted(ratios.items()):
+        summarise(f"Won by {winner}", own, TARGET)
     print(
         f"Tuning: median {statistics.median(costs):.0f} ms, worst {max(costs):.0f} ms, "
         f"{sum(ms > MOST_MS for ms in costs)} of {len(costs)} over {MOST_MS} ms"
@@ -80,18 +87,13 @@ def _program(shape: Shape, device: torch.device) -> Contender:
     return Contender("hybrid", "autotuned", call)
 
 
-def _tuning_ms(shape: Shape, program: Contender, device: torch.device) -> float:
-    """How much longer than the others the calls take that tune, with the kernels on disk.
-
-    Where torch wins a fused call, its plain product is then tuned in turn.
-    """
-    operands, seconds = samples.operands(shape, device), []
-    with precision_of(shape):
-        contest.baseline_for(shape, operands)  # a program has loaded torch's libraries by now
-        for _ in range(2 * USES):
-            torch.cuda.synchronize()
-            began = time.perf_counter()
-            program.call(*operands)
-            torch.cuda.synchronize()
-            seconds.append(time.perf_counter() - began)
+def _tuning_ms(program: Contender, operands: samples.Operands) -> float:
+    """How much longer than the others a call takes that tunes, with the kernels on disk."""
+    seconds = []
+    for _ in range(2 * USES):
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        program.call(*operands)
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - began)
     return 1e3 * (max(seconds[1:]) - statistics.median(seconds))
