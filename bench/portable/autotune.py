@@ -96,4 +96,5 @@ def _tuning_ms(program: Contender, operands: samples.Operands) -> float:
         program.call(*operands)
         torch.cuda.synchronize()
         seconds.append(time.perf_counter() - began)
-    return 1e3 * (max(seconds[1:]) - statistics.median(seconds))
+    # The second to tune is the plain product of a fused call that torch has won.
+    return 1e3 * (max(seconds[USES - 1], seconds[2 * USES - 2]) - statistics.median(seconds))
