@@ -52,13 +52,13 @@ def test_the_fit_starts_from_the_planners_estimates_and_finds_a_made_up_cards_ra
     stored = {"arch": "sm_80", "kernel": "triton", "card": card, "rows": rows}
     (path := tmp_path / "timings.json").write_text(json.dumps(stored))
     arch, samples = fit.load(path)
-    true = RATES._replace(reduction=2 * RATES.reduction)
+    true = RATES._replace(late_reduction=2 * RATES.late_reduction)
     for sample in samples:
         assert fit.estimates(sample, arch, RATES) == pytest.approx([x.us for x in sample.timed])
         times = fit.estimates(sample, arch, true)
         sample.timed[:] = (x._replace(us=us) for x, us in zip(sample.timed, times, strict=True))
     fitted = fit.fit_rates(samples, arch, RATES)
-    assert fitted.reduction > 1.2 * RATES.reduction
+    assert fitted.late_reduction > 1.2 * RATES.late_reduction
     for sample in samples:
         expected = [x.us for x in sample.timed]
         assert fit.estimates(sample, arch, fitted) == pytest.approx(expected, rel=0.05)

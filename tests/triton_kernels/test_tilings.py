@@ -1,6 +1,7 @@
 """The portable kernel's generated tilings."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -61,15 +62,28 @@ def test_only_a_kernel_with_one_set_of_sums_has_four_warps_on_a_large_tile():
     assert warps(fused_problem(4096, 4096, 4096, Op(row_sums="sum"))) == {8}
 
 
-@pytest.mark.parametrize("name", ["sm_80", "sm_86", "sm_90", "sm_120"])
-def test_a_single_wave_has_more_of_k_in_flight_and_no_masked_step(name):
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("sm_80", 64), ("sm_80", 128), ("sm_86", 64), ("sm_90", 64), ("sm_120", 64)],
+)
+def test_a_single_wave_has_more_of_k_in_flight_and_no_masked_step(name, width):
     def ring(m, n, k):
         choices = offered(problem(m, n, k, "nt"), name, split_k=1)
-        tiling = next(x.tiling for x in choices if (x.tiling.tile_m, x.tiling.tile_n) == (64, 64))
+        tiling = next(x for x, *_ in choices if (x.tile_m, x.tile_n) == (64, width))
         assert k % tiling.tile_k == 0
         return tiling.stages * tiling.tile_k
 
     assert ring(64, 1024, 4096) >= ring(64, 1024, 1600) > ring(64, 16384, 4096)
+
+
+def test_a_split_costs_more_where_its_second_kernel_cannot_start_early():
+    def cost_of_splitting(name):
+        arch = replace(ARCHS["sm_80"], capability=ARCHS[name].capability)
+        found = planner.candidates(TRITON, problem(16, 256, 4096, "nt"), arch, Options("triton"))
+        us = {x.choice.slices > 1: x.estimate_us for x in found if x.choice.tiling.tile_n == 64}
+        return us[True] - us[False]
+
+    assert cost_of_splitting("sm_80") > cost_of_splitting("sm_120") + 1
 
 
 def test_only_a_weights_tile_has_eight_rows():

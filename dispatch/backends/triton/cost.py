@@ -72,6 +72,9 @@ class Rates(NamedTuple):
     reduction: float = 1.19
     reduction_slice: float = 0.0343
     reduction_traffic: float = 2.96e6  # bytes in a microsecond
+    # The same two on a GPU that launches the second kernel only once the first has ended
+    late_reduction: float = 2.29
+    late_traffic: float = 1.97e6
     # bf16x3: for each value that a thread splits, after each WGMMA, and besides `tile_stall`
     split_value: float = 17.6
     wgmma_wait: float = 129
@@ -143,8 +146,11 @@ class Estimator:
             return total
         if split == "serial":
             return total + rates.reduction + slices * (2 * store_us + rates.tile_stall)
-        traffic_us = units * area * PARTIAL_BYTES / rates.reduction_traffic
-        return total + rates.reduction + slices * rates.reduction_slice + traffic_us
+        start_us, rate = rates.late_reduction, rates.late_traffic
+        if self._arch.has_dependent_launch:
+            start_us, rate = rates.reduction, rates.reduction_traffic
+        traffic_us = units * area * PARTIAL_BYTES / rate
+        return total + start_us + slices * rates.reduction_slice + traffic_us
 
     def _edge_share(self, tiling: Tiling) -> float:
         """How much of what the tiles load lies outside the operands."""

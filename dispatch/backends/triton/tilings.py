@@ -26,7 +26,7 @@ LARGEST_AREA, SQUARE_AREA, NARROW_AREA = 128 * 256, 128 * 128, 32 * 64
 STEP_BYTES = 128  # of a line of one stage, which is then a whole cache line
 WARPGROUP_ROWS = 64
 BARRIER_BYTES = 1024  # of shared memory: TMA's mbarriers, and aligning the stages
-DEEP_STAGES = range(4, 7)  # of a CTA that has its SM to itself
+DEEP_STAGES = 4, 6  # the fewest and the most of a CTA that has its SM to itself, under WGMMA
 # A warp's share of a bf16x3 tile under `mma.sync`. Triton lines up the warps of chained products
 # along the longer side, and each splits all of the shorter one for itself.
 WARP_SIDE = 32
@@ -127,12 +127,13 @@ def longest_step(problem: Problem, arch: Arch, demands: Demands) -> int:
 def deepened(tiling: Tiling, demands: Demands, longest: int, arch: Arch) -> Tiling:
     """For a CTA that has its SM to itself, and so must hide the latency of its own loads."""
     from_smem = reads_smem(tiling, arch)
-    if tiling.area > SQUARE_AREA // 4 and not from_smem:  # its steps are long enough for that
+    if tiling.area > SQUARE_AREA // 2 and not from_smem:  # its steps are long enough for that
         return tiling
     room = (arch.smem_bytes - BARRIER_BYTES) // demands.stage_bytes(tiling)
-    steps = 2 if 2 * tiling.tile_k <= longest and room // 2 >= DEEP_STAGES[0] else 1
-    stages = min(room // steps, DEEP_STAGES[-1] - (not from_smem))
-    return replace(tiling, tile_k=steps * tiling.tile_k, stages=max(stages, tiling.stages))
+    fewest, most = (stages - (not from_smem) for stages in DEEP_STAGES)
+    if 2 * tiling.tile_k <= longest and room // 2 >= fewest:
+        return replace(tiling, tile_k=2 * tiling.tile_k, stages=min(room // 2, most))
+    return replace(tiling, stages=max(min(room, most), tiling.stages))
 
 
 def decodes(problem: Problem, arch: Arch) -> bool:
