@@ -14,6 +14,7 @@ from bench.draw import draw
 from hybrid.cli.harness.planning import request_for
 from hybrid.dispatch.backends.hopper import candidates
 from hybrid.dispatch.backends.hopper.cost import RATES
+from hybrid.dispatch.backends.hopper.kernels import Kernel
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner, winners
 from hybrid.dispatch.planning.only_faster import plan_if_faster
@@ -48,6 +49,20 @@ def test_compute_bound_tiles_fill_their_waves():
         fills.append(m * 5120 / (waves * HOPPER.sm_count * tiling.tile_m * tiling.tile_n))
     assert min(fills) > 0.8
     assert sum(fills) / len(fills) > 0.9
+
+
+@pytest.mark.parametrize(("k", "has_room"), [(2048, True), (16384, False)])
+def test_only_a_small_weights_kernel_leaves_room_for_the_next(k, has_room):
+    chosen = plan(Shape(4, 8192, k, layout="nt", op="weights_int4_g128"))
+    assert Kernel.of(chosen.config).leaves_room == has_room
+
+
+def test_slices_that_crowd_the_gpu_are_not_small_tiles_of_a_deep_product():
+    """Those would wait for the port that two SMs share."""
+    for m, n in (512, 192), (256, 512), (448, 256):
+        choice = plan(Shape(m, n, 16384, layout="tn")).choice
+        assert choice.slices > 1
+        assert choice.tiling.in_order or choice.tiling.tile_m * choice.tiling.tile_n > 64 * 64
 
 
 def test_pruning_costs_little_by_the_models_own_estimates(plans):

@@ -35,6 +35,10 @@ FINALISTS = 4
 # What a tile has to gain, by how many unusual traits it has. A smaller gain would not be worth
 # another kernel to compile.
 RELUCTANCE = 1.0, 1.01, 1.02
+# CTAs that leave room can pair up on the SMs that the kernel before left idle, and each then
+# decodes its weight more slowly. Beyond so many bytes for each SM, that costs more than the early
+# start gains. It shows in a model's step, and not in a loop of one kernel.
+BRIEF_DECODING_BYTES = 128 * 1024
 
 PAIR_ALONG_M, PAIR_ALONG_N = Placement(cluster_m=2), Placement(cluster_n=2)
 IN_ORDER, LEAVING_ROOM = Placement(in_order=True), Placement(leaves_room=True)
@@ -258,7 +262,8 @@ def _placed(tile: Tile, sm_count: int, prunes: bool) -> list[Kernel]:
     elif is_dense and tile_n <= SLIM and sm_count < 2 * ctas <= 2 * sm_count:
         # A parallel split starts no kernel early. And if A runs across K, TMA has so many lines to
         # fetch that two CTAs on one SM hold each other up.
-        placements = [LEAVING_ROOM] * (split != "parallel" and kernels.spec.a_k_major)
+        is_brief = not kernels.spec.weight or work.traffic_bytes <= BRIEF_DECODING_BYTES * sm_count
+        placements = [LEAVING_ROOM] * (split != "parallel" and kernels.spec.a_k_major and is_brief)
 
     found: list[Kernel] = []
     for placement in *placements, ANYWHERE:

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from ....cute_kernels.sm90.tiling import WGMMA_M, Tiling
 from ...problem.arch import Arch
 from ...problem.workspace import PARTIAL_BYTES
-from .kernels import Kernel
+from .kernels import STEP_K, Kernel
 from .workload import Workload
 
 ELEMENT_BYTES = 2
 INSTRUCTIONS_PER_CYCLE = 64  # of an SM, in an epilogue
 SOFTNESS = 3  # the norm that stands for a maximum: things that overlap never do so perfectly
+PORT_SOFTNESS = 6
 GPC_BLOCKS = 16
 STRADDLING_SHARE = 0.8  # of the SMs. A fuller grid leaves too few for the next kernel to matter
 
@@ -44,6 +45,7 @@ class Rates(NamedTuple):
     # L2
     l2_load: float = 1.29e7
     paired_load: float = 8.09e6  # the most that pairs of CTAs ever get
+    sliced_port: float = 8.01e4  # what a slice gets of the port that the two SMs of a TPC share
     edge_fill: float = 5.02e6  # rows past a matrix's edge, over the whole GPU
     large_a: float = 0.432  # what reads of A cost more, times A's share of the input
     multicast_reads: float = 0.99  # clusters are dealt out over the GPCs, and so share no others
@@ -58,11 +60,12 @@ class Rates(NamedTuple):
     # Memory
     memory_share: float = 1.0  # of the GPU's sustained bandwidth, which is below its peak
     shared_miss: float = 0.108  # what a miss costs more when many SMs wait for it
-    short_lines: float = 0.0237  # and when a tile reads only 128 bytes of each line of A
-    few_sms: float = 0.00292  # and for each idle SM that a working one stands in for
+    short_lines: float = 0.0121  # and when a tile reads only 128 bytes of each line of A
+    short_steps: float = 0.0134  # or a step does, of the larger operand
+    few_sms: float = 0.00153  # and for each idle SM that a working one stands in for
     cold_share: float = 0.262  # of the memory time, lost if nothing was fetched ahead
     cold_start: float = 0.447  # the most that is lost so
-    straddling: float = 0.0463  # of the memory time, lost if the next kernel starts only in part
+    straddling: float = 0.0345  # of the memory time, lost if the next kernel starts only in part
     # Splits
     cluster: float = 0.553
     cluster_slice: float = 0.0233
@@ -124,19 +127,21 @@ def estimate_us(
 
     traffic_us = work.traffic_bytes / arch.memory_bandwidth
     readers = rows if work.n > work.m else columns  # of the larger operand
-    slowdown = 1 + rates.shared_miss * work.large_share * (1 - 1 / readers)
-    if not kernel.config.spec.a_k_major and work.m > work.n:
-        slowdown += rates.short_lines * work.large_share * WGMMA_M / tiling.tile_m
-    slowdown += rates.few_sms * max(arch.sm_count / ctas - 1, 0)
+    slowdown = _memory_slowdown(work, kernel, readers, arch.sm_count / ctas, rates)
     memory_us = traffic_us / rates.memory_share * slowdown
     total: float = (sm_us**SOFTNESS + l2_us**SOFTNESS + memory_us**SOFTNESS) ** (1 / SOFTNESS)
+
+    is_crowded, loaded = 2 * ctas > usable_sms, steps * kernel.stage_bytes * kernel.loads
     if tiling.cluster_ctas > 1:
         unshared = tiling.tile_m / tiling.cluster_n + tiling.tile_n / tiling.cluster_m
-        share = unshared / (tiling.tile_m + tiling.tile_n) * kernel.loads
-        total = max(total, ctas * steps * kernel.stage_bytes * share / rates.paired_load)
+        share = unshared / (tiling.tile_m + tiling.tile_n)
+        total = max(total, ctas * loaded * share / rates.paired_load)
+    elif is_crowded and slices > 1 and not tiling.in_order:  # so neighbours read other lines
+        inside = min(tiling.tile_m, work.m) + min(tiling.tile_n, work.n)
+        port_us = waves * loaded * inside / (tiling.tile_m + tiling.tile_n) / rates.sliced_port
+        total = (total**PORT_SOFTNESS + port_us**PORT_SOFTNESS) ** (1 / PORT_SOFTNESS)
 
     # A prefetch is early only where the kernel before has left room: on other SMs, or beside it.
-    is_crowded = 2 * ctas > usable_sms
     if not kernel.leaves_room and (is_crowded or not tiling.prefetch):
         total += min(traffic_us * rates.cold_share, rates.cold_start)
         if is_crowded and ctas < STRADDLING_SHARE * arch.sm_count and not tiling.in_order:
@@ -159,6 +164,19 @@ def estimate_us(
     return total + (slices - 1) * (rates.serial + partial_bytes / rates.serial_traffic)
 
 
+def _memory_slowdown(
+    work: Workload, kernel: Kernel, readers: int, sms_each: float, rates: Rates
+) -> float:
+    """`readers` read each line of the larger operand, and the GPU has `sms_each` SMs for a CTA."""
+    spec, tiling, is_a = kernel.config.spec, kernel.tiling, work.m > work.n
+    more = rates.shared_miss * (1 - 1 / readers)
+    if is_a and not spec.a_k_major:
+        more += rates.short_lines * WGMMA_M / tiling.tile_m
+    elif (is_a or spec.b_k_major) and tiling.tile_k == STEP_K:
+        more += rates.short_steps * min(max(sms_each, 1), 2) / readers
+    return 1 + more * work.large_share + rates.few_sms * max(sms_each - 1, 0)
+
+
 def _step_us(kernel: Kernel, arch: Arch, rates: Rates) -> float:
     """A K step waits for the tensor cores, for the SM's port, for TMA or for its own latency."""
     tile_m, tile_n = kernel.tiling.tile_m, kernel.tiling.tile_n
@@ -171,6 +189,8 @@ def _step_us(kernel: Kernel, arch: Arch, rates: Rates) -> float:
         multiply = math.hypot(multiply, decode + is_lone * rates.lone_step)
     elif is_lone and kernel.config.has_a_in_registers:
         multiply = math.hypot(multiply, rates.transposing)
+    elif is_lone and kernel.config.spec.row_sums:  # which reads the same fragments
+        multiply = math.hypot(multiply, rates.transposing * kernel.tiling.tile_k / STEP_K)
     loading = max(kernel.stage_bytes / rates.sm_load, kernel.load_lines * rates.sm_line)
     return max(multiply, kernel.loads * max(loading, rates.latency / (kernel.stages - 1)))
 
