@@ -6,9 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from hybrid.cli.harness.planning import request_for
 from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import planner
 from hybrid.dispatch.planning.op_names import Op
+from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem.arch import ARCHS
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.problem.plan import Choice
@@ -84,6 +86,13 @@ def test_a_split_costs_more_where_its_second_kernel_cannot_start_early():
         return us[True] - us[False]
 
     assert cost_of_splitting("sm_80") > cost_of_splitting("sm_120") + 1
+
+
+@pytest.mark.parametrize(("k", "splits"), [(768, False), (5120, True)])
+def test_a_weight_that_leaves_sms_idle_is_split_unless_it_is_short(k, splits):
+    shape = Shape(12, 5120, k, layout="nt", op="weights_int4_g128")
+    chosen = planner.make_plan(request_for(shape).problem, ARCHS["sm_80"], Options())
+    assert (chosen.choice.slices > 1) == splits
 
 
 def test_only_a_weights_tile_has_eight_rows():

@@ -59,6 +59,7 @@ class Rates(NamedTuple):
     latency: float = 0.394  # of a load, which the stages in flight must cover
     step_stall: float = 68.2
     warp_stall: float = 0.262  # of a step under `mma.sync`, whose warps load their own fragments
+    decoding_stall: float = 0.45  # the same for a weight, whose MMAs also wait for their decoding
     promotion_wait: float = 256  # for 8-bit sums, where each step's move to float32
     tile_stall: float = 0.54
     persistent_step: float = 19.3  # carrying the coordinates of several tiles
@@ -200,7 +201,8 @@ def _steps(
             limits_us = multiply_us, load_us, values / (rates.decoding * mhz)
             busy_us = sum(us**SOFTNESS for us in limits_us) ** (1 / SOFTNESS)
             busy_us += 0 if tiling.tma else size / (rates.addressing * mhz)
-            stall_us = 0 if from_smem or is_fed else rates.warp_stall * busy_us
+            stall = rates.decoding_stall if values else rates.warp_stall
+            stall_us = 0 if from_smem or is_fed else stall * busy_us
             if demands.element_bytes == 1 and demands.is_doubled:
                 stall_us += rates.promotion_wait / mhz
         # Working out the addresses of single values costs a tile as much as one more step of them.
