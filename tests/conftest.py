@@ -14,6 +14,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+KEPT_BYTES = 2**30
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -61,3 +63,9 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     torch.manual_seed(0)
+
+
+def pytest_runtest_teardown():
+    """Other workers share the GPU, and would run out of what this one keeps."""
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > KEPT_BYTES:
+        torch.cuda.empty_cache()
