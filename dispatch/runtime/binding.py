@@ -49,8 +49,10 @@ def prepare(request: Request, plan: Plan | None = None) -> Run:
 def rebinder(request: Request, plan: Plan) -> Rebind | None:
     """`prepare` for the other calls of a plan's bucket. None unless its kernels are running."""
     if plan.backend == "torch":
-        run = prepare(request, plan)  # with a kernel of torch's, it holds this call's sizes
-        return None if _torchs_kernel(request) else lambda *_tokens: run
+        if _torchs_kernel(request):  # whose run holds one call's sizes
+            return None
+        run = prepare(request, plan)
+        return lambda *_tokens: run
     if unloaded(kernels_of([plan]), request.device) or _admitted(request, plan) is not plan:
         return None
     assert plan.buckets is not None

@@ -66,8 +66,9 @@ def _int8(problem: Problem) -> Multiply:
 
 def _scaled(problem: Problem) -> Multiply:
     of_a, of_b = (problem.matrices[name] for name in ("scale_a", "scale_b"))
-    layouts = [((x.rows, x.cols), (1, x.rows)) for x in (of_a, of_b)]
-    if not problem.block_scales:
+    if problem.block_scales:
+        layouts = [((x.rows, x.cols), (1, x.rows)) for x in (of_a, of_b)]
+    else:
         rows, cols = (problem.m, problem.n) if of_b.col_stride else (1, 1)
         layouts = [((rows, 1), (1, 1)), ((1, cols), (cols, 1))]
     settings = None, problem.out.dtype, problem.fast_accum
