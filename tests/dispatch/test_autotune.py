@@ -218,7 +218,7 @@ def test_a_fused_call_is_timed_on_torch_too(file, clock, times, backend, has_bia
     clock.times, (a, b), bias = times, operands(), integers((80,), BF16) if has_bias else None
     expected = (a.double() @ b.double() + (bias if has_bias else 0)).relu()
     for _ in range(2 * USES):  # the product of torch's steps is then tuned in turn
-        hybrid.linear(a, b.T, bias, activation="relu")
+        assert_exact(hybrid.linear(a, b.T, bias, activation="relu"), expected)
     with expect_calls(backend):
         assert_exact(hybrid.linear(a, b.T, bias, activation="relu"), expected)
     assert next(x["torch_us"] for (x,) in stored(file).values()) == times[1]
