@@ -1,10 +1,7 @@
 """Other libraries and compilers, as contenders. Each enters where it is installed and applies."""
 
 import functools
-import signal
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -12,19 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybrid.cli.harness import samples, unfused
+from hybrid.cli.harness import unfused
 from hybrid.cli.harness.contest import Contender
-from hybrid.cli.harness.planning import precision_of
 from hybrid.cli.harness.samples import Operands
 from hybrid.cli.harness.timing import Call, Result
-from hybrid.dispatch.health import summary
 from hybrid.dispatch.planning.op_names import Op
 from hybrid.dispatch.planning.shape import Shape
 from hybrid.dispatch.problem import VECTOR_BYTES
 
 from . import weight_peers
 
-REHEARSAL_LIMIT_S = 240
 HOPPER = 90
 INDUCTOR = "torch.compile"
 
@@ -183,49 +177,6 @@ def absent(capability: int) -> dict[str, str]:
         elif not find_spec(peer.module):
             reasons[name] = "it is not installed"
     return reasons
-
-
-class Rehearsal(NamedTuple):
-    shape: Shape
-    contender: Contender
-    run: Future[str | None]
-
-    @property
-    def fault(self) -> str | None:
-        error = self.run.exception()
-        return summary(error) if error else self.run.result()
-
-
-def rehearse(
-    pool: Executor, names: Sequence[str], shapes: Sequence[Shape], device: torch.device
-) -> list[Rehearsal]:
-    """Run each contender once in a worker. That compiles it, and keeps its crashes from us."""
-    entries = [(s, c) for name in names for s in shapes for c in PEERS[name].contenders(s)]
-    seen: Counter[object] = Counter()
-
-    def turn(entry: tuple[Shape, Contender]) -> int:
-        shape, contender = entry
-        kernel = contender.kernel, shape.dtype, shape.layout, shape.batch > 1, shape.work
-        seen[kernel] += 1
-        return 0 if contender.name == INDUCTOR else seen[kernel]  # autotuning takes the longest
-
-    # A repeat of a kernel goes late, as its worker would only wait for the first one's compile.
-    entries.sort(key=turn)
-    return [Rehearsal(s, c, pool.submit(_run_once, s, c, device)) for s, c in entries]
-
-
-def _run_once(shape: Shape, contender: Contender, device: torch.device) -> str | None:
-    signal.alarm(REHEARSAL_LIMIT_S)  # ends the worker, and so a hang
-    try:
-        with precision_of(shape):  # as in the timing, since torch's cache is keyed by it
-            contender.call(*contender.own(samples.operands(shape, device)))
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-    except Exception as error:
-        return summary(error)
-    finally:
-        signal.alarm(0)
-    return None
 
 
 def _is_aligned(shape: Shape) -> bool:

@@ -5,7 +5,6 @@ import os
 import random
 import time
 from collections.abc import Sequence
-from concurrent.futures import wait
 from pathlib import Path
 from typing import Annotated
 
@@ -14,7 +13,7 @@ import typer
 
 from hybrid.cli.common import note, progress, run_alone, the_gpu
 from hybrid.cli.harness import contest, machine
-from hybrid.cli.harness.compiling import compile_ahead, workers
+from hybrid.cli.harness.compiling import compile_ahead
 from hybrid.cli.harness.planning import plans_for
 from hybrid.dispatch.planning import tuning
 from hybrid.dispatch.problem.arch import arch_of_device
@@ -25,9 +24,10 @@ from .cases import SUSTAINED, Case
 from .draw import draw
 from .limits import Limits, limits_of
 from .measuring import Timer
+from .rehearsals import Rehearsal, rehearse
 from .results import RESULTS_FILE, CaseResult, Results
 
-PEER_DISTRIBUTIONS = "quack-kernels", "sgl-deep-gemm"
+PEER_DISTRIBUTIONS = "quack-kernels", "sgl-deep-gemm", "humming-kernels"
 NEW_SEEDS = 10**6
 
 
@@ -125,7 +125,7 @@ def _prepare(
     names: Sequence[str],
     device: torch.device,
     with_yardsticks: bool,
-) -> list[peers.Rehearsal]:
+) -> list[Rehearsal]:
     """Compile everything on all cores, so that no compile disturbs a timing."""
     start = time.monotonic()
     products = (yardsticks.bare_product, yardsticks.aligned_product) if with_yardsticks else ()
@@ -133,17 +133,15 @@ def _prepare(
     plans = [*plans_for([case.shape for case in chosen], device, variants)]
     plans += plans_for(easier, device, variants[:1])
     ours = compile_ahead(plans)
-    with workers() as pool:
-        shapes = [case.shape for case in chosen if case != SUSTAINED]
-        rehearsals = peers.rehearse(pool, names, list(dict.fromkeys(shapes)), device)
-        wait(rehearsal.run for rehearsal in rehearsals)
+    shapes = dict.fromkeys(case.shape for case in chosen if case != SUSTAINED)
+    rehearsals = rehearse(names, list(shapes), device)
     counts = f"{ours} kernels of ours and {len(rehearsals)} calls of peers"
     note(f"Prepared {counts} in {time.monotonic() - start:.0f} s.")
     return rehearsals
 
 
 def _measure(
-    case: Case, timer: Timer, rehearsals: Sequence[peers.Rehearsal], limits: Limits | None
+    case: Case, timer: Timer, rehearsals: Sequence[Rehearsal], limits: Limits | None
 ) -> CaseResult:
     shape, aligned = case.shape, yardsticks.aligned_product(case.shape)
     rehearsed = [r for r in rehearsals if r.shape == shape and case != SUSTAINED]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -10,6 +11,11 @@ from hybrid.cli.harness import compiling, timing
 from hybrid.dispatch.problem import options
 
 EAGER_HOST_US = 10
+
+
+def crash(*_operands):
+    """A contender's call that ends its process."""
+    os._exit(1)
 
 
 def _race_eagerly(times, entries, _schedule):

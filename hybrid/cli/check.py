@@ -1,6 +1,7 @@
 """`hybrid check`."""
 
 import itertools
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,6 +13,7 @@ import torch
 import typer
 
 from ..dispatch.backends.registry import REGISTRY
+from ..dispatch.compiler.worker import INTERPRET_VARIABLE
 from ..dispatch.health import BackendWarning
 from ..dispatch.planning.request import interpreting
 from ..dispatch.planning.shape import Shape
@@ -20,7 +22,7 @@ from ..dispatch.problem.options import Options
 from ..dispatch.self_check import check_device
 from .common import figure, note, print_table, the_gpu
 from .harness import contest, machine, samples
-from .harness.compiling import compile_ahead, workers
+from .harness.compiling import compile_ahead, fresh_processes
 from .harness.planning import plans_for, precision_of
 from .report import Report
 
@@ -164,8 +166,14 @@ def _check_interpreter() -> list[Finding]:
     if not find_spec(COMPILERS["triton"]):
         note("Triton is missing, as it is from a CPU build of torch: `pip install triton` adds it.")
         return []
-    with workers(1, interpret=True) as pool:
-        return pool.submit(run_cases, CASES, ["triton"], torch.device("cpu")).result()
+    with fresh_processes(1) as process:
+        return process.submit(_interpret_cases).result()
+
+
+def _interpret_cases() -> list[Finding]:
+    """In a process of its own, as Triton cannot both interpret and compile in one."""
+    os.environ[INTERPRET_VARIABLE] = "1"
+    return run_cases(CASES, ["triton"], torch.device("cpu"))
 
 
 def _check_gpu(device: torch.device, report: Report) -> list[Finding]:

@@ -2,14 +2,27 @@
 
 import json
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
+import os
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 import typer
 
-from bench import cases, chart, epilogues, host_time, measuring, peers, report, run, yardsticks
+from bench import (
+    cases,
+    chart,
+    epilogues,
+    host_time,
+    measuring,
+    peers,
+    rehearsals,
+    report,
+    run,
+    worker,
+    yardsticks,
+)
 from bench.limits import DATA_SHEETS
 from bench.results import RESULTS_FILE, CaseResult, Results
 from hybrid.cli.harness import contest, samples, timing, unfused
@@ -23,7 +36,7 @@ from hybrid.dispatch.problem.options import Options, using
 from tests import fusions
 from tests.epilogues import assert_close
 from tests.hybrid.pytorch import expect_ours, through
-from tests.stopwatch import interpreted_timing
+from tests.stopwatch import crash, interpreted_timing
 from tests.support import DEVICE, HAS_GPU, expect_calls, output_of, runs_triton
 
 SHAPE = Shape(512, 512, 64)
@@ -335,22 +348,28 @@ def cases_file(tmp_path):
 
 @pytest.mark.skipif(HAS_GPU, reason="the next test runs it for real")
 def test_failing_peers_do_not_stop_a_run(cases_file, tmp_path, monkeypatch):
-    def rehearse(_pool, _names, shapes, _device):
+    def contenders(_shape):
         for kernel, call in {"right": torch.mm, "wrong": lambda a, b: -a @ b, "dead": None}.items():
-            finished = Future()
-            finished.set_result(None) if call else finished.set_exception(OSError("it crashed"))
-            contender = Contender("QuACK", kernel, lambda a, b, _, call=call: call(a, b))
-            yield peers.Rehearsal(shapes[0], contender, finished)
+            yield Contender("QuACK", kernel, lambda a, b, _, call=call: call(a, b))
 
     monkeypatch.setenv("HYBRID_TUNING_FILE", "")
-    monkeypatch.setattr(peers, "rehearse", lambda *args: list(rehearse(*args)))
+    monkeypatch.setitem(peers.PEERS, "QuACK", peers.Peer("torch", contenders))
     monkeypatch.setattr(run, "arch_of_device", lambda _: ARCHS["sm_90"])
     out = tmp_path / "new" / "results.json"
     with interpreted_timing(monkeypatch, run, (8, 4, 5, 16)):
-        run.run(batch_invariant=True, cases_file=cases_file, out=out)
+        run.run(batch_invariant=True, peer=["quack"], cases_file=cases_file, out=out)
     (case,) = Results.read(out).cases
     assert [case.speedup(name) for name in ("hybrid", "invariant", "QuACK")] == [2, 1.6, 0.5]
     assert [outcome.kernel for outcome in case.outcomes if outcome.failed] == ["wrong", "dead"]
+
+
+def test_a_peer_that_ends_its_process_takes_no_other_with_it(monkeypatch):
+    both = [Contender("QuACK", "dead", crash), Contender("QuACK", "alive", Arguments)]
+    monkeypatch.setitem(peers.PEERS, "QuACK", peers.Peer("torch", lambda _: both))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    dead, alive = rehearsals.rehearse(["QuACK"], [SHAPE], torch.device("cpu"))
+    assert "terminated abruptly" in dead.fault
+    assert alive.fault is None
 
 
 @pytest.fixture
@@ -397,7 +416,7 @@ def test_a_worker_that_dies_is_replaced(monkeypatch):
         return started[-1]
 
     started = []
-    monkeypatch.setattr(measuring, "fresh_processes", pool)
+    monkeypatch.setattr(worker, "fresh_processes", pool)
     monkeypatch.setattr(measuring, "_measure", lambda *_: [Outcome("torch", "torch", 1)])
     with measuring.Timer({"hybrid": Options()}, torch.device("cpu")) as timer:
         started[0].shutdown()
