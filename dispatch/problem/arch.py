@@ -64,10 +64,6 @@ class Arch:
         return self.platform == "cuda" and self.capability >= 89
 
     @property
-    def has_dependent_launch(self) -> bool:
-        return self.platform == "cuda" and self.capability >= 90
-
-    @property
     def has_tma(self) -> bool:
         return self.known and self.capability >= 90
 

@@ -16,6 +16,7 @@ from ..internals import current_device, disable_autocast
 from ..planning.planner import torch_plan
 from ..planning.request import Request
 from ..planning.torch_kernels import TorchKernel, kernel_for
+from ..planning.tuning import admits_torch
 from ..problem import Extents, Matrix, Problem
 from ..problem.arch import require_runnable
 from ..problem.lowering import Layout
@@ -185,7 +186,11 @@ def _has_several_devices() -> bool:
     return torch.cuda.device_count() > 1
 
 
-def _by_torch_meanwhile(request: Request) -> Run:
+def _by_torch_meanwhile(request: Request) -> Run | None:
+    """None unless the options let torch run in place of a wait."""
+    if request.options.compile != "background" or not admits_torch(request.options):
+        return None
+
     def stand_in(*arguments: Any) -> Tensors | None:
         STAND_IN_CALLS.add()
         return run(*arguments)

@@ -12,7 +12,6 @@ import torch
 from ..compiler import pool
 from ..compiler.job import Job, Priority
 from ..health import BuildError
-from ..planning import tuning
 from ..planning.request import Request
 from ..problem.plan import Plan
 from ..stats import STAND_IN_CALLS
@@ -50,13 +49,11 @@ class Interim:
         jobs: Sequence[Job],
         bind: Callable[[Plan], Run],
         prepare_again: Callable[[], Run],
-        by_torch: Run,
+        by_torch: Run | None,
     ) -> None:
         """`jobs` are those of the plan's kernels, and `bind` takes a plan whose own are done."""
         self._device, self._jobs = request.device, jobs
-        self._bind, self._prepare_again = bind, prepare_again
-        may_yield = request.options.compile == "background" and tuning.admits_torch(request.options)
-        self._by_torch = by_torch if may_yield else None
+        self._bind, self._prepare_again, self._by_torch = bind, prepare_again, by_torch
         self._stand_ins: list[_StandIn] = []
         for substitute in stand_ins(plan):
             if not any(_are_done(better.jobs) for better in self._stand_ins):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ....triton_kernels.config import Tiling
+from ...compiler.triton import target_of
 from ...problem import VECTOR_BYTES, Problem, bf16x3
 from ...problem.arch import Arch
 from ...problem.plan import Split
@@ -122,6 +123,7 @@ class Estimator:
         self._memory_us = problem.traffic_bytes / (arch.memory_bandwidth * rates.memory_share)
         self._m, self._n, self._result_bytes = problem.m, problem.n, problem.out.dtype.itemsize
         self._arch, self._rates = arch, rates
+        self._has_dependent_launch = target_of(arch).has_dependent_launch
 
     def estimate_us(self, step: Step, tiles: int, split: Split | None, slices: int) -> float:
         tiling, size, busy_us, stall_us, adrift_us, latency_us, set_up_us, resident = step
@@ -148,7 +150,7 @@ class Estimator:
         if split == "serial":
             return total + rates.reduction + slices * (2 * store_us + rates.tile_stall)
         start_us, rate = rates.late_reduction, rates.late_traffic
-        if self._arch.has_dependent_launch:
+        if self._has_dependent_launch:
             start_us, rate = rates.reduction, rates.reduction_traffic
         traffic_us = units * area * PARTIAL_BYTES / rate
         return total + start_us + slices * rates.reduction_slice + traffic_us
