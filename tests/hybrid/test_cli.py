@@ -12,12 +12,14 @@ from hybrid.cli.harness import contest, samples, tuner
 from hybrid.cli.harness.planning import META, plans_for
 from hybrid.cli.shapes import Shape
 from hybrid.dispatch import health
+from hybrid.dispatch.backends.registry import REGISTRY
 from hybrid.dispatch.planning import tuning, winners
+from hybrid.dispatch.problem.arch import arch_of_device
 from hybrid.dispatch.problem.options import Options
 from hybrid.dispatch.runtime.gemm import forget_plans
 from hybrid.dispatch.runtime.kernels import kernels_of
 from tests.stopwatch import interpreted_timing
-from tests.support import DEVICE, HAS_CUTE, HAS_GPU, expect_calls, output_of, runs_triton
+from tests.support import ARCH, DEVICE, HAS_GPU, expect_calls, output_of, runs_triton
 
 no_gpu = pytest.mark.skipif(HAS_GPU, reason="is about machines with no GPU")
 SMALL = Shape(48, 64, 256, layout="nt")
@@ -133,13 +135,13 @@ def test_tune_refuses_a_newer_file_before_it_times_anything(folder):
     assert (folder / "tuning.json").read_text() == '{"version": 99}'
 
 
-@pytest.mark.parametrize(
-    "backends", [pytest.param({"cute", "triton"} if HAS_CUTE else {"triton"}, marks=runs_triton)]
-)
-def test_check_passes_on_each_back_end(backends):
+@pytest.mark.parametrize("device", [pytest.param(DEVICE, marks=runs_triton)])
+def test_check_passes_on_each_back_end(device):
+    """Those of the card itself, whichever GPU's code `HYBRID_ARCH` asks for."""
+    names = arch_of_device(0).backends if device == "cuda" else ["triton"]
     rows = [line.split() for line in output_of(["-m", "hybrid", "check"]).splitlines()]
     passed = {row[0] for row in rows if row[-1:] == ["ok"]}
-    assert passed == backends
+    assert passed == {REGISTRY[name].language for name in names}
 
 
 @no_gpu
@@ -241,7 +243,8 @@ def test_a_call_after_tuning_runs_the_winner(folder):
     a, b, _ = samples.operands(SMALL, DEVICE)
     plan = hybrid.explain(a, b)
     assert winners.describe(plan) == entries[str(SMALL)]["winner"]
-    assert "hybrid tune" in invoke("explain 48 64 256 --layout nt").stdout
+    is_for_this_card = arch_of_device(0) == ARCH  # another GPU's plan has no tuning
+    assert ("hybrid tune" in invoke("explain 48 64 256 --layout nt").stdout) == is_for_this_card
     with expect_calls(plan.backend):
         hybrid.matmul(a, b)
 
