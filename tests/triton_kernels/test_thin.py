@@ -67,7 +67,10 @@ CASES = [
     # A matrix and a vector, in both majors and on both sides.
     Case((13, 1, 520), FP32, "nnn", "fma vectors4x4x1"),
     Case((1, 13, 131), BF16, "ntn", "fma vectors1x1x1"),
-    Case((72, 1, 300), BF16, "tnn", "fma layers32 vectors8x1x8"),
+    Case((72, 1, 300), BF16, "tnn", "fma layers64 vectors8x1x8"),
+    Case((4, 1, 40, 101), FP16, "nnn", "fma layers32 vectors8x1x8"),
+    Case((9, 1, 64, 58), BF16, "nnn", "fma layers16 vectors8x1x8"),
+    Case((21, 1, 28, 75), FP32, "nnn", "fma layers8 vectors4x1x4"),
     Case((3, 1, 37, 50), FP32, "nnn", "fma layers4 vectors1x1x1"),
     Case((3, 1, 21, 64), FP16, "ntn", "fma vectors8x8x1"),
     # Dot products.

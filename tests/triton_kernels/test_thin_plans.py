@@ -43,6 +43,7 @@ def plan(*arguments, arch=HOPPER, **keywords):
         (24, 24, 24, "nn", BF16, (4000,), True),
         (24, 24, 24, "nn", FP32, (4000,), True),
         (1, 64, 501, "nn", BF16, (96,), True),
+        (1, 128, 75, "nn", BF16, (96,), True),
         (300_000, 100, 45, "nt", BF16, (), True),
         (2048, 4096, 32, "nt", BF16, (), True),
         (300_000, 202, 48, "nt", BF16, (), True),
@@ -74,6 +75,18 @@ def test_what_is_claimed_on_hopper(m, n, k, layout, dtype, batch, is_thin):
 @pytest.mark.parametrize(("m", "n"), [(34, 39), (39, 34)])
 def test_tiny_matrices_are_stored_along_their_rows(m, n):
     assert not plan(m, n, 7, "nt", FP32, (3000,)).choice.swapped
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+@pytest.mark.parametrize("keys", [20, 61, 127])
+def test_a_few_short_vector_products_wait_for_memory_once(dtype, keys):
+    choice = plan(1, 64, keys, "nn", dtype, (48,)).choice
+    assert choice.slices == 1
+    assert keys <= choice.tiling.tile_k
+
+
+def test_many_vector_products_take_few_layers():
+    assert plan(1, 64, 250, "nn", BF16, (5000,)).choice.tiling.lanes == 8
 
 
 def test_aligned_vectors_are_claimed_where_no_cute_kernel_runs():

@@ -62,7 +62,7 @@ class ThinBackend(TritonLanguage):
         if streams and (options.backend or arch.backends[0]) == "triton":
             return short <= 2
         if streams:  # TMA's pipeline fills once for each matrix
-            return short == 1 and bool(problem.batch) and (large.row_major or k >= 2 * NARROW)
+            return short == 1 and bool(problem.batch)
         if short > 1 and not is_large:
             return False
         if is_aligned:

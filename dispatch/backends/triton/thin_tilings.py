@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from ....triton_kernels.thin.config import FmaTiling, MmaTiling, Tiling
-from ...problem import Matrix, Problem
+from ...problem import VECTOR_BYTES, Matrix, Problem
 from ...problem.arch import Arch
 from ...problem.validation import whole_vector_width
 from ...problem.workspace import PARTIAL_BYTES, WORKSPACE_LIMIT
@@ -18,6 +18,7 @@ LONG_K = 2048
 LINE_BYTES, SECTOR_BYTES = 128, 32
 MOST_SUMS, MOST_LOADED = 32, 64  # a thread's registers for its tile, and for a step's operands
 FEW_RESULTS = 256  # for each SM. Up to here, each result has a thread of its own
+LAYER_THREADS = 512  # for each SM, beyond which more layers only add sums to combine
 # An SM issues about 10 thread instructions for each byte that it gets. Without tensor cores, a
 # 16-bit product pays for loads and conversions too, and keeps up with this many products a byte.
 FMA_INTENSITY = 2
@@ -40,7 +41,8 @@ def tiling_for(given: Problem, arch: Arch) -> tuple[Tiling, bool]:
     if size == 2 and is_intense and arch.has_tensor_core_code:
         return _on_tensor_cores(problem), swapped
     if k >= SHORT > n:
-        return _along_k(problem) if problem.a.matrix.row_major else _across_k(problem), swapped
+        is_along = problem.a.matrix.row_major
+        return _along_k(problem) if is_along else _across_k(problem, arch), swapped
     if problem.batch_count * m * n <= FEW_RESULTS * arch.sm_count:
         return ONE_RESULT_EACH, swapped
     # Neighbouring threads store along a row, unless one tile is as wide as a tall result.
@@ -82,7 +84,7 @@ def _along_k(problem: Problem) -> FmaTiling:
     return FmaTiling(tile_m, tile_n, depth, lanes, 128, True, 1, vector_n, vector_k)
 
 
-def _across_k(problem: Problem) -> FmaTiling:
+def _across_k(problem: Problem, arch: Arch) -> FmaTiling:
     """For an `a` that runs along M: neighbouring threads take its rows, and layers of them K."""
     a, b, m, n, k = problem.a.matrix, problem.b.matrix, problem.m, problem.n, problem.k
     vector_m = _vector(a, along_k=False)
@@ -98,7 +100,22 @@ def _across_k(problem: Problem) -> FmaTiling:
     if k > LONG_K and tiles == 32 and tile_m * tile_n == MOST_SUMS:
         # Slices alone fill the GPU, and layers would have as many sums to add up as steps to take.
         return FmaTiling(tile_m, tile_n, depth, 1, 128, False, vector_m, vector_n)
+    if n == 1 and k <= LONG_K and vector_m * a.dtype.itemsize == VECTOR_BYTES:
+        lanes, tiles = _filling_layers(problem.most_tiles(tile_m, 1), arch)
+        return FmaTiling(tile_m, 1, depth, lanes, lanes * tiles, False, vector_m)
     return FmaTiling(tile_m, tile_n, depth, lanes, 256, False, vector_m, vector_n)
+
+
+def _filling_layers(tiles: int, arch: Arch) -> tuple[int, int]:
+    """For a product with a vector: as many layers as the GPU has room for, and a block's tiles.
+
+    Each step waits for memory, so K is soonest done in few. K itself has no say, as it may be the
+    length of a sequence. With few tiles to a block, most layers add up by shuffles.
+    """
+    room = LAYER_THREADS * arch.sm_count // tiles
+    if room >= 128:
+        return 64, 4
+    return (32, 4) if room >= 32 else (16 if room >= 16 else 8, 8)
 
 
 def _on_tensor_cores(problem: Problem) -> MmaTiling:
