@@ -66,13 +66,16 @@ class TestProducts:
 
     @pytest.mark.parametrize("layout", support.on_gpu_but(["nt", "nn", "tn", "tt"], 0, 2))
     @pytest.mark.parametrize("k", support.on_gpu_but([136, 24, 1000], 0))
-    def test_a_persistent_program_takes_several_tiles_of_several_matrices(self, layout, k):
+    @pytest.mark.parametrize("warps", support.on_gpu_but([4, 8], 0))
+    def test_a_persistent_program_takes_several_tiles_of_several_matrices(self, layout, k, warps):
         a, b = integers((2, 136, k), BF16, layout[0]), integers((k, 152), BF16, layout[1])
-        assert_exact(product(Choice(PERSISTENT), a, b), (a.double() @ b.double()).to(BF16))
+        choice = Choice(replace(PERSISTENT, warps=warps))
+        assert_exact(product(choice, a, b), (a.double() @ b.double()).to(BF16))
 
     @pytest.mark.gpu
-    @pytest.mark.parametrize("tiling", [PERSISTENT, replace(PERSISTENT, tile_n=256, stages=3)])
-    def test_persistent_programs_give_the_bits_of_the_others(self, tiling):
+    @pytest.mark.parametrize("changes", [{}, {"warps": 4}, {"tile_n": 256, "stages": 3}], ids=str)
+    def test_persistent_programs_give_the_bits_of_the_others(self, changes):
+        tiling = replace(PERSISTENT, **changes)
         a, b = normal((1100, 712), BF16), normal((712, 2104), BF16, "t")
         assert_exact(product(Choice(tiling), a, b), product(Choice(TILING), a, b))
 
@@ -147,3 +150,10 @@ def test_only_a_light_epilogue_leaves_room_for_a_persistent_kernel():
     assert not persists(lowered(operand, operand, operand._replace(dtype=FP32)))
     assert not persists(fused_problem(*LARGE, Op(), residual=True))
     assert not persists(fused_problem(*LARGE, Op.parse("gelu_slopes")))
+
+
+@pytest.mark.parametrize(("activation", "warps"), [(None, 4), ("gelu", 8)])
+def test_a_persistent_square_tile_has_a_second_warpgroup_only_for_an_activation(activation, warps):
+    some = fused_problem(*LARGE, Op(activation=activation), bias=True)
+    offered = [x.tiling for _, x in TRITON.alternatives(some, ARCHS["sm_90"], OPTIONS)]
+    assert {(x.tile_n, x.warps) for x in offered if x.persistent} == {(128, warps), (256, 8)}

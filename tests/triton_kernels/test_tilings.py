@@ -56,6 +56,17 @@ def test_narrow_loads_leave_a_tiling_that_needs_no_repack(name, batch_invariant)
         assert planner.candidates(TRITON, some, ARCHS[name], options, allow_copies=False)
 
 
+@pytest.mark.parametrize("keys", [702, 708])
+def test_waves_of_narrow_loads_take_short_steps_under_wgmma(keys):
+    def tilings(heads):
+        some = normalise(problem(keys, 128, keys, "nn", batch=(heads,)))
+        found = planner.candidates(TRITON, some, ARCHS["sm_90"], Options(), allow_copies=False)
+        return {(x.choice.tiling.tile_m, x.choice.tiling.tile_k) for x in found}
+
+    assert max(tilings(100)) == (64, 32)
+    assert (128, 64) in tilings(10)
+
+
 def test_only_a_kernel_with_one_set_of_sums_has_four_warps_on_a_large_tile():
     def warps(some):
         return {x.tiling.warps for x in offered(some, "sm_80") if x.tiling.area == 128 * 128}

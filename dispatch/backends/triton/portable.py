@@ -62,7 +62,15 @@ from .tilings import (
     split_registers,
     tilings_for,
 )
-from .tma import can_describe, can_persist, described, is_worth_describing, suits, with_context
+from .tma import (
+    can_describe,
+    can_persist,
+    described,
+    is_worth_describing,
+    persistent_warps,
+    suits,
+    with_context,
+)
 
 MIXED = "bfloat16 by float32", "float16 by float32"
 BYTE_DTYPES = FP8_DTYPES | MICROSCALED_DTYPES | {"int8"}
@@ -317,7 +325,8 @@ def _choices(
             if has_tma and (is_thorough or is_worth_describing(tiling, us)):
                 has_rounds = tiles > sm_count * step.resident and not (split or triangle)
                 persists = has_rounds and can_persist(problem, arch, demands)
-                variants = described(tiling, demands.element_bytes, arch, persists)
+                warps = persistent_warps(problem, tiling) if persists else None
+                variants = described(tiling, demands.element_bytes, arch, warps)
                 for own in variants if is_thorough else variants[:1]:
                     us = costs.estimate_us(costs.step_of(own), tiles, split, slices)
                     yield us, Choice(own, False, split, slices, triangle)

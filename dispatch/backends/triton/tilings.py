@@ -102,12 +102,14 @@ def tilings_for(
     """Largest first. One tiling for every M keeps one instruction, and so one rounding."""
     m = LONGEST_SIDE if batch_invariant else problem.m
     k = SCALE_BLOCK if problem.is_quantised or problem.ragged == "k" else problem.k
-    if _streams_narrowly(problem, demands) and not batch_invariant:
+    if is_narrow := _streams_narrowly(problem, demands, arch) and not batch_invariant:
         # Each of a thread's loads has an address of its own, and its registers hold about 24.
         m, k = min(m, WARPGROUP_ROWS), min(k, NARROW_AREA // max(side_for(problem.n), WARP_SIDE))
     has_few_rows = problem.weight and m <= WEIGHT_ROWS and arch.known and not arch.has_tmem
     rows = WEIGHT_ROWS if has_few_rows and arch.has_tensor_core_code else side_for(m)
     tilings = _generate(demands, rows, side_for(problem.n), side_for(k), arch)
+    if is_narrow:  # such loads pass through L1, which a wide tile's stages would crowd out
+        return tuple(replace(x, stages=3) if x.tile_n > WARPGROUP_ROWS else x for x in tilings)
     if not batch_invariant:
         return tilings
     largest = SQUARE_AREA if demands.element_bytes < 4 else SQUARE_AREA // 4
@@ -200,11 +202,16 @@ def resident_ctas(tiling: Tiling, demands: Demands, arch: Arch) -> int:
     return max(min(REGISTERS_PER_SM // (registers * threads), arch.smem_bytes // ring), 1)
 
 
-def _streams_narrowly(problem: Problem, demands: Demands) -> bool:
-    """Whether a 16-bit A, which one column of tiles covers, comes in four bytes at most."""
-    is_half = demands.method == "plain" and demands.element_bytes == 2
-    a, is_one_column = problem.a.matrix, problem.n <= WARPGROUP_ROWS < problem.m
-    return is_half and is_one_column and a.row_major and vector_width(a) <= 2
+def _streams_narrowly(problem: Problem, demands: Demands, arch: Arch) -> bool:
+    """Whether a 16-bit A, which one column of tiles covers, comes in four bytes at most.
+
+    Over several waves of WGMMA, loads of eight bytes and those of a wider tile set the pace too.
+    """
+    if demands.method != "plain" or demands.element_bytes != 2 or problem.m <= WARPGROUP_ROWS:
+        return False
+    has_waves = problem.most_tiles(WARPGROUP_ROWS, LONGEST_SIDE) > 2 * arch.sm_count
+    a, reach = problem.a.matrix, 2 if has_waves and arch.multiplies_from_smem else 1
+    return problem.n <= reach * WARPGROUP_ROWS and a.row_major and vector_width(a) <= 2 * reach
 
 
 def _has_head(problem: Problem) -> bool:

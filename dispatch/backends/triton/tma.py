@@ -61,12 +61,21 @@ def is_worth_describing(tiling: Tiling, estimate_us: float) -> bool:
     return estimate_us >= SHORTEST_US and 2 * tiling.area >= SQUARE_AREA
 
 
+def persistent_warps(problem: Problem, tiling: Tiling) -> int:
+    """One warpgroup multiplies a square tile faster than two, but is slow over an activation."""
+    preset = problem.graph.preset
+    return 4 if preset and not preset.activation and tiling.area == SQUARE_AREA else tiling.warps
+
+
 @functools.cache
-def described(tiling: Tiling, element_bytes: int, arch: Arch, persists: bool) -> tuple[Tiling, ...]:
+def described(
+    tiling: Tiling, element_bytes: int, arch: Arch, persistent_warps: int | None
+) -> tuple[Tiling, ...]:
     """The tiling's forms with TMA, the likeliest first. A persistent one has what stages fit."""
     plain, found = replace(tiling, tma=True), []
-    if persists and min(tiling.tile_m, tiling.tile_n) ** 2 >= SQUARE_AREA:
-        rings = (replace(plain, persistent=True, stages=stages) for stages in PERSISTENT_STAGES)
+    if persistent_warps and min(tiling.tile_m, tiling.tile_n) ** 2 >= SQUARE_AREA:
+        persistent = replace(plain, warps=persistent_warps, persistent=True)
+        rings = (replace(persistent, stages=stages) for stages in PERSISTENT_STAGES)
         found = [x for x in rings if suits(x, element_bytes, arch)][:1]
     return (*found, plain) if suits(plain, element_bytes, arch) else ()
 
