@@ -12,6 +12,7 @@ from hybrid.dispatch.compiler import pool
 from hybrid.dispatch.compiler.cache import Cache
 from tests import support
 from tests.dispatch.fake_kernels import Fake
+from tests.dispatch.mock_gpus import dismiss_workers
 from tests.emulator import host
 
 
@@ -39,6 +40,7 @@ def test_each_key_is_built_once_in_a_private_folder(cache):
 )
 def test_a_damaged_entry_is_a_miss_and_is_replaced(cache, damage):
     builds_of("x")
+    dismiss_workers()  # until the scheduler has let go of the job, its files come from memory
     (entry,) = (cache / "kernels").iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert [builds_of("x"), builds_of("x")] == [1, 0]
