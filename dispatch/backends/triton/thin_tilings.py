@@ -90,19 +90,19 @@ def _across_k(problem: Problem, arch: Arch) -> FmaTiling:
     vector_m = _vector(a, along_k=False)
     tile_m = max(vector_m, _tile(m, 4 if n > 2 else 2))
     tile_n = _tile(n, min(MOST_SUMS // tile_m, 8))
+    depth = _depth(tile_m + tile_n, 8, 1)
+    if n == 1 and k <= LONG_K and vector_m * a.dtype.itemsize == VECTOR_BYTES:
+        lanes, tiles = _filling_layers(problem.most_tiles(tile_m, 1), arch)
+        return FmaTiling(tile_m, 1, depth, lanes, lanes * tiles, False, vector_m)
     tiles_n = -(-n // tile_n)
     # A block reads whole lines of `a`. Over a long K, it also reads each of them for all of N.
     wanted = LINE_BYTES // (vector_m * a.dtype.itemsize) * (tiles_n if k > LONG_K else 1)
     tiles = min(_power_of_two(min(wanted, -(-m // tile_m) * tiles_n)), 32)
     lanes = 4 if k < 128 else 256 // tiles
     vector_n = min(_vector(b.T, along_k=False), tile_n)
-    depth = _depth(tile_m + tile_n, 8, 1)
     if k > LONG_K and tiles == 32 and tile_m * tile_n == MOST_SUMS:
         # Slices alone fill the GPU, and layers would have as many sums to add up as steps to take.
         return FmaTiling(tile_m, tile_n, depth, 1, 128, False, vector_m, vector_n)
-    if n == 1 and k <= LONG_K and vector_m * a.dtype.itemsize == VECTOR_BYTES:
-        lanes, tiles = _filling_layers(problem.most_tiles(tile_m, 1), arch)
-        return FmaTiling(tile_m, 1, depth, lanes, lanes * tiles, False, vector_m)
     return FmaTiling(tile_m, tile_n, depth, lanes, 256, False, vector_m, vector_n)
 
 
@@ -115,7 +115,9 @@ def _filling_layers(tiles: int, arch: Arch) -> tuple[int, int]:
     room = LAYER_THREADS * arch.sm_count // tiles
     if room >= 128:
         return 64, 4
-    return (32, 4) if room >= 32 else (16 if room >= 16 else 8, 8)
+    if room >= 32:
+        return 32, 4
+    return 16 if room >= 16 else 8, 8
 
 
 def _on_tensor_cores(problem: Problem) -> MmaTiling:
